@@ -1,0 +1,87 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+ARGS ?=
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
+CPP := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
+PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iprotos \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	protos/moesplit/v1/*.proto
+# Installs an extra's requirements without building the package again.
+EXTRA = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")' \
+	> $(VENV)/$(1).txt && $(PIP) -r $(VENV)/$(1).txt
+
+.PHONY: serve build test test-full lint format stubs clean prerequisites
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+
+serve: build
+	@exec $(BIN)/moesplit serve "$(MODEL)" $(ARGS)
+
+build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+test-full: $(VENV)/.test
+	$(BIN)/pytest -m '' $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	@rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
+	@diff -rq -x __init__.py -x __pycache__ build/stubs/moesplit/v1 moesplit/v1 || \
+		{ echo "The stubs do not match the protos. Run: make stubs"; exit 1; }
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP)
+
+stubs: $(VENV)/.lint
+	@$(call PROTOC,.)
+
+clean:
+	rm -rf build $(VENV)
+
+prerequisites:
+	@PYTHON="$(PYTHON)" sh scripts/prerequisites.sh
+
+$(BIN)/pip: | prerequisites
+	$(PYTHON) -m venv $(VENV)
+
+# Without build isolation the compiler's paths stay the same, so later builds are incremental.
+$(VENV)/.built: pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP)) | $(BIN)/pip
+	@echo "Installing into $(VENV) and compiling the kernels. The first time takes a few minutes."
+	@$(PIP) scikit-build-core nanobind cmake ninja
+	@PATH="$(abspath $(BIN)):$$PATH" python -m pip install --disable-pip-version-check --quiet \
+		--no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.gpu: pyproject.toml | $(VENV)/.built
+	@echo "Installing the gpu extra, since there is an NVIDIA GPU."
+	@$(call EXTRA,gpu)
+	@touch $@
+
+# The name changes with TORCH, so that another value is installed.
+TORCH_STAMP := $(VENV)/.torch-$(firstword $(shell echo '$(TORCH)' | cksum))
+$(TORCH_STAMP): | $(VENV)/.built
+	$(PIP) $(foreach word,$(TORCH),'$(word)')
+	@rm -f $(VENV)/.torch-* && touch $@
+
+$(VENV)/.test: pyproject.toml $(TORCH_STAMP) | $(VENV)/.built
+	@echo "Installing the test tools."
+	@$(call EXTRA,test)
+	@touch $@
+
+$(VENV)/.lint: pyproject.toml | $(VENV)/.test
+	@echo "Installing the linters."
+	@$(call EXTRA,lint)
+	@touch $@

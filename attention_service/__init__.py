@@ -1,0 +1,1 @@
+"""The attention service: everything of a model but its experts."""

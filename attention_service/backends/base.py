@@ -1,0 +1,54 @@
+"""What the graph runner needs of a backend, besides its ops."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from attention_service.batch import StepBatch
+from attention_service.ops import Ops, Tensor
+from moesplit.arrays import Floats
+
+Action: TypeAlias = Callable[[], None]
+# Returns what replays the ops recorded since the last cut, or None if there were none.
+Cut: TypeAlias = Callable[[], Action | None]
+
+
+class CaptureError(Exception):
+    """The backend cannot record a step, but can still run it eagerly."""
+
+
+class Backend(Protocol):
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def buckets(self) -> Sequence[int]:
+        """The step sizes to capture, largest first."""
+
+    def bucket_for(self, batch: StepBatch) -> int | None:
+        """The graph that can run this batch, or None to run it eagerly."""
+
+    def padding(self, bucket: int) -> Tensor:
+        """Fills the static buffers with padding alone, and returns the embeddings' buffer."""
+
+    def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
+        """Copies a step into the static buffers, and returns the embeddings' buffer."""
+
+    def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
+        """Records the ops issued inside. It may first call `warm_up` to run them eagerly."""
+
+    def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
+        """A static array whose first rows hold x after `wait`, until the next op runs."""
+
+    def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
+        """A static array for the host to fill, and the op that makes it a tensor."""
+
+    def wait(self) -> None:
+        """Returns when all ops so far have run."""
+
+    def adopt_thread(self) -> None:
+        """Tells the backend that this thread will run the steps."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,111 @@
+"""The native backend: C++ kernels on the CPU.
+
+Ops are only ever recorded. The token count is data, so one graph serves every step unpadded.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_service.backends.base import Action, Cut
+from attention_service.batch import Limits, StepBatch
+from attention_service.ops import RouterSpec, Routing
+from moesplit import checkpoint
+from moesplit._kernels import Graph, KvCache, Matrix, Router, Tensor
+from moesplit.arrays import Floats
+from moesplit.cpu import Cpu
+
+
+class NativeOps:
+    def __init__(self, cpu: Cpu, graph: Graph, pages: int) -> None:
+        self._cpu, self._graph, self._pages = cpu, graph, pages
+
+    def load_matrix(self, tensor: checkpoint.Tensor) -> Matrix:
+        return self._cpu.repack(tensor)
+
+    def load_vector(self, values: Floats) -> Floats:
+        return values
+
+    def load_router(self, spec: RouterSpec) -> Router:
+        return Router(**asdict(spec) | {"bias": [] if spec.bias is None else spec.bias.tolist()})
+
+    def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
+        return KvCache(self._pages, kv_heads, head_dim)
+
+    def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
+        return self._graph.rms_norm(x, vector.tolist(), epsilon)
+
+    def project(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
+        return self._graph.project(x, matrices)
+
+    def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
+        return self._graph.add_scaled(x, y, scale)
+
+    def select_outputs(self, x: Tensor) -> Tensor:
+        return self._graph.select_outputs(x)
+
+    def rope_angles(self, frequencies: Floats) -> Tensor:
+        return self._graph.rope_angles(frequencies.tolist())
+
+    def rope(self, x: Tensor, angles: Tensor, adjacent: bool) -> Tensor:
+        return self._graph.rope(x, angles, adjacent)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KvCache, scale: float, window: int
+    ) -> Tensor:
+        return self._graph.attend(q, k, v, cache, scale, window)
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return Routing(*self._graph.route(logits, router))
+
+
+class NativeBackend:
+    def __init__(self, cpu: Cpu, limits: Limits, hidden_size: int) -> None:
+        self._cpu = cpu
+        self._graph = Graph(cpu.native, limits.step_tokens, limits.sequences, limits.pages)
+        self._embedded = self._graph.empty(hidden_size, False)
+        self._embedded_view = self._graph.view(self._embedded)
+        self.ops = NativeOps(cpu, self._graph, limits.pages)
+        self.buckets = [limits.step_tokens]
+
+    def bucket_for(self, batch: StepBatch) -> int:
+        return self.buckets[0]
+
+    def padding(self, bucket: int) -> Tensor:
+        return self._embedded
+
+    def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
+        self._graph.load(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows)
+        self._embedded_view[: len(embedded)] = embedded
+        return self._embedded
+
+    @contextmanager
+    def capture(self, warm_up: Action) -> Iterator[Cut]:
+        def cut() -> Action | None:
+            segment = self._graph.cut()
+            return None if segment.empty else segment.run
+
+        yield cut
+
+    def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
+        return self._graph.view(x).view(np.int32 if name == "ids" else np.float32)
+
+    def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
+        tensor = self._graph.empty(like.width, like.per_output)
+        return self._graph.view(tensor), lambda: tensor
+
+    def wait(self) -> None:
+        """A segment has run when its call returns."""
+
+    def adopt_thread(self) -> None:
+        self._cpu.adopt_thread()
+
+    def close(self) -> None:
+        del self.ops, self._graph, self._embedded, self._embedded_view, self._cpu
+
+    def __str__(self) -> str:
+        return f"the native backend ({self._cpu})"

@@ -1,0 +1,113 @@
+"""The torch backend: static buffers and buckets around the torch ops."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from attention_service.backends.base import Action, Cut
+from attention_service.backends.torch_ops import StepTensors, TorchOps
+from attention_service.batch import Limits, StepBatch
+from moesplit._kernels import PAGE_TOKENS
+from moesplit.arrays import Floats
+
+Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
+
+
+class TorchBackend:
+    """With a capture, decode steps are padded to buckets and replayed. Others run eagerly."""
+
+    def __init__(
+        self, device: torch.device, limits: Limits, hidden_size: int, capture: Capture | None
+    ) -> None:
+        self._device, self._limits, self._capture = device, limits, capture
+        self._embedded = torch.zeros(limits.step_tokens, hidden_size, device=device)
+        # Positions, slots, sequences and output rows.
+        self._indices = torch.zeros(4, limits.step_tokens, dtype=torch.int64, device=device)
+        self._page_starts = torch.zeros(
+            limits.sequences, limits.pages, dtype=torch.int32, device=device
+        )
+        self._host: dict[str, Tensor] = {}
+        self.ops = TorchOps(device, limits.pages)
+        sizes = {1, 2, 4, *range(8, limits.sequences, 8), limits.sequences}
+        self.buckets = sorted((s for s in sizes if capture and s <= limits.sequences), reverse=True)
+
+    def bucket_for(self, batch: StepBatch) -> int | None:
+        tokens = len(batch.token_ids)
+        is_decode = tokens == len(batch.page_table) == len(batch.output_rows)
+        return min((size for size in self.buckets if is_decode and size >= tokens), default=None)
+
+    def padding(self, bucket: int) -> Tensor:
+        self._indices.zero_()[1].fill_(self.ops.spare_slot)
+        self._page_starts.zero_()
+        return self._point(bucket, bucket, self._limits.pages)
+
+    def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
+        tokens, outputs = len(batch.token_ids), len(batch.output_rows)
+        sequences = np.repeat(np.arange(len(batch.page_table)), np.diff(batch.seq_starts))
+        page_indices, offsets = np.divmod(batch.positions, PAGE_TOKENS)
+        indices = np.zeros((4, bucket or tokens), np.int64)
+        indices[0, :tokens] = batch.positions
+        indices[1, :tokens] = batch.page_table[sequences, page_indices] * PAGE_TOKENS + offsets
+        indices[1, tokens:] = self.ops.spare_slot
+        indices[2, :tokens] = sequences
+        indices[3, :outputs] = batch.output_rows
+
+        page_starts = np.full((len(batch.page_table), self._limits.pages), -1, np.int32)
+        for sequence, last in enumerate(page_indices[batch.seq_starts[1:] - 1]):
+            pages = batch.page_table[sequence, : last + 1]
+            page_starts[sequence, pages] = np.arange(last + 1) * PAGE_TOKENS
+
+        self._indices[:, : indices.shape[1]] = torch.from_numpy(indices)
+        self._page_starts[: len(page_starts)] = torch.from_numpy(page_starts)
+        self._embedded[:tokens] = torch.from_numpy(embedded)
+        if bucket:
+            return self._point(bucket, bucket, self._limits.pages)
+        return self._point(tokens, outputs, int(batch.page_table.max()) + 1)
+
+    def _point(self, rows: int, outputs: int, pages: int) -> Tensor:
+        positions, slots, sequences, output_rows = self._indices[:, :rows]
+        self.ops.step = StepTensors(
+            positions, slots, sequences, self._page_starts[:, :pages], output_rows[:outputs]
+        )
+        return self._embedded[:rows]
+
+    def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
+        assert self._capture is not None
+        return self._capture(warm_up)
+
+    def _host_buffer(self, name: str, like: Tensor) -> Tensor:
+        if name not in self._host:
+            rows = self._limits.sequences if name == "logits" else self._limits.step_tokens
+            pinned = self._device.type == "cuda"
+            self._host[name] = torch.zeros(rows, like.shape[1], dtype=like.dtype, pin_memory=pinned)
+        return self._host[name]
+
+    def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
+        buffer = self._host_buffer(name, x)
+        buffer[: len(x)].copy_(x, non_blocking=self._device.type == "cuda")
+        return buffer.numpy()
+
+    def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
+        buffer = self._host_buffer("sums", like)
+        rows, pinned = buffer[: len(like)], self._device.type == "cuda"
+        return buffer.numpy(), lambda: torch.empty_like(like).copy_(rows, non_blocking=pinned)
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":  # elsewhere the copies block
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def adopt_thread(self) -> None:
+        """torch places its own threads."""
+
+    def close(self) -> None:
+        del self.ops, self._capture, self._embedded, self._indices, self._page_starts, self._host
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def __str__(self) -> str:
+        return f"the torch backend on {self._device}"

@@ -1,0 +1,127 @@
+"""The graph runner: captures a step once, cut at every exchange, and replays it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from attention_service.backends.base import Action, Backend, CaptureError
+from attention_service.batch import StepBatch
+from attention_service.models.layers import Decoder
+from attention_service.ops import Routing, Tensor
+from moesplit.arrays import Floats, Ints
+
+log = logging.getLogger(__name__)
+
+
+class Exchanger(Protocol):
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None: ...
+
+    def collect(self, sums: Floats) -> None:
+        """Writes the answer to the last `send`."""
+
+
+@dataclass(slots=True)
+class _Rows:
+    """How many rows of the static buffers are real in this step. Padding reaches no expert."""
+
+    tokens: int = 0
+    outputs: int = 0
+
+
+class _Pass:
+    """One pass through the model's code. It turns the model's exchanges into host actions."""
+
+    def __init__(
+        self, backend: Backend, fleet: Exchanger, rows: _Rows, on_host: Callable[[Action], None]
+    ) -> None:
+        self._backend, self._fleet, self._rows, self._on_host = backend, fleet, rows, on_host
+        self._sent: tuple[Tensor, bool] | None = None
+
+    def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
+        backend, fleet, rows = self._backend, self._fleet, self._rows
+        states = backend.to_host("hidden", hidden)
+        ids, weights = (
+            backend.to_host("ids", routing.ids),
+            backend.to_host("weights", routing.weights),
+        )
+        self._sent = hidden, outputs_only
+
+        def send() -> None:
+            if count := rows.outputs if outputs_only else rows.tokens:
+                backend.wait()
+                fleet.send(layer, states[:count], ids[:count], weights[:count])
+
+        self._on_host(send)
+
+    def receive(self) -> Tensor:
+        assert self._sent is not None
+        fleet, rows, (hidden, outputs_only) = self._fleet, self._rows, self._sent
+        sums, upload = self._backend.from_host(hidden)
+        self._sent = None
+
+        def collect() -> None:
+            if count := rows.outputs if outputs_only else rows.tokens:
+                fleet.collect(sums[:count])
+
+        self._on_host(collect)
+        return upload()
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    actions: list[Action]  # segments, and the host's work between them
+    logits: Floats
+
+
+class GraphRunner:
+    """Owns the model and the backend. Closing it frees both."""
+
+    def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
+        self._model, self._backend, self._fleet = model, backend, fleet
+        self._rows = _Rows()
+        self._graphs: dict[int | None, _Graph] = {}
+        try:
+            for bucket in backend.buckets:
+                self._graphs[bucket] = self._capture(bucket)
+        except CaptureError as error:
+            log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
+            self._graphs.clear()
+
+    def step(self, batch: StepBatch) -> Floats:
+        """Logits [outputs, vocabulary], which are valid until the next step."""
+        bucket = self._backend.bucket_for(batch) if self._graphs else None
+        embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
+        self._rows.tokens, self._rows.outputs = len(batch.token_ids), len(batch.output_rows)
+        if graph := self._graphs.get(bucket):
+            for action in graph.actions:
+                action()
+            logits = graph.logits
+        else:
+            logits = self._run_eagerly(embedded)
+        self._backend.wait()
+        return logits[: self._rows.outputs]
+
+    def close(self) -> None:
+        self._graphs.clear()
+        del self._model
+        self._backend.close()
+
+    def _forward(self, embedded: Tensor, on_host: Callable[[Action], None]) -> Floats:
+        experts = _Pass(self._backend, self._fleet, self._rows, on_host)
+        return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))
+
+    def _run_eagerly(self, embedded: Tensor) -> Floats:
+        return self._forward(embedded, lambda action: action())
+
+    def _capture(self, bucket: int) -> _Graph:
+        embedded = self._backend.padding(bucket)
+        actions: list[Action | None] = []
+
+        def warm_up() -> None:
+            self._run_eagerly(embedded)
+
+        with self._backend.capture(warm_up) as cut:
+            logits = self._forward(embedded, lambda action: actions.extend([cut(), action]))
+            actions.append(cut())
+        return _Graph([action for action in actions if action], logits)

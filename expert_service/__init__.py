@@ -1,0 +1,1 @@
+"""The expert service: holds expert weights, and computes them for attention services."""

@@ -1,0 +1,120 @@
+"""The gateway's side of the attention service: every request shares one GenerateMany call."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TypeAlias
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from gateway.template import ChatTemplate
+from moesplit import rpc
+from moesplit.address import Address
+from moesplit.errors import MoesplitError, Unavailable, from_status
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.v1.inference_pb2_grpc import InferenceStub
+
+_TIMEOUT_S = 3.0
+
+Inbox: TypeAlias = asyncio.Queue[pb.GenerateResponse | MoesplitError]
+
+
+class Link:
+    """One call, and the model behind it. A restarted service may have another model."""
+
+    def __init__(
+        self, channel: grpc.aio.Channel, address: Address, info: pb.GetModelInfoResponse
+    ) -> None:
+        self.info, self.template = info, ChatTemplate(info)
+        self.lost: Unavailable | None = None
+        self._ids = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+        self._outgoing: asyncio.Queue[pb.GenerateManyRequest | None] = asyncio.Queue()
+        self._reader = asyncio.create_task(self._read(channel, address))
+
+    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        """Raises MoesplitError. Closing the iterator cancels the request."""
+        if self.lost:
+            raise Unavailable(str(self.lost))
+        request_id = next(self._ids)
+        inbox = self._inboxes[request_id] = Inbox()
+        start = pb.GenerateManyRequest.Start(id=request_id, request=request)
+        self._outgoing.put_nowait(pb.GenerateManyRequest(start=[start]))
+        finished = False
+        try:
+            while not finished:
+                result = await inbox.get()
+                if isinstance(result, MoesplitError):
+                    finished = True
+                    raise result
+                finished = bool(result.finish_reason)
+                yield result
+        finally:
+            del self._inboxes[request_id]
+            if not finished:
+                self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=[request_id]))
+
+    async def _requests(self) -> AsyncIterator[pb.GenerateManyRequest]:
+        while (message := await self._outgoing.get()) is not None:
+            yield message
+
+    async def _read(self, channel: grpc.aio.Channel, address: Address) -> None:
+        cause = "it ended the call"
+        try:
+            async for message in InferenceStub(channel).GenerateMany(self._requests()):
+                for event in message.events:
+                    if inbox := self._inboxes.get(event.id):
+                        failure = event.failure
+                        inbox.put_nowait(
+                            from_status(failure.code, failure.message)
+                            if failure.code
+                            else event.response
+                        )
+        except grpc.RpcError as error:
+            cause = str(rpc.translate(error, address))
+        finally:
+            self.lost = Unavailable(f"the attention service at {address} was lost ({cause})")
+            self._outgoing.put_nowait(None)
+            for inbox in self._inboxes.values():
+                inbox.put_nowait(Unavailable(str(self.lost)))
+
+
+class Upstream:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._channel = grpc.aio.insecure_channel(str(address), rpc.CHANNEL_OPTIONS)
+        self._link: Link | None = None
+
+    async def link(self) -> Link:
+        """Raises Unavailable."""
+        if self._link is None or self._link.lost:
+            stub = InferenceStub(self._channel)
+            try:
+                info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_TIMEOUT_S)
+            except grpc.RpcError as error:
+                raise self._not_ready(error) from None
+            if self._link is None or self._link.lost:  # another request may have been quicker
+                self._link = Link(self._channel, self._address, info)
+        return self._link
+
+    async def check_health(self) -> None:
+        """Raises Unavailable."""
+        stub = health_pb2_grpc.HealthStub(self._channel)
+        request = health_pb2.HealthCheckRequest(
+            service=pb.DESCRIPTOR.services_by_name["Inference"].full_name
+        )
+        try:
+            reply = await stub.Check(request, timeout=_TIMEOUT_S)
+        except grpc.RpcError as error:
+            raise self._not_ready(error) from None
+        if reply.status != health_pb2.HealthCheckResponse.SERVING:
+            raise Unavailable("the attention service is waiting for an expert node")
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _not_ready(self, error: grpc.RpcError) -> Unavailable:
+        return Unavailable(
+            f"the attention service is not ready: {rpc.translate(error, self._address)}"
+        )

@@ -1,0 +1,130 @@
+// The Python module moesplit._kernels. Its types are in moesplit/_kernels.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/cpu.h"
+#include "runtime/experts.h"
+#include "runtime/graph.h"
+#include "runtime/matrix.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace moesplit {
+namespace {
+
+using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
+
+// The bytes of any contiguous Python buffer. Far cheaper than nb::ndarray, which matters per layer.
+class Buffer {
+ public:
+  explicit Buffer(nb::handle object, int flags = PyBUF_SIMPLE) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view_); }
+
+  std::span<std::byte> bytes() const {
+    return {static_cast<std::byte*>(view_.buf), static_cast<size_t>(view_.len)};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+void BindWeights(nb::module_& module) {
+  nb::class_<Cpu>(module, "Cpu")
+      .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a,
+           "threads"_a, "cores"_a);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Cpu& cpu, const std::string& type, nb::handle data, int count, int rows,
+             int columns) {
+            const Buffer buffer(data);
+            nb::gil_scoped_release unlocked;
+            new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns);
+          },
+          "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a)
+      .def_prop_ro("nbytes", &Matrix::bytes);
+}
+
+void BindExperts(nb::module_& module) {
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::shared_ptr<Cpu>>(), "cpu"_a)
+      .def("add_layer", &Experts::AddLayer, WithoutGil())
+      .def("run", [](Experts& self, int64_t layer, int64_t top_k, nb::handle hidden, nb::handle ids,
+                     nb::handle weights, bool wide, nb::handle out) {
+        const Buffer h(hidden), i(ids), w(weights), o(out, PyBUF_WRITABLE);
+        nb::gil_scoped_release unlocked;
+        return self.Run({layer, top_k, h.bytes(), i.bytes(), w.bytes()}, wide, o.bytes());
+      });
+}
+
+void BindGraph(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def_ro("width", &Tensor::width)
+      .def_ro("per_output", &Tensor::per_output);
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<int, int, int>(), "pages"_a, "kv_heads"_a, "head_dim"_a);
+  nb::class_<Router>(module, "Router")
+      .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), "experts"_a,
+           "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a, "renormalize"_a,
+           "scale"_a);
+  nb::class_<Graph::Segment>(module, "Segment")
+      .def("run", &Graph::Segment::Run, WithoutGil())
+      .def_prop_ro("empty", &Graph::Segment::empty);
+
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages) {
+             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages);
+           }),
+           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a)
+      .def("load",
+           [](Graph& self, const Ints& positions, const Ints& seq_starts, const Ints& page_table,
+              const Ints& output_rows) {
+             self.step().Load(SpanOf(positions), SpanOf(seq_starts), SpanOf(page_table),
+                              SpanOf(output_rows));
+           })
+      .def(
+          "view",
+          [](Graph& self, const Tensor& x) {
+            const size_t rows = self.Capacity(x), width = x.width;
+            return nb::ndarray<nb::numpy, float>(x.data(), {rows, width});
+          },
+          nb::rv_policy::reference_internal)
+      .def("cut", &Graph::Cut)
+      .def("empty", &Graph::Empty)
+      .def("rms_norm", &Graph::RmsNorm)
+      .def("project", &Graph::Project)
+      .def("add_scaled", &Graph::AddScaled)
+      .def("select_outputs", &Graph::SelectOutputs)
+      .def("rope_angles", &Graph::RopeAngles)
+      .def("rope", &Graph::Rope)
+      .def("attend", &Graph::Attend)
+      .def("route", &Graph::Route);
+}
+
+}  // namespace
+}  // namespace moesplit
+
+NB_MODULE(_kernels, module) {
+  using namespace moesplit;
+  nb::set_leak_warnings(false);  // a service exits with its daemon threads still holding objects
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_EXCHANGE_TOKENS") = Experts::kMaxTokens;
+  module.attr("MAX_TOP_K") = Experts::kMaxTopK;
+  module.def("available_isas", AvailableIsas);
+  module.def("tensor_types", TensorTypes);
+  BindWeights(module);
+  BindExperts(module);
+  BindGraph(module);
+}

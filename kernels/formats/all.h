@@ -1,0 +1,22 @@
+// The list of GGUF types. A type named here gets kernels for every instruction set.
+//
+// A format is a struct with the bytes of one block in the file, a `kName`, a `Layout` from
+// layouts.h, and a `Repack` that moves the block into one row of that layout without loss.
+#pragma once
+
+#include "formats/blocks32.h"
+#include "formats/codebooks.h"
+#include "formats/floats.h"
+#include "formats/k_quants.h"
+
+namespace moesplit::formats {
+
+template <class... Formats>
+struct List {
+  static constexpr int kCount = sizeof...(Formats);
+};
+
+using All = List<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
+                 IQ4_XS, MXFP4>;
+
+}  // namespace moesplit::formats

@@ -1,0 +1,78 @@
+// The functions that are compiled once for each instruction set. They run on the calling thread,
+// allocate nothing and check nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "activations.h"
+#include "formats/all.h"
+#include "layouts.h"
+
+namespace moesplit {
+
+// out[i][r] = row r of the panel · input number ids[i], for i < count and r < 32.
+struct PanelProduct {
+  const std::byte* panel;
+  const std::byte* next_panel;  // fetched into the cache meanwhile; may point anywhere
+  int columns;
+  const std::byte* inputs;  // in the format's ActivationForm
+  size_t input_bytes;
+  const int32_t* ids;
+  int count;
+  float* out;
+  size_t out_stride;
+};
+
+struct MatmulKernel {
+  ActivationForm form;
+  void (*multiply)(const PanelProduct&);
+};
+
+// A page holds, for one KV head, keys as [head_dim][32 tokens], and then values as
+// [padded head_dim / 32][32 tokens][32]. Both are thus panels of F16 weights.
+inline constexpr int kPageTokens = kPanelRows;
+
+// Softmax runs over spans of keys that start at multiples of this, and spans are merged in order.
+// So a query's result does not depend on its neighbours or on how spans are shared among threads.
+inline constexpr int kSpanPages = 8;
+inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
+
+// Attention over some keys, not yet normalised. Followed by [padded head_dim] weighted values.
+struct alignas(64) PartialAttention {
+  float max, sum;
+};
+
+struct Query {
+  const float* values;  // [head_dim]
+  int first, end;       // the keys that it sees, counted from the span's start
+  PartialAttention* out;
+};
+
+struct Span {
+  const Half* pages[2 * kSpanPages];  // its own, then the next span's, which are only prefetched
+  int head_dim, padded_dim;
+  float scale;
+};
+
+struct Kernels {
+  MatmulKernel matmul[formats::All::kCount];
+  // `values` is f32 and need not be aligned.
+  void (*quantize)(const ActivationForm&, const std::byte* values, int columns, std::byte* out);
+
+  void (*store_key_value)(const float* key, const float* value, int head_dim, int slot, Half* page);
+  void (*attend)(const Span&, const Query* queries, int count);
+  void (*merge)(PartialAttention* total, const PartialAttention* next, int padded_dim);
+
+  void (*rms_norm)(const float* x, const float* weights, float epsilon, int width, float* out);
+  // `angles` is [pairs] cosines, then [pairs] sines.
+  void (*rotate)(const float* x, const float* angles, int pairs, bool adjacent, float* out);
+  void (*add_scaled)(const float* x, const float* y, float scale, int width, float* out);
+  // out[i][0..32) = SiLU(gate[i]) * up[i], where gate and up are [count][32].
+  void (*swiglu)(const float* gate, const float* up, int count, float* out, size_t out_stride);
+  // sums[ids[i]][0..32) += weights[i] * values[i], rounded to f32. `values` is [count][32].
+  void (*add_weighted)(const float* values, const float* weights, const int32_t* ids, int count,
+                       double* sums);
+};
+
+}  // namespace moesplit

@@ -1,0 +1,230 @@
+#include "runtime/experts.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+namespace moesplit {
+namespace {
+
+// Activations are quantised for the down projection this many panels at a time: one block of 256.
+constexpr int kStripPanels = 8, kStripRows = kStripPanels * kPanelRows;
+
+enum InputState : uint8_t { kRaw, kClaimed, kQuantized };
+
+template <class T>
+T At(std::span<const std::byte> bytes, size_t index) {
+  T value;
+  std::memcpy(&value, bytes.data() + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class T>
+void WriteSums(const double* sums, int tokens, int count, std::byte* out, size_t width) {
+  for (int token = 0; token < tokens; ++token, sums += kPanelRows, out += width * sizeof(T)) {
+    T row[kPanelRows];
+    std::copy_n(sums, kPanelRows, row);
+    std::memcpy(out, row, count * sizeof(T));
+  }
+}
+
+}  // namespace
+
+void Experts::AddLayer(int index, const Matrix& gate, const Matrix& up, const Matrix& down) {
+  Require(up.count() == gate.count() && down.count() == gate.count() && up.rows() == gate.rows() &&
+              up.columns() == gate.columns() && down.rows() == gate.columns() &&
+              down.columns() == gate.rows(),
+          "the gate, up and down tensors of layer ", index, " do not fit together");
+  std::lock_guard lock(cpu_->busy);
+  layers_.insert_or_assign(index, Layer{gate, up, down});
+}
+
+const Experts::Layer& Experts::Check(const ExpertRequest& request) const {
+  const auto found = layers_.find(request.layer);
+  if (found == layers_.end()) {
+    Require(!layers_.empty(), "no layer is loaded here");
+    Refuse("layer ", request.layer, " is not loaded here (", layers_.begin()->first, "-",
+           layers_.rbegin()->first, " are); check --layers");
+  }
+  const size_t row_bytes = found->second.gate.columns() * sizeof(float);
+  Require(request.hidden.size() % row_bytes == 0, "hidden has ", request.hidden.size(),
+          " bytes, which is not a whole number of tokens of ", row_bytes, " bytes");
+  const size_t tokens = request.hidden.size() / row_bytes;
+  Require(tokens >= 1 && tokens <= kMaxTokens, "an exchange takes 1 to ", kMaxTokens,
+          " tokens, not ", tokens);
+  Require(request.top_k >= 1 && request.top_k <= kMaxTopK, "top_k must be from 1 to ", kMaxTopK,
+          ", not ", request.top_k);
+  const size_t slot_bytes = tokens * request.top_k * 4;
+  Require(request.ids.size() == slot_bytes && request.weights.size() == slot_bytes, tokens,
+          " tokens with top_k ", request.top_k, " need ", slot_bytes,
+          " bytes each of expert_ids and weights, not ", request.ids.size(), " and ",
+          request.weights.size());
+  return found->second;
+}
+
+void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
+  const int slots = static_cast<int>(request.ids.size() / 4);
+  cursors_.assign(experts, 0);
+  for (int slot = 0; slot < slots; ++slot) {
+    const int32_t id = At<int32_t>(request.ids, slot);
+    Require(id >= -1 && id < experts, "expert ", id, " does not exist (0-", experts - 1, " do)");
+    if (id >= 0) ++cursors_[id];
+  }
+  shares_.clear();
+  largest_share_ = 0;
+  int pairs = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    const int count = std::exchange(cursors_[expert], pairs);
+    if (count > 0) shares_.push_back({expert, pairs, count});
+    largest_share_ = std::max(largest_share_, count);
+    pairs += count;
+  }
+  tokens_.resize(pairs);
+  weights_.resize(pairs);
+  for (int slot = 0; slot < slots; ++slot) {
+    const int32_t id = At<int32_t>(request.ids, slot);
+    if (id < 0) continue;
+    const int pair = cursors_[id]++;
+    tokens_[pair] = slot / static_cast<int>(request.top_k);
+    weights_[pair] = At<float>(request.weights, slot);
+  }
+  if (counting_.size() < tokens_.size()) {
+    counting_.resize(pairs);
+    std::iota(counting_.begin(), counting_.end(), 0);
+  }
+}
+
+// A token is quantised by the first thread that needs it, which saves the pool a join.
+void Experts::QuantizeInputs(const Layer& layer, const std::byte* hidden,
+                             std::span<const int32_t> tokens) {
+  const int width = layer.gate.columns();
+  const auto state = [&](int token) { return std::atomic_ref(input_states_.data()[token]); };
+  for (const size_t token : tokens) {
+    uint8_t raw = kRaw;
+    if (state(token) != kRaw || !state(token).compare_exchange_strong(raw, kClaimed)) continue;
+    const auto quantize = [&](const Matrix& matrix, std::byte* inputs) {
+      cpu_->kernels.quantize(matrix.form(), hidden + token * width * sizeof(float), width,
+                             inputs + token * matrix.input_bytes());
+    };
+    quantize(layer.gate, gate_inputs_.data());
+    if (layer.up.form() != layer.gate.form()) quantize(layer.up, up_inputs_.data());
+    state(token).store(kQuantized, std::memory_order_release);
+  }
+  for (const int token : tokens) SpinUntil([&] { return state(token) == kQuantized; });
+}
+
+// A task is a strip of one expert's rows, or one panel of it when strips are too few to go round.
+void Experts::GateAndUp(const Layer& layer, const std::byte* hidden, int tokens) {
+  const Matrix &gate = layer.gate, &up = layer.up, &down = layer.down;
+  const int threads = cpu_->pool.threads(), shares = static_cast<int>(shares_.size());
+  const int strips = CeilDiv(gate.panels(), kStripPanels);
+  const bool whole_strips = shares * strips >= 16 * threads;
+  const int task_panels = whole_strips ? kStripPanels : 1;
+  const int tasks_per_share = CeilDiv(gate.panels(), task_panels);
+
+  std::fill_n(input_states_.Fit(tokens), tokens, kRaw);
+  std::fill_n(panels_done_.Fit(shares * strips), shares * strips, 0);
+  const std::byte* gate_inputs = gate_inputs_.Fit(tokens * gate.input_bytes());
+  const std::byte* up_inputs =
+      up.form() == gate.form() ? gate_inputs : up_inputs_.Fit(tokens * up.input_bytes());
+  down_inputs_.Fit(tokens_.size() * down.input_bytes());
+  const size_t product_size = static_cast<size_t>(largest_share_) * kPanelRows;
+  products_.Fit(2 * product_size * threads);
+  // Whole strips pass through memory of the thread's own, which stays in its cache.
+  activations_.Fit(kStripRows *
+                   (whole_strips ? size_t{1} * largest_share_ * threads : tokens_.size() * strips));
+
+  cpu_->pool.Run(shares * tasks_per_share, [&](int task, int thread) {
+    const int index = task / tasks_per_share;
+    const Share& share = shares_[index];
+    const std::span<const int32_t> ids(tokens_.data() + share.first, share.count);
+    const int first = task % tasks_per_share * task_panels;
+    const int end = std::min(first + task_panels, gate.panels());
+    const int strip = first / kStripPanels;
+    float* gates = products_.data() + 2 * product_size * thread;
+    float* ups = gates + product_size;
+    float* activations =  // [share.count][kStripRows]
+        activations_.data() + kStripRows * (whole_strips ? size_t{1} * largest_share_ * thread
+                                                         : tokens_.size() * strip + share.first);
+
+    QuantizeInputs(layer, hidden, ids);
+    for (int panel = first; panel < end; ++panel) {
+      const std::byte* next = panel + 1 < gate.panels() ? gate.Panel(share.expert, panel + 1)
+                              : index + 1 < shares      ? gate.Panel(shares_[index + 1].expert, 0)
+                                                        : up.Panel(share.expert, panel);
+      const std::byte* up_panel = up.Panel(share.expert, panel);
+      gate.Multiply(gate.Panel(share.expert, panel), up_panel, gate_inputs, ids, gates, kPanelRows);
+      up.Multiply(up_panel, next, up_inputs, ids, ups, kPanelRows);
+      cpu_->kernels.swiglu(gates, ups, share.count, activations + panel % kStripPanels * kPanelRows,
+                           kStripRows);
+    }
+
+    // Whoever completes a strip quantises it.
+    const int rows = std::min(kStripRows, gate.rows() - strip * kStripRows);
+    const int done = std::atomic_ref(panels_done_.data()[index * strips + strip]) += end - first;
+    if (done < CeilDiv(rows, kPanelRows)) return;
+    std::byte* out = down_inputs_.data() + share.first * down.input_bytes() +
+                     down.form().Bytes(strip * kStripRows);
+    for (int i = 0; i < share.count; ++i, activations += kStripRows, out += down.input_bytes()) {
+      cpu_->kernels.quantize(down.form(), reinterpret_cast<std::byte*>(activations), rows, out);
+    }
+  });
+}
+
+// A task is some output columns of every expert. It finishes their sums itself, so the experts'
+// separate outputs are never stored.
+void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out) {
+  const Matrix& down = layer.down;
+  const int threads = cpu_->pool.threads();
+  // Neighbouring panels reuse an expert's inputs from the cache, as long as their sums fit it too.
+  const int task_panels = std::clamp(std::min(down.panels() / (8 * threads), 1024 / tokens), 1, 4);
+  const size_t product_size = static_cast<size_t>(largest_share_) * kPanelRows;
+  const size_t panel_sums = static_cast<size_t>(tokens) * kPanelRows;
+  sums_.Fit(panel_sums * task_panels * threads);
+
+  cpu_->pool.Run(CeilDiv(down.panels(), task_panels), [&](int task, int thread) {
+    const int first = task * task_panels, end = std::min(first + task_panels, down.panels());
+    float* products = products_.data() + 2 * product_size * thread;
+    double* sums = sums_.data() + panel_sums * task_panels * thread;  // [panel][token][32]
+    std::fill_n(sums, panel_sums * (end - first), 0.0);
+
+    for (size_t index = 0; index < shares_.size(); ++index) {
+      const Share& share = shares_[index];
+      for (int panel = first; panel < end; ++panel) {
+        const std::byte* next = panel + 1 < end ? down.Panel(share.expert, panel + 1)
+                                : index + 1 < shares_.size()
+                                    ? down.Panel(shares_[index + 1].expert, first)
+                                    : down.Panel(shares_[0].expert, end);
+        down.Multiply(down.Panel(share.expert, panel), next, down_inputs_.data(),
+                      std::span(counting_).subspan(share.first, share.count), products, kPanelRows);
+        cpu_->kernels.add_weighted(products, &weights_[share.first], &tokens_[share.first],
+                                   share.count, sums + (panel - first) * panel_sums);
+      }
+    }
+
+    for (int panel = first; panel < end; ++panel, sums += panel_sums) {
+      const int row = panel * kPanelRows, count = std::min(kPanelRows, down.rows() - row);
+      if (wide) {
+        WriteSums<double>(sums, tokens, count, out + row * sizeof(double), down.rows());
+      } else {
+        WriteSums<float>(sums, tokens, count, out + row * sizeof(float), down.rows());
+      }
+    }
+  });
+}
+
+int64_t Experts::Run(const ExpertRequest& request, bool wide, std::span<std::byte> out) {
+  std::lock_guard lock(cpu_->busy);
+  const auto start = std::chrono::steady_clock::now();
+  const Layer& layer = Check(request);
+  Require(out.size() == request.hidden.size() * (wide ? 2 : 1), "the output has the wrong size");
+  const int tokens = static_cast<int>(request.ids.size() / 4 / request.top_k);
+  GroupByExpert(request, layer.gate.count());
+  GateAndUp(layer, request.hidden.data(), tokens);
+  DownAndSum(layer, tokens, wide, out.data());
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace moesplit

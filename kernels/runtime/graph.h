@@ -1,0 +1,88 @@
+// The native backend's graph: ops are recorded once and replayed by one call for each segment.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "runtime/attention.h"
+#include "runtime/cpu.h"
+#include "runtime/matrix.h"
+#include "runtime/projection.h"
+#include "runtime/router.h"
+#include "runtime/step.h"
+
+namespace moesplit {
+
+// A static buffer of four-byte values, with a row for each of the step's tokens or outputs.
+// Once its last copy is gone, later ops may be given the same memory: replay keeps their order.
+struct Tensor {
+  float* data() const { return lease.get(); }
+
+  std::shared_ptr<float> lease;
+  int width;
+  bool per_output;
+};
+
+class Graph : public std::enable_shared_from_this<Graph> {
+ public:
+  class Segment {
+   public:
+    void Run() const;
+    bool empty() const { return ops_.empty(); }
+
+   private:
+    friend class Graph;
+    std::shared_ptr<Graph> graph_;
+    std::vector<std::function<void()>> ops_;
+  };
+
+  Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count);
+
+  Step& step() { return step_; }
+  int Capacity(const Tensor& x) const {
+    return x.per_output ? step_.max_outputs : step_.max_tokens;
+  }
+
+  // Hands over the ops recorded since the last cut.
+  Segment Cut();
+
+  Tensor Empty(int width, bool per_output);
+  // Normalises each run of as many values as there are weights: a whole row, or each head.
+  Tensor RmsNorm(const Tensor& x, std::vector<float> weights, float epsilon);
+  std::vector<Tensor> Project(const Tensor& x, const std::vector<Matrix>& weights);
+  Tensor AddScaled(const Tensor& x, const Tensor& y, float scale);
+  Tensor SelectOutputs(const Tensor& x);
+  // Cosines, then sines, of each token's position times the frequencies.
+  Tensor RopeAngles(std::vector<float> frequencies);
+  Tensor Rope(const Tensor& x, const Tensor& angles, bool adjacent);
+  Tensor Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                const KvCache& cache, float scale, int window);
+  // Expert ids, as int32, and their weights.
+  std::pair<Tensor, Tensor> Route(const Tensor& logits, Router router);
+
+ private:
+  struct Buffer {
+    std::shared_ptr<std::byte> memory;
+    size_t bytes;
+    std::weak_ptr<float> lease;
+  };
+
+  int Rows(bool per_output) const {
+    return per_output ? static_cast<int>(step_.output_rows.size()) : step_.tokens();
+  }
+
+  template <class Body>
+  void RecordRows(const Tensor& like, int cost_per_row, Body body);
+
+  std::shared_ptr<Cpu> cpu_;
+  Step step_;
+  std::vector<Buffer> buffers_;
+  std::vector<std::function<void()>> recorded_;
+  Projection projection_;
+  Attention attention_;
+};
+
+}  // namespace moesplit

@@ -1,0 +1,30 @@
+// Everything that depends on the operating system or asks the CPU what it is.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+namespace moesplit {
+
+struct CpuFeatures {
+  bool avx2 = false, avx_vnni = false, avx512_vnni = false, neon_dot = false;
+};
+
+CpuFeatures DetectCpu();
+
+// Keeps the calling thread on these logical CPUs, where the system allows it.
+void PinThread(const std::vector<int>& cpus);
+
+// Zeroed memory that takes no room until it is touched, on huge pages where those exist.
+std::shared_ptr<std::byte> Reserve(size_t bytes);
+
+inline void SpinPause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace moesplit

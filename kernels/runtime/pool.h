@@ -1,0 +1,71 @@
+// The persistent threads.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/platform.h"
+
+namespace moesplit {
+
+// Each thread starts on its own stretch of a job's tasks, so that it reads memory in one stream and
+// can prefetch for the task after. One that runs dry steals the back half of another's stretch.
+// The caller works too, and waits only for threads that took part: one that is asleep or has no
+// core delays nobody.
+class Pool {
+ public:
+  // `cores` is empty, or the logical CPUs for each thread. The first entry is the caller's affair.
+  Pool(int threads, const std::vector<std::vector<int>>& cores);
+  ~Pool();
+
+  int threads() const { return static_cast<int>(stretches_.size()); }
+
+  // Calls body(task, thread) for every task below `tasks`. One caller at a time; no exceptions.
+  template <class Body>
+  void Run(int tasks, const Body& body) {
+    if (tasks <= 1 || threads() == 1) {
+      for (int task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    Launch(tasks, &body, [](const void* erased, int task, int thread) {
+      (*static_cast<const Body*>(erased))(task, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread);
+
+  struct alignas(64) Stretch {
+    std::atomic<uint64_t> bounds{0};  // first task in the low half, end in the high half
+  };
+
+  void Launch(int tasks, const void* body, Call call);
+  void Work(int thread);
+  bool Steal(int thread);
+  void Serve(int thread);
+  void AwaitChange(uint64_t epoch);
+  void Stop();
+
+  std::vector<Stretch> stretches_;
+  alignas(64) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int> working_{0};
+  alignas(64) std::atomic<int> sleeping_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+// Waits for another thread's work in progress, giving up the core if that takes long.
+template <class Condition>
+void SpinUntil(const Condition& done) {
+  for (int spins = 0; !done(); ++spins) spins < 512 ? SpinPause() : std::this_thread::yield();
+}
+
+}  // namespace moesplit

@@ -1,0 +1,75 @@
+#include "runtime/router.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/check.h"
+
+namespace moesplit {
+namespace {
+
+constexpr float kNever = -std::numeric_limits<float>::infinity();
+
+// The indices of the k largest values, by insertion: most values fail the first comparison.
+void TopK(const float* values, int count, int k, int32_t* best) {
+  for (int index = 0; index < count; ++index) {
+    if (index >= k && !(values[index] > values[best[k - 1]])) continue;
+    int place = std::min(index, k - 1);
+    for (; place > 0 && values[index] > values[best[place - 1]]; --place) {
+      best[place] = best[place - 1];
+    }
+    best[place] = index;
+  }
+}
+
+void MaskLosingGroups(const Router& router, float* choices) {
+  const int size = router.experts / router.groups;
+  float ranks[Router::kMaxExperts];
+  int32_t order[Router::kMaxExperts];
+  for (int group = 0; group < router.groups; ++group) {
+    const float* members = choices + group * size;
+    const int counted = router.bias.empty() ? 1 : std::min(2, size);
+    TopK(members, size, counted, order);
+    ranks[group] = members[order[0]] + (counted == 2 ? members[order[1]] : 0);
+  }
+  TopK(ranks, router.groups, router.groups, order);
+  for (int place = router.groups_used; place < router.groups; ++place) {
+    std::fill_n(choices + order[place] * size, size, kNever);
+  }
+}
+
+}  // namespace
+
+void Router::Check() const {
+  Require(experts >= 1 && experts <= kMaxExperts, "a router takes 1 to ", kMaxExperts,
+          " experts, not ", experts);
+  Require(bias.empty() || std::ssize(bias) == experts, "the router's bias has the wrong size");
+  Require(groups_used >= 1 && groups_used <= groups && experts % groups == 0, "cannot keep ",
+          groups_used, " of ", groups, " groups of ", experts, " experts");
+  Require(top_k >= 1 && top_k <= experts / groups * groups_used, "cannot choose ", top_k, " of ",
+          experts / groups * groups_used, " experts");
+}
+
+void Router::Route(const float* logits, int32_t* ids, float* weights) const {
+  float scores[kMaxExperts], choices[kMaxExperts];
+  if (sigmoid) {
+    for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  } else {
+    const float top = *std::max_element(logits, logits + experts);
+    float sum = 0;
+    for (int e = 0; e < experts; ++e) sum += scores[e] = std::exp(logits[e] - top);
+    for (int e = 0; e < experts; ++e) scores[e] /= sum;
+  }
+  for (int e = 0; e < experts; ++e) choices[e] = bias.empty() ? scores[e] : scores[e] + bias[e];
+  if (groups_used < groups) MaskLosingGroups(*this, choices);
+  TopK(choices, experts, top_k, ids);
+
+  float sum = 1e-20f;
+  for (int i = 0; i < top_k; ++i) sum += scores[ids[i]];
+  for (int i = 0; i < top_k; ++i) {
+    weights[i] = (renormalize ? scores[ids[i]] / sum : scores[ids[i]]) * scale;
+  }
+}
+
+}  // namespace moesplit

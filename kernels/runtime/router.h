@@ -1,0 +1,25 @@
+// Chooses a token's experts.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace moesplit {
+
+struct Router {
+  static constexpr int kMaxExperts = 1024;
+
+  void Check() const;
+  // Writes top_k ids, best first, and their weights. Ties go to the lower id. The ids are valid and
+  // distinct whatever the logits hold.
+  void Route(const float* logits, int32_t* ids, float* weights) const;
+
+  int experts, top_k;
+  bool sigmoid;             // else softmax
+  std::vector<float> bias;  // empty, or added to the scores for the choice alone
+  int groups, groups_used;
+  bool renormalize;
+  float scale;
+};
+
+}  // namespace moesplit

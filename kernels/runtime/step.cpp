@@ -1,0 +1,45 @@
+#include "runtime/step.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "kernels.h"
+#include "runtime/check.h"
+
+namespace moesplit {
+
+void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t> new_seq_starts,
+                std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows) {
+  const int64_t count = std::ssize(new_positions), outputs = std::ssize(new_output_rows);
+  Require(count >= 1 && count <= max_tokens, "a step takes 1 to ", max_tokens, " tokens, not ",
+          count);
+  Require(outputs <= max_outputs, "a step gives at most ", max_outputs, " outputs, not ", outputs);
+  Require(
+      new_seq_starts.size() >= 2 && new_seq_starts.front() == 0 && new_seq_starts.back() == count &&
+          std::adjacent_find(new_seq_starts.begin(), new_seq_starts.end(), std::greater_equal()) ==
+              new_seq_starts.end(),
+      "seq_starts must rise from 0 to the number of tokens");
+  const size_t rows = new_seq_starts.size() - 1, width = new_page_table.size() / rows;
+  Require(width * rows == new_page_table.size(), "page_table must have a row for each sequence");
+  for (size_t sequence = 0; sequence < rows; ++sequence) {
+    const int first = new_seq_starts[sequence], end = new_seq_starts[sequence + 1];
+    const int64_t start = new_positions[first];
+    Require(start >= 0 && static_cast<size_t>(start + end - first) <= width * kPageTokens,
+            "sequence ", sequence, " reaches beyond its pages");
+    for (int token = first; token < end; ++token) {
+      Require(new_positions[token] == start + token - first, "positions must be consecutive");
+    }
+  }
+  for (const int page : new_page_table) {
+    Require(page >= 0 && page < page_count, "page ", page, " does not exist");
+  }
+  for (const int row : new_output_rows) {
+    Require(row >= 0 && row < count, "output row ", row, " is not a token of this step");
+  }
+  positions.assign(new_positions.begin(), new_positions.end());
+  seq_starts.assign(new_seq_starts.begin(), new_seq_starts.end());
+  page_table.assign(new_page_table.begin(), new_page_table.end());
+  output_rows.assign(new_output_rows.begin(), new_output_rows.end());
+}
+
+}  // namespace moesplit

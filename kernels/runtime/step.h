@@ -1,0 +1,29 @@
+// The data that differs from one replay of a graph to the next.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace moesplit {
+
+// One step's tokens, packed sequence after sequence.
+struct Step {
+  // Checks all that the ops rely on, and changes nothing if that fails.
+  void Load(std::span<const int32_t> new_positions, std::span<const int32_t> new_seq_starts,
+            std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows);
+
+  int tokens() const { return static_cast<int>(positions.size()); }
+  int sequences() const { return static_cast<int>(seq_starts.size()) - 1; }
+  const int32_t* PagesOf(int sequence) const {
+    return page_table.data() + page_table.size() / sequences() * sequence;
+  }
+
+  const int max_tokens, max_outputs, page_count;
+  std::vector<int32_t> positions = {};    // [tokens], consecutive within a sequence
+  std::vector<int32_t> seq_starts = {0};  // [sequences + 1], offsets into the tokens
+  std::vector<int32_t> page_table = {};   // [sequences][pages of the longest]
+  std::vector<int32_t> output_rows = {};  // the tokens whose logits are wanted
+};
+
+}  // namespace moesplit

@@ -1,0 +1,191 @@
+// One matmul loop for each layout. Each unpacks a vector of weights once for all of a tile's
+// tokens.
+#pragma once
+
+#include "kernels.h"
+#include "simd/tiles.h"
+#include "simd/unpack.h"
+
+namespace moesplit {
+namespace {
+
+// sums += quads [first, first + kQuads) of `codes` · the activations at x[t] + offset.
+template <int kQuads, int T, int R, class Codes>
+MOESPLIT_INLINE void AddQuads(I32 (&sums)[T][R], const Codes& codes, int row, int first,
+                              const std::byte* const (&x)[T], size_t offset) {
+  MOESPLIT_EACH(i, kQuads) {
+    U32 weights[R];
+    MOESPLIT_EACH(r, R) weights[r] = Quad(codes, row + r * kLanes, first + i);
+    MOESPLIT_EACH(t, T) {
+      const I32 four = Splat(Load<int32_t>(x[t] + offset + 4 * (first + i)));
+      MOESPLIT_EACH(r, R) sums[t][r] = Dot4<kSignedCodes<Codes>>(sums[t][r], weights[r], four);
+    }
+  }
+}
+
+// The same, in stretches short enough that sums of int16 cannot overflow.
+template <int kQuads, int T, int R, class Codes>
+MOESPLIT_INLINE void AddGroup(I32 (&sums)[T][R], const Codes& codes, int row, int first,
+                              const std::byte* const (&x)[T], size_t offset) {
+  if constexpr (kNarrowSums) {
+    constexpr int kSafe = 32767 / (2 * 127 * Min(Codes::kMax, 128));
+    constexpr int kStretch = Min(kQuads, kSafe >= 8 ? 8 : kSafe >= 4 ? 4 : kSafe >= 2 ? 2 : 1);
+    MOESPLIT_EACH(i, kQuads / kStretch) {
+      I32 narrow[T][R] = {};
+      AddQuads<kStretch>(narrow, codes, row, first + i * kStretch, x, offset);
+      MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) sums[t][r] += WidenSums(narrow[t][r]);
+    }
+  } else {
+    AddQuads<kQuads>(sums, codes, row, first, x, offset);
+  }
+}
+
+// Each AddBlocks adds `count` blocks, from row `row` on, times the activations x[t], to `totals`.
+
+template <int T, int R, class Scalar>
+MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const FloatColumn<Scalar>* columns, int count,
+                               int row, const std::byte* const (&x)[T], Prefetcher& ahead) {
+#pragma GCC unroll 2
+  for (size_t c = 0; c < static_cast<size_t>(count); ++c) {
+    ahead.Cover(sizeof(Scalar) * R * kLanes);
+    F32 weights[R];
+    MOESPLIT_EACH(r, R) weights[r] = Widen(columns[c].rows + row + r * kLanes);
+    MOESPLIT_EACH(t, T) {
+      const F32 value = Splat(Load<float>(x[t] + c * sizeof(float)));
+      MOESPLIT_EACH(r, R) totals[t][r] = Fma(weights[r], value, totals[t][r]);
+    }
+  }
+}
+
+template <int T, int R, class Codes, class Scale, bool kBiased>
+MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block32<Codes, Scale, kBiased>* blocks,
+                               int count, int row, const std::byte* const (&x)[T],
+                               Prefetcher& ahead) {
+  for (int b = 0; b < count; ++b) {
+    const auto& block = blocks[b];
+    const size_t offset = b * sizeof(Quantized32);
+    const auto input = [&](int t) { return reinterpret_cast<const Quantized32*>(x[t] + offset); };
+    ahead.Cover(sizeof(block) * R * kLanes / kPanelRows);
+
+    I32 sums[T][R];
+    MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
+      sums[t][r] = kCodeOffset<Codes> ? Splat(input(t)->start) : I32{};
+    }
+    AddGroup<8>(sums, block.codes, row, 0, x, offset);
+
+    MOESPLIT_EACH(r, R) {
+      const F32 scales = Widen(block.scales + row + r * kLanes);
+      MOESPLIT_EACH(t, T) {
+        totals[t][r] = Fma(ToFloat(sums[t][r]), scales * input(t)->scale, totals[t][r]);
+      }
+      if constexpr (kBiased) {
+        const F32 biases = Widen(block.biases + row + r * kLanes);
+        MOESPLIT_EACH(t, T) totals[t][r] = Fma(biases, Splat(input(t)->total), totals[t][r]);
+      }
+    }
+  }
+}
+
+// Group scales are applied in integers, so that floats are touched once in 256 columns.
+template <int T, int R, class Codes, class PerGroup, bool kMins>
+MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block256<Codes, PerGroup, kMins>* blocks,
+                               int count, int row, const std::byte* const (&x)[T],
+                               Prefetcher& ahead) {
+  constexpr int kGroupsPerRun = PerGroup::kCount / 8, kQuads = 8 / kGroupsPerRun;
+  constexpr int kPassBytes = sizeof(*blocks) * R * kLanes / kPanelRows;
+  constexpr int kRunBytes = kPassBytes / 8 / 64 * 64;
+  for (int b = 0; b < count; ++b) {
+    const auto& block = blocks[b];
+    const size_t offset = b * sizeof(Quantized256);
+    const auto input = [&](int t) { return reinterpret_cast<const Quantized256*>(x[t] + offset); };
+
+    I32 scaled[T][R] = {};
+#pragma GCC unroll 1
+    for (int run = 0; run < 8; ++run) {
+      ahead.Cover(kRunBytes);
+      MOESPLIT_EACH(part, kGroupsPerRun) {
+        const int group = run * kGroupsPerRun + part;
+        I32 sums[T][R];
+        MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
+          sums[t][r] = kCodeOffset<Codes> ? Splat(input(t)->starts[group]) : I32{};
+        }
+        AddGroup<kQuads>(sums, block.codes[run], row, part * kQuads, x, offset + run * 32);
+        MOESPLIT_EACH(r, R) {
+          const I32 scales = GroupValue(block.group_scales, row + r * kLanes, group);
+          MOESPLIT_EACH(t, T) scaled[t][r] += sums[t][r] * scales;
+        }
+      }
+    }
+    ahead.Cover(kPassBytes - 8 * kRunBytes);
+
+    MOESPLIT_EACH(r, R) {
+      const int lane = row + r * kLanes;
+      F32 values[T];
+      MOESPLIT_EACH(t, T) values[t] = ToFloat(scaled[t][r]) * Widen(block.scales + lane);
+      if constexpr (kMins) {
+        I32 mins[T] = {};
+        MOESPLIT_EACH(pair, PerGroup::kCount / 2) {
+          const I32 two = GroupValue(block.group_mins, lane, 2 * pair) |
+                          GroupValue(block.group_mins, lane, 2 * pair + 1) << 16;
+          MOESPLIT_EACH(t, T) {
+            mins[t] = Dot2(mins[t], two, Splat(Load<int32_t>(input(t)->sums + 2 * pair)));
+          }
+        }
+        const F32 min_scales = -Widen(block.min_scales + lane);
+        MOESPLIT_EACH(t, T) values[t] = Fma(ToFloat(mins[t]), min_scales, values[t]);
+      }
+      MOESPLIT_EACH(t, T) totals[t][r] = Fma(values[t], Splat(input(t)->scale), totals[t][r]);
+    }
+  }
+}
+
+template <class Layout, int T>
+[[gnu::noinline]] void MultiplyTile(const PanelProduct& job, int first, Prefetcher& shared) {
+  constexpr int R = kVectors<T>;
+  Prefetcher ahead = shared;  // a copy can live in registers
+  const std::byte* x[T];
+  MOESPLIT_EACH(t, T) x[t] = job.inputs + job.ids[first + t] * job.input_bytes;
+#pragma GCC unroll 1
+  for (int row = 0; row < kPanelRows; row += R * kLanes) {
+    F32 totals[T][R] = {};
+    AddBlocks(totals, reinterpret_cast<const Layout*>(job.panel), job.columns / Layout::kColumns,
+              row, x, ahead);
+    MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
+      Store(job.out + (first + t) * job.out_stride + row + r * kLanes, totals[t][r]);
+    }
+  }
+  shared = ahead;
+}
+
+// The next panel is fetched evenly over all of this one's tiles, so memory never waits for
+// arithmetic nor arithmetic for memory.
+template <class Layout>
+void Multiply(const PanelProduct& job) {
+  const int tiles = TileCount(job.count);
+  Prefetcher ahead(job.next_panel, tiles);
+  ForEachTile(0, job.count, tiles,
+              [&]<int T>(int first) { MultiplyTile<Layout, T>(job, first, ahead); });
+}
+
+template <class Scalar>
+constexpr ActivationForm FormFor(const FloatColumn<Scalar>*) {
+  return {1, 1, 0, false};
+}
+
+template <class Codes, class Scale, bool kBiased>
+constexpr ActivationForm FormFor(const Block32<Codes, Scale, kBiased>*) {
+  return {32, 32, kCodeOffset<Codes>, kBiased};
+}
+
+template <class Codes, class PerGroup, bool kMins>
+constexpr ActivationForm FormFor(const Block256<Codes, PerGroup, kMins>*) {
+  return {256, 256 / PerGroup::kCount, kCodeOffset<Codes>, kMins};
+}
+
+template <class Layout>
+constexpr MatmulKernel KernelFor(const Layout* layout) {
+  return {FormFor(layout), Multiply<Layout>};
+}
+
+}  // namespace
+}  // namespace moesplit

@@ -1,0 +1,55 @@
+// Operations on single rows of f32.
+#pragma once
+
+#include "simd/math.h"
+
+namespace moesplit {
+namespace {
+
+void RmsNorm(const float* x, const float* weights, float epsilon, int width, float* out) {
+  F32 squares = {};
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes)
+    squares = Fma(Load<F32>(x + i), Load<F32>(x + i), squares);
+  float sum = SumOfLanes(squares);
+  for (; i < width; ++i) sum += x[i] * x[i];
+  const float scale = 1 / __builtin_sqrtf(sum / width + epsilon);
+  for (i = 0; i < width; ++i) out[i] = x[i] * scale * weights[i];
+}
+
+void Rotate(const float* __restrict x, const float* __restrict angles, int pairs, bool adjacent,
+            float* __restrict out) {
+  const auto turn = [&](int pair, int a, int b) {
+    out[a] = x[a] * angles[pair] - x[b] * angles[pairs + pair];
+    out[b] = x[b] * angles[pair] + x[a] * angles[pairs + pair];
+  };
+  if (adjacent) {
+    for (int i = 0; i < pairs; ++i) turn(i, 2 * i, 2 * i + 1);
+  } else {
+    for (int i = 0; i < pairs; ++i) turn(i, i, i + pairs);
+  }
+}
+
+void AddScaled(const float* x, const float* y, float scale, int width, float* out) {
+  for (int i = 0; i < width; ++i) out[i] = x[i] + scale * y[i];
+}
+
+void SwiGlu(const float* gate, const float* up, int count, float* out, size_t out_stride) {
+  for (int i = 0; i < count; ++i, gate += kPanelRows, up += kPanelRows, out += out_stride) {
+    for (int r = 0; r < kPanelRows; r += kLanes) {
+      const F32 g = Load<F32>(gate + r);
+      Store(out + r, g / (1.0f + Exp(-g)) * Load<F32>(up + r));
+    }
+  }
+}
+
+void AddWeighted(const float* __restrict values, const float* __restrict weights,
+                 const int32_t* __restrict ids, int count, double* __restrict sums) {
+  for (int i = 0; i < count; ++i, values += kPanelRows) {
+    double* row = sums + static_cast<size_t>(ids[i]) * kPanelRows;
+    for (int r = 0; r < kPanelRows; ++r) row[r] += weights[i] * values[r];
+  }
+}
+
+}  // namespace
+}  // namespace moesplit

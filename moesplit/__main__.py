@@ -1,0 +1,5 @@
+import sys
+
+from moesplit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,186 @@
+"""Python clients of the two gRPC services. Their methods raise MoesplitError."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Self, TypeAlias, cast
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from numpy.typing import ArrayLike
+
+from moesplit import exchange, rpc
+from moesplit.address import Address
+from moesplit.arrays import Floats
+from moesplit.errors import InvalidRequest, Unavailable, from_status
+from moesplit.exchange_call import ExchangeCall, open_exchange
+from moesplit.v1 import experts_pb2, experts_pb2_grpc, inference_pb2_grpc
+from moesplit.v1 import inference_pb2 as pb
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[pb.Piece]
+
+
+def _pieces(prompt: Prompt) -> Sequence[pb.Piece]:
+    if isinstance(prompt, str):
+        return [pb.Piece(text=prompt)]
+    if all(isinstance(item, Integral) for item in prompt):
+        return [pb.Piece(ids=pb.TokenIds(ids=cast("Sequence[int]", prompt)))]
+    return cast("Sequence[pb.Piece]", prompt)
+
+
+class _Client:
+    def __init__(self, address: str, *, timeout_s: float = 30.0) -> None:
+        """`address` is HOST:PORT or unix:PATH. The timeout is for calls that do not stream."""
+        self._address = Address.parse(address)
+        self._timeout_s = timeout_s
+        self._channel = grpc.insecure_channel(str(self._address), rpc.CHANNEL_OPTIONS)
+
+    def is_serving(self) -> bool:
+        """Whether the service can be reached and is ready for work."""
+        stub = health_pb2_grpc.HealthStub(self._channel)
+        try:
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=self._timeout_s)
+        except grpc.RpcError:
+            return False
+        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class InferenceClient(_Client):
+    """A client of the attention service. A prompt is literal text, token ids, or pieces."""
+
+    @property
+    def _stub(self) -> inference_pb2_grpc.InferenceStub:
+        return inference_pb2_grpc.InferenceStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        top_logprobs: int | None = None,
+        ignore_eos: bool = False,
+        timeout_s: float | None = None,
+    ) -> Iterator[pb.GenerateResponse]:
+        """Streams a completion. Closing the iterator, or dropping it, cancels the request."""
+        try:
+            request = pb.GenerateRequest(
+                prompt=_pieces(prompt),
+                sampling=pb.Sampling(
+                    temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+                ),
+                max_tokens=max_tokens,
+                stop=[stop] if isinstance(stop, str) else stop,
+                top_logprobs=top_logprobs,
+                ignore_eos=ignore_eos,
+            )
+        except ValueError as error:  # such as a negative id
+            raise InvalidRequest(str(error)) from None
+        call = self._stub.Generate(request, timeout=timeout_s)
+        try:
+            with rpc.translating(self._address):
+                yield from call
+        finally:
+            call.cancel()
+
+    def generate_many(
+        self, requests: Sequence[pb.GenerateRequest], *, timeout_s: float | None = None
+    ) -> Iterator[tuple[int, pb.GenerateResponse]]:
+        """Runs requests together, and streams each response with the index of its request.
+
+        The first failure is raised, and cancels the rest.
+        """
+        starts = [pb.GenerateManyRequest.Start(id=i, request=r) for i, r in enumerate(requests)]
+        messages = iter([pb.GenerateManyRequest(start=starts)])
+        call = self._stub.GenerateMany(messages, timeout=timeout_s)
+        try:
+            with rpc.translating(self._address):
+                for event in (event for message in call for event in message.events):
+                    if event.HasField("failure"):
+                        raise from_status(event.failure.code, event.failure.message)
+                    yield event.id, event.response
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: Prompt, *, add_bos: bool = False) -> list[int]:
+        request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
+        with rpc.translating(self._address):
+            return list(self._stub.Tokenize(request, timeout=self._timeout_s).ids)
+
+    def detokenize(self, ids: Sequence[int], *, skip_control_tokens: bool = False) -> str:
+        request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
+        with rpc.translating(self._address):
+            return self._stub.Detokenize(request, timeout=self._timeout_s).text
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        with rpc.translating(self._address):
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+
+
+class ExpertClient(_Client):
+    """A client of one expert node. Use it from one thread at a time."""
+
+    _call: ExchangeCall | None = None
+
+    def describe(self) -> experts_pb2.DescribeResponse:
+        stub = experts_pb2_grpc.ExpertsStub(self._channel)
+        with rpc.translating(self._address):
+            return stub.Describe(experts_pb2.DescribeRequest(), timeout=self._timeout_s)
+
+    def exchange(
+        self, layer: int, hidden: ArrayLike, expert_ids: ArrayLike, weights: ArrayLike
+    ) -> Floats:
+        """The weighted sum of the chosen experts' outputs.
+
+        hidden and the result: [tokens, hidden_size]; expert_ids and weights: [tokens, top_k].
+        """
+        states, ids = np.asarray(hidden, "<f4"), np.asarray(expert_ids, "<i4")
+        if layer < 0 or states.ndim != 2 or ids.ndim != 2:
+            raise InvalidRequest("give a layer from 0, and arrays of two dimensions")
+        scales = np.asarray(weights, "<f4").tobytes()
+        request = exchange.Request(
+            layer, ids.shape[1], ids.tobytes(), scales, states.tobytes(), False
+        )
+        if self._call is None:
+            self._call = self._open_exchange(self.describe())
+        timer = threading.Timer(self._timeout_s, self._call.interrupt)
+        timer.start()
+        try:
+            self._call.send(exchange.encode_request(request))
+            reply = self._call.receive()
+        except BaseException as error:
+            self._close_exchange()  # or the next exchange might get this one's reply
+            if isinstance(error, OSError):
+                raise Unavailable(f"lost {self._address}, or it timed out: {error}") from None
+            raise
+        finally:
+            timer.cancel()
+        sums, _ = exchange.decode_response(reply, states.nbytes)
+        return np.frombuffer(sums, np.float32).reshape(states.shape).copy()
+
+    def close(self) -> None:
+        self._close_exchange()
+        super().close()
+
+    def _open_exchange(self, description: experts_pb2.DescribeResponse) -> ExchangeCall:
+        return open_exchange(self._channel, self._address, description.stream_address)
+
+    def _close_exchange(self) -> None:
+        if self._call is not None:
+            self._call.close()
+            self._call = None

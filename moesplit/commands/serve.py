@@ -1,0 +1,33 @@
+"""`moesplit serve`."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from moesplit import flags
+from moesplit.address import LOOPBACK, Address
+from moesplit.sources import resolve_model
+from moesplit.supervisor import Supervisor
+
+
+def _greeting(supervisor: Supervisor, has_key: bool) -> str:
+    url = f"http://{supervisor.http}"
+    body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}]})
+    key = ' -H "Authorization: Bearer $MOESPLIT_API_KEY"' * has_key
+    program = Path(sys.executable).with_name("moesplit")
+    chat = shlex.quote(str(program)) if program.exists() else "moesplit"
+    return (
+        f"\nmoesplit is ready at {url}/v1, and for gRPC at {supervisor.grpc}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n"
+        f"  {chat} chat{f' --url {url}' * (url != flags.CHAT[0].default)}\n"
+    )
+
+
+def run(model: str, host: str, port: int, grpc_port: int, **settings: object) -> None:
+    # gRPC takes no key, so a key on the gateway keeps that port on loopback.
+    has_key = bool(settings["api_key"])
+    supervisor = Supervisor(Address(host, port), Address(LOOPBACK if has_key else host, grpc_port))
+    with supervisor.running(str(resolve_model(model)), settings):
+        print(_greeting(supervisor, has_key), flush=True)
+        supervisor.watch()

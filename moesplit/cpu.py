@@ -1,0 +1,51 @@
+"""Chooses the instruction set and the threads that a service computes with."""
+
+import os
+from dataclasses import dataclass
+
+from moesplit import _kernels, system
+from moesplit.checkpoint import Tensor
+from moesplit.errors import MoesplitError
+
+
+@dataclass(frozen=True, slots=True)
+class Cpu:
+    native: _kernels.Cpu
+    isa: str
+    threads: int
+    cores: list[list[int]]  # for each thread; empty if they are not pinned
+
+    @classmethod
+    def start(cls, threads: int | None = None, isa: str | None = None) -> "Cpu":
+        """By default one thread for each physical core that affinity and the cgroup allow."""
+        available = _kernels.available_isas()
+        isa = isa or os.environ.get("MOESPLIT_ISA") or available[0]
+        if isa not in available:
+            raise MoesplitError(
+                f"MOESPLIT_ISA is {isa!r}, but this CPU and build run only {', '.join(available)}"
+            )
+        cores = system.usable_cores()
+        threads = threads or max(1, int(min(len(cores), system.cpu_quota())))
+        # A pool that leaves cores free may be one of several, which must not all take the first.
+        pinned = cores if threads == len(cores) else []
+        return cls(_kernels.Cpu(isa, threads, pinned), isa, threads, pinned)
+
+    def adopt_thread(self) -> None:
+        """Gives the calling thread the core that the pool keeps for its caller.
+
+        Both services call from the same core, so on one host a hop wakes no idle core.
+        """
+        if self.cores:
+            system.pin_thread(self.cores[0])
+
+    def repack(self, tensor: Tensor) -> _kernels.Matrix:
+        count, rows, columns = (1, *tensor.shape)[-3:]
+        try:
+            matrix = _kernels.Matrix(self.native, tensor.type, tensor.data, count, rows, columns)
+        except ValueError as error:
+            raise MoesplitError(f"{tensor.path}: {tensor.name}: {error}") from None
+        tensor.release()
+        return matrix
+
+    def __str__(self) -> str:
+        return f"{self.isa} kernels on {self.threads} thread{'s' * (self.threads != 1)}"

@@ -1,0 +1,46 @@
+"""Failures whose message is meant for the user, and the gRPC status code of each."""
+
+
+class MoesplitError(Exception):
+    """The base of all that moesplit raises on purpose."""
+
+    code = 13  # INTERNAL
+
+
+class Cancelled(MoesplitError):
+    code = 1  # CANCELLED
+
+
+class InvalidRequest(MoesplitError):
+    """The request is wrong, and would fail again."""
+
+    code = 3  # INVALID_ARGUMENT
+
+
+class Overloaded(MoesplitError):
+    """A limit on requests or memory was reached."""
+
+    code = 8  # RESOURCE_EXHAUSTED
+
+
+class ContextOverflow(InvalidRequest):
+    """The prompt leaves no room in the context."""
+
+    code = 11  # OUT_OF_RANGE
+
+
+class Unavailable(MoesplitError):
+    """A service cannot be reached, or lacks one that it needs."""
+
+    code = 14  # UNAVAILABLE
+
+
+_DEADLINE_EXCEEDED = 4
+_BY_CODE: dict[int, type[MoesplitError]] = {
+    kind.code: kind
+    for kind in (Cancelled, InvalidRequest, Overloaded, ContextOverflow, Unavailable)
+} | {_DEADLINE_EXCEEDED: Unavailable}
+
+
+def from_status(code: int, message: str) -> MoesplitError:
+    return _BY_CODE.get(code, MoesplitError)(message)

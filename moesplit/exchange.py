@@ -1,0 +1,144 @@
+"""The Exchange messages of experts.proto, encoded and decoded without copying their tensors.
+
+Protobuf objects would copy megabytes into fresh memory several times for each layer of a prefill.
+"""
+
+import struct
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from moesplit.arrays import Bytes
+from moesplit.errors import InvalidRequest, MoesplitError, Overloaded
+from moesplit.v1 import experts_pb2 as pb
+
+METHOD = "/moesplit.v1.Experts/Exchange"
+
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+# A key is a field's number and its wire type.
+_LAYER, _TOP_K, _DTYPE, _SUM_DTYPE = (number << 3 | _VARINT for number in (1, 2, 3, 4))
+_EXPERT_IDS, _WEIGHTS, _HIDDEN = (number << 3 | _BYTES for number in (5, 6, 7))
+_ERROR, _COMPUTE_NS, _SUMS = 1 << 3 | _BYTES, 2 << 3 | _FIXED64, 3 << 3 | _BYTES
+_COMPUTE_FIELD = struct.Struct("<BQ")
+
+
+class Request(NamedTuple):
+    layer: int
+    top_k: int
+    expert_ids: Bytes
+    weights: Bytes
+    hidden: Bytes
+    wide: bool  # sums are wanted as f64
+
+
+@lru_cache(maxsize=4096)
+def _keyed(*keys_and_values: int) -> bytes:
+    """Varints one after another: a key, then its value or the length of its bytes."""
+    encoded = bytearray()
+    for value in keys_and_values:
+        while value > 127:
+            encoded.append(value & 127 | 128)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
+
+
+def _long_varint(message: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = message[at]
+        at += 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, at
+    raise InvalidRequest("the message is not valid protobuf: a number is too long")
+
+
+def _fields(message: memoryview) -> dict[int, Any]:
+    """Numbers and views by key. Fields may come in any order, and the last of a key counts."""
+    fields: dict[int, Any] = {}
+    at, end = 0, len(message)
+    try:
+        while at < end:
+            key = message[at]
+            at += 1
+            if key > 127:
+                key, at = _long_varint(message, at - 1)
+            wire_type = key & 7
+            if wire_type in (_VARINT, _BYTES):
+                value = message[at]
+                at += 1
+                if value > 127:
+                    value, at = _long_varint(message, at - 1)
+                if wire_type == _VARINT:
+                    fields[key] = value & 0xFFFFFFFF
+                    continue
+            elif wire_type in (_FIXED64, _FIXED32):
+                value = 8 if wire_type == _FIXED64 else 4
+            else:
+                raise InvalidRequest(f"the message is not valid protobuf: wire type {wire_type}")
+            fields[key] = message[at : at + value]
+            at += value
+            if len(fields) > 64:
+                raise InvalidRequest("the message has too many unknown fields")
+    except IndexError:
+        at = end + 1
+    if at > end:
+        raise InvalidRequest("the message is not valid protobuf: it ends inside a field")
+    return fields
+
+
+def encode_request(request: Request) -> tuple[Bytes, ...]:
+    layer, top_k, ids, weights, hidden, wide = request
+    sum_dtype = pb.D_TYPE_F64 if wide else pb.D_TYPE_F32
+    return (
+        _keyed(_LAYER, layer, _TOP_K, top_k, _SUM_DTYPE, sum_dtype, _EXPERT_IDS, len(ids)),
+        ids,
+        _keyed(_WEIGHTS, len(weights)),
+        weights,
+        _keyed(_HIDDEN, len(hidden)),
+        hidden,
+    )
+
+
+def decode_request(message: memoryview) -> Request:
+    """Native code checks the shapes."""
+    get = _fields(message).get
+    if get(_DTYPE, 0) > pb.D_TYPE_F32:
+        raise InvalidRequest(f"dtype {get(_DTYPE)} is not supported; send F32")
+    if (sum_dtype := get(_SUM_DTYPE, 0)) > pb.D_TYPE_F64:
+        raise InvalidRequest(f"sum_dtype {sum_dtype} is not supported; ask for F32 or F64")
+    return Request(
+        get(_LAYER, 0),
+        get(_TOP_K, 0),
+        get(_EXPERT_IDS, b""),
+        get(_WEIGHTS, b""),
+        get(_HIDDEN, b""),
+        sum_dtype == pb.D_TYPE_F64,
+    )
+
+
+def encode_response(sums: Bytes, compute_ns: int) -> tuple[Bytes, ...]:
+    return _COMPUTE_FIELD.pack(_COMPUTE_NS, compute_ns), _keyed(_SUMS, len(sums)), sums
+
+
+def encode_error(kind: "pb.ExchangeError.Kind.ValueType", message: str) -> tuple[Bytes, ...]:
+    error = pb.ExchangeError(kind=kind, message=message)
+    return (pb.ExchangeResponse(error=error).SerializeToString(),)
+
+
+def decode_response(message: memoryview, sum_bytes: int) -> tuple[memoryview, int]:
+    """The sums, which must be of this size, and the compute time. Raises the node's error."""
+    fields = _fields(message)
+    if _ERROR in fields:
+        try:
+            error = pb.ExchangeError.FromString(bytes(fields[_ERROR]))
+        except DecodeError:
+            raise MoesplitError("the node sent an error that cannot be read") from None
+        out_of_memory = error.kind == pb.ExchangeError.KIND_OUT_OF_MEMORY
+        raise (Overloaded if out_of_memory else InvalidRequest)(error.message)
+    sums = fields.get(_SUMS, b"")
+    if len(sums) != sum_bytes:
+        raise MoesplitError(f"the node sent {len(sums)} bytes of sums instead of {sum_bytes}")
+    return sums, int.from_bytes(fields.get(_COMPUTE_NS, b""), "little")

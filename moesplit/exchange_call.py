@@ -1,0 +1,78 @@
+"""Opens an Exchange call to an expert node, on its thin listener if that can be reached."""
+
+import logging
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import Protocol
+
+import grpc
+
+from moesplit import exchange, rpc
+from moesplit.address import LOOPBACK, Address
+from moesplit.arrays import Bytes
+from moesplit.errors import MoesplitError
+from moesplit.thin import ThinCall
+
+log = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT_S = 3.0
+
+
+class ExchangeCall(Protocol):
+    """`send` and `receive` raise OSError when the call is over."""
+
+    def send(self, parts: Sequence[Bytes]) -> None: ...
+
+    def receive(self) -> memoryview:
+        """The next message, which is valid until the next call."""
+
+    def interrupt(self) -> None:
+        """Makes `send` or `receive` fail on another thread."""
+
+    def close(self) -> None: ...
+
+
+class GrpcioCall:
+    """An ExchangeCall through grpcio."""
+
+    def __init__(self, channel: grpc.Channel, address: Address) -> None:
+        self._address = address
+        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
+            exchange.METHOD
+        )
+        self._responses = method(iter(self._requests.get, None))
+
+    def send(self, parts: Sequence[Bytes]) -> None:
+        self._requests.put(b"".join(parts))
+
+    def receive(self) -> memoryview:
+        try:
+            return memoryview(next(self._responses))
+        except grpc.RpcError as error:
+            raise ConnectionError(str(rpc.translate(error, self._address))) from None
+        except StopIteration:
+            raise ConnectionError("the server ended the call") from None
+
+    def interrupt(self) -> None:
+        self._responses.cancel()
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._responses.cancel()
+
+
+def open_exchange(channel: grpc.Channel, address: Address, stream_address: str) -> ExchangeCall:
+    """`stream_address` is what the node at `address` advertises."""
+    try:
+        thin = Address.parse(stream_address, default_host=address.host or LOOPBACK)
+        return ThinCall(thin, exchange.METHOD, _CONNECT_TIMEOUT_S)
+    except (OSError, MoesplitError) as error:
+        log.warning(
+            "cannot reach the stream port %r of %s (%s), so every layer takes a slower round "
+            "trip; give the node a --stream-listen address that is open from here",
+            stream_address,
+            address,
+            error,
+        )
+        return GrpcioCall(channel, address)

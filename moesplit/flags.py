@@ -1,0 +1,150 @@
+"""Every command's flags. Each can also be given as a MOESPLIT_* variable."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from moesplit.address import LOOPBACK, Address
+from moesplit.errors import MoesplitError
+
+FILE_TYPES = ("Q8_0", "BF16", "F16", "F32")
+BENCH_CASES = ("prefill", "short", "decode", "batch8", "batch32", "long", "deep")
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and low <= int(text) <= high):
+            raise MoesplitError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise MoesplitError(f"{text!r} is not a number from 0 up")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.strip().lower():
+                return choice
+        raise MoesplitError(f"{text!r} is not one of {', '.join(choices)}")
+
+    return parse
+
+
+def _list_of(parse_item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        items = [parse_item(item) for item in text.split(",") if item.strip()]
+        if not items or len(set(items)) < len(items):
+            raise MoesplitError(f"{text!r} is empty, or names something twice")
+        return items
+
+    return parse
+
+
+def _layers(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,6})(?:-([0-9]{1,6}))?\s*", text)
+    if not match or not (layers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise MoesplitError(f"{text!r} is not a range of layers such as 0-11")
+    return layers
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    name: str
+    metavar: str
+    parse: Callable[[str], Any]
+    help: str
+    default: str | None = None
+    required: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"MOESPLIT_{self.key.upper()}"
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        note = "; required" if self.required else f"; default {self.default}" * bool(self.default)
+        parser.add_argument(
+            f"--{self.name}", metavar=self.metavar, help=f"{self.help}{note} [{self.variable}]"
+        )
+
+    def value(self, given: str | None) -> Any:
+        """From the command line, else the environment, else the default."""
+        source, text = f"--{self.name}", given
+        if text is None:
+            source, text = self.variable, os.environ.get(self.variable) or self.default
+        if text is None and self.required:
+            raise MoesplitError(f"--{self.name} {self.metavar} is required")
+        try:
+            return None if text is None else self.parse(text)
+        except MoesplitError as error:
+            raise MoesplitError(f"{source}: {error}") from None
+
+
+def to_environment(values: Mapping[str, object]) -> dict[str, str]:
+    """The variables that pass parsed values on to another moesplit process."""
+
+    def text(value: object) -> str:
+        if isinstance(value, range):
+            return f"{value[0]}-{value[-1]}"
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return {f"MOESPLIT_{k.upper()}": text(v) for k, v in values.items() if v is not None}
+
+
+_PORT, _TOKENS = _whole(0, 65535), _whole(2, 1 << 26)
+
+LISTEN = Flag("listen", "ADDR", Address.parse, "HOST:PORT or unix:PATH for gRPC", required=True)
+THREADS = Flag("threads", "N", _whole(1, 1024), "by default one for each usable physical core")
+HOST = Flag("host", "HOST", lambda text: text.strip("[] "), "the address to listen on", LOOPBACK)
+PORT = Flag("port", "PORT", _PORT, "for HTTP; 0 takes a free one", "8000")
+GRPC_PORT = Flag("grpc-port", "PORT", _PORT, "for the Inference service", "50051")
+API_KEY = Flag("api-key", "KEY", str.strip, "the bearer token of the HTTP API")
+ATTENTION = Flag("attention", "ADDR", Address.parse, "the attention service", required=True)
+EXPERTS = Flag("experts", "ADDR,…", _list_of(Address.parse), "the expert nodes", required=True)
+OWN_EXPERTS = Flag(
+    "experts", "ADDR,…", EXPERTS.parse, "running nodes to use instead of a local one"
+)
+
+NODE = (
+    Flag("stream-listen", "ADDR", Address.parse, "the fast Exchange port; by default a free one"),
+    Flag("name", "NAME", str, "by default the host's name and the port"),
+)
+LAYERS = Flag("layers", "A-B", _layers, "hold only these layers, counted from 0")
+ENGINE = (
+    Flag("device", "DEVICE", str.strip, "auto, cpu, or a torch device such as cuda:0", "auto"),
+    Flag("backend", "NAME", _one_of("auto", "native", "torch"), "auto, native or torch", "auto"),
+    Flag(
+        "context",
+        "N",
+        _TOKENS,
+        "tokens in one request; by default the model's, if the cache fits it",
+    ),
+    Flag("kv-tokens", "N", _TOKENS, "tokens in the KV cache; by default 32768 or --context"),
+)
+CHAT = (
+    Flag("url", "URL", str.strip, "the gateway", f"http://{LOOPBACK}:8000"),
+    API_KEY,
+    Flag("system", "TEXT", str, "a system message"),
+    Flag("temperature", "T", _temperature, "0 always takes the likeliest token", "0.7"),
+)
+TYPE = Flag("type", "TYPE", _one_of(*FILE_TYPES), ", ".join(FILE_TYPES), FILE_TYPES[0])
+BENCH = (
+    Flag("cases", "CASE,…", _list_of(_one_of(*BENCH_CASES)), "what to time", ",".join(BENCH_CASES)),
+    Flag("rounds", "N", _whole(1, 1000), "runs of each case, whose median counts", "3"),
+)

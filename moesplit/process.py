@@ -1,0 +1,39 @@
+"""What every moesplit process sets up: logs, signals, and the tie to its supervisor."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import threading
+
+# Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
+SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Shows the characters that a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def prepare(name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("moesplit", "attention_service", "expert_service", "gateway"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # These libraries would start a thread for each core, beside our own.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    if folder := os.environ.pop(SUPERVISOR_VARIABLE, None):
+        threading.Thread(target=_follow_supervisor, args=[folder], daemon=True).start()
+
+
+def _follow_supervisor(folder: str) -> None:
+    """The pipe closes however the supervisor dies, even by SIGKILL."""
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

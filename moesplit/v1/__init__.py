@@ -1,0 +1,1 @@
+"""Stubs generated from protos/moesplit/v1 by `make stubs`."""
