@@ -128,26 +128,30 @@ class Fleet:
         log.info("connected to the expert node %r at %s", description.name, node.address)
 
     def _watch(self, node: Node) -> None:
-        logged = None
-        while not self._closed.wait(_CHECK_INTERVAL_S):
+        try:
+            while True:
+                while not node.problem:
+                    node.check(_CHECK_INTERVAL_S)
+                if self._closed.is_set():
+                    return
+                log.warning("the expert node at %s %s", node.address, node.problem)
+                self._report_health()
+                self._rejoin(node)
+                self._report_health()
+        except ValueError:  # grpcio's word for a closed channel
+            if not self._closed.is_set():
+                raise
+
+    def _rejoin(self, node: Node) -> None:
+        while node.problem and not self._closed.wait(_CHECK_INTERVAL_S):
             try:
-                if not node.problem and not node.client.is_serving():
-                    node.give_up("does not answer its health check")
-                if node.problem:
-                    if logged != node.problem:
-                        logged = node.problem
-                        log.warning("the expert node at %s %s", node.address, logged)
-                    self._report_health()
-                    self._join(node)
-                    logged = None
-                    self._report_health()
+                self._join(node)
             except Unavailable:
                 pass
             except MoesplitError as error:
-                node.problem = f"is refused: {error}"
-            except ValueError:  # grpcio's word for a closed channel
-                if not self._closed.is_set():
-                    raise
+                if node.problem != (problem := f"is refused: {error}"):
+                    log.warning("%s", error)
+                node.problem = problem
 
     def _report_health(self) -> None:
         with self._lock:

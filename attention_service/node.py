@@ -28,6 +28,13 @@ class Node:
         self._call = self.client._open_exchange(description)
         self.problem = None
 
+    def check(self, interval_s: float) -> None:
+        """Watches the call for this long, and then asks for the node's health."""
+        if self._call and self._call.await_hangup(interval_s):
+            self.give_up("closed its connection")
+        elif not self.client.is_serving():
+            self.give_up("does not answer its health check")
+
     def give_up(self, problem: str) -> None:
         """Also wakes an exchange that is waiting."""
         self.problem = self.problem or problem

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 
@@ -30,7 +30,7 @@ def add_service(server: grpc.Server, store: ExpertStore, description: pb.Describ
             yield b"".join(respond(memoryview(request)))
 
     # By hand, because the generated servicer would turn Exchange's bytes into protobuf objects.
-    handlers: dict[str, grpc.RpcMethodHandler[object, object]] = {
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Describe": grpc.unary_unary_rpc_method_handler(
             describe, pb.DescribeRequest.FromString, pb.DescribeResponse.SerializeToString
         ),

@@ -13,7 +13,8 @@ def describe(error: Exception) -> tuple[int, Json]:
     message, param, code = str(error), None, None
     match error:
         case ValidationError():
-            first = error.errors(include_input=False, include_url=False)[0]
+            problems = error.errors(include_input=False, include_url=False)
+            first = max(problems, key=lambda problem: len(problem["loc"]))  # the most exact
             # Drops the names of types that pydantic puts among those of fields.
             path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
             param = ".".join(path) or None

@@ -20,9 +20,9 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _tojson(value: object, **options: Any) -> str:
+def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own would escape HTML and sort the keys."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class ChatTemplate:

@@ -1,6 +1,7 @@
 """Opens an Exchange call to an expert node, on its thin listener if that can be reached."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Protocol
@@ -26,6 +27,9 @@ class ExchangeCall(Protocol):
     def receive(self) -> memoryview:
         """The next message, which is valid until the next call."""
 
+    def await_hangup(self, timeout_s: float) -> bool:
+        """Whether the node has left by then. Any thread may call it."""
+
     def interrupt(self) -> None:
         """Makes `send` or `receive` fail on another thread."""
 
@@ -42,6 +46,9 @@ class GrpcioCall:
             exchange.METHOD
         )
         self._responses = method(iter(self._requests.get, None))
+        self._ended = threading.Event()
+        if not self._responses.add_callback(self._ended.set):
+            self._ended.set()
 
     def send(self, parts: Sequence[Bytes]) -> None:
         self._requests.put(b"".join(parts))
@@ -53,6 +60,9 @@ class GrpcioCall:
             raise ConnectionError(str(rpc.translate(error, self._address))) from None
         except StopIteration:
             raise ConnectionError("the server ended the call") from None
+
+    def await_hangup(self, timeout_s: float) -> bool:
+        return self._ended.wait(timeout_s)
 
     def interrupt(self) -> None:
         self._responses.cancel()

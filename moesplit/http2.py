@@ -148,6 +148,12 @@ class Connection:
             self._wait(select.POLLIN)
         self._read()
 
+    def await_hangup(self, timeout_s: float) -> bool:
+        """Whether the peer has left by then. It reads nothing, so any thread may call it."""
+        poller = select.poll()
+        poller.register(self._sock, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
+        return bool(poller.poll(timeout_s * 1000))
+
     def interrupt(self) -> None:
         """Makes a call that is waiting on another thread fail."""
         with suppress(OSError):
@@ -281,7 +287,7 @@ class Connection:
         if self.stream and self.stream.id == stream_id and not self.stream.ended:
             if self.stream.headers and not flags & END_STREAM:
                 raise ProtocolError("trailers must end their stream")
-            self.stream.headers |= {str(k, "latin-1"): str(v, "latin-1") for k, v in pairs}  # type: ignore[call-overload]
+            self.stream.headers |= {str(k, "latin-1"): str(v, "latin-1") for k, v in pairs}
             self.stream.ended = bool(flags & END_STREAM)
 
     def _on_settings(self, payload: memoryview) -> None:

@@ -95,6 +95,9 @@ class ThinCall:
             raise CallError(int(status) if status.isdecimal() else INTERNAL, reason)
         return message
 
+    def await_hangup(self, timeout_s: float) -> bool:
+        return self._connection.await_hangup(timeout_s)
+
     def interrupt(self) -> None:
         """Makes `send` or `receive` fail on another thread."""
         self._connection.interrupt()

@@ -11,7 +11,7 @@ from attention_service.backends.base import Action, CaptureError, Cut
 
 class CudaCapture:
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     @contextmanager

@@ -31,7 +31,9 @@ class NativeOps:
         return values
 
     def load_router(self, spec: RouterSpec) -> Router:
-        return Router(**asdict(spec) | {"bias": [] if spec.bias is None else spec.bias.tolist()})
+        fields: dict[str, Any] = asdict(spec)
+        fields["bias"] = [] if spec.bias is None else spec.bias.tolist()
+        return Router(**fields)
 
     def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
         return KvCache(self._pages, kv_heads, head_dim)

@@ -31,7 +31,8 @@ class TorchBackend:
         self._page_starts = torch.zeros(
             limits.sequences, limits.pages, dtype=torch.int32, device=device
         )
-        self._host: dict[str, Tensor] = {}
+        self._host: dict[str, tuple[Tensor, NDArray[Any]]] = {}
+        self._is_cuda = device.type == "cuda"
         self.ops = TorchOps(device, limits.pages)
         sizes = {1, 2, 4, *range(8, limits.sequences, 8), limits.sequences}
         self.buckets = sorted((s for s in sizes if capture and s <= limits.sequences), reverse=True)
@@ -80,25 +81,26 @@ class TorchBackend:
         assert self._capture is not None
         return self._capture(warm_up)
 
-    def _host_buffer(self, name: str, like: Tensor) -> Tensor:
+    def _host_buffer(self, name: str, like: Tensor) -> tuple[Tensor, NDArray[Any]]:
+        """Its rows for a tensor like this, and all of it as an array. The warm-up allocates it."""
         if name not in self._host:
             rows = self._limits.sequences if name == "logits" else self._limits.step_tokens
-            pinned = self._device.type == "cuda"
-            self._host[name] = torch.zeros(rows, like.shape[1], dtype=like.dtype, pin_memory=pinned)
-        return self._host[name]
+            buffer = torch.zeros(rows, like.shape[1], dtype=like.dtype, pin_memory=self._is_cuda)
+            self._host[name] = buffer, buffer.numpy()
+        buffer, array = self._host[name]
+        return buffer[: len(like)], array
 
     def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
-        buffer = self._host_buffer(name, x)
-        buffer[: len(x)].copy_(x, non_blocking=self._device.type == "cuda")
-        return buffer.numpy()
+        rows, array = self._host_buffer(name, x)
+        rows.copy_(x, non_blocking=self._is_cuda)
+        return array
 
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
-        buffer = self._host_buffer("sums", like)
-        rows, pinned = buffer[: len(like)], self._device.type == "cuda"
-        return buffer.numpy(), lambda: torch.empty_like(like).copy_(rows, non_blocking=pinned)
+        rows, array = self._host_buffer("sums", like)
+        return array, lambda: torch.empty_like(like).copy_(rows, non_blocking=self._is_cuda)
 
     def wait(self) -> None:
-        if self._device.type == "cuda":  # elsewhere the copies block
+        if self._is_cuda:  # elsewhere the copies block
             torch.cuda.current_stream(self._device).synchronize()
 
     def adopt_thread(self) -> None:
@@ -106,7 +108,7 @@ class TorchBackend:
 
     def close(self) -> None:
         del self.ops, self._capture, self._embedded, self._indices, self._page_starts, self._host
-        if self._device.type == "cuda":
+        if self._is_cuda:
             torch.cuda.empty_cache()
 
     def __str__(self) -> str:

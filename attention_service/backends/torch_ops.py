@@ -43,7 +43,7 @@ class TorchOps:
         return torch.zeros(2, kv_heads, self.spare_slot + 1, head_dim, device=self._device)
 
     def rms_norm(self, x: Tensor, vector: Tensor, epsilon: float) -> Tensor:
-        runs = x.unflatten(1, (-1, len(vector)))
+        runs: Tensor = x.unflatten(1, (-1, len(vector)))
         return (runs * torch.rsqrt(runs.square().mean(2, keepdim=True) + epsilon) * vector).flatten(
             1
         )
@@ -91,7 +91,7 @@ class TorchOps:
         attended = functional.scaled_dot_product_attention(
             queries.flatten(1, 2)[None], keys, values, visible.repeat(group, 1), scale=scale
         )
-        return attended[0].unflatten(1, (group, -1)).permute(2, 0, 1, 3).flatten(1)
+        return torch.unflatten(attended[0], 1, (group, -1)).permute(2, 0, 1, 3).flatten(1)
 
     def route(self, logits: Tensor, router: tuple[RouterSpec, Tensor | None]) -> Routing:
         spec, bias = router

@@ -1,0 +1,83 @@
+import functools
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from attention_service.fleet import Fleet
+from moesplit import InferenceClient
+from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
+from tests.support.services import Services
+from tests.support.tiny import make_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's test data, which is not part of the repository."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the test data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    @functools.cache
+    def make(family="granitemoe", seed=0, kind="F32"):
+        return make_tiny(tmp_path_factory.mktemp(family), family, seed, kind)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model):
+    return tiny_model()
+
+
+@pytest.fixture
+def services():
+    with Services() as services:
+        yield services
+
+
+@pytest.fixture(scope="session")
+def lasting_services():
+    with Services() as services:
+        yield services
+
+
+@pytest.fixture(scope="session")
+def fleet_for(lasting_services):
+    """A connected fleet of one real expert node, for a GGUF file."""
+    fleets = {}
+
+    def connect(path):
+        if path not in fleets:
+            node = lasting_services.expert(path, "--threads", 1)
+            fleets[path] = Fleet(Checkpoint(path), [Address.parse(node.address)])
+            fleets[path].connect()
+        return fleets[path]
+
+    yield connect
+    for fleet in fleets.values():
+        fleet.close()
+
+
+@pytest.fixture(scope="session")
+def server(lasting_services, tiny):
+    """`moesplit serve` on the tiny Granite."""
+    process, grpc = lasting_services.serve(tiny.gguf, "--threads", 1, "--device", "cpu")
+    with closing(InferenceClient(grpc)) as client:
+        yield SimpleNamespace(url=process.address, grpc=grpc, client=client, process=process)

@@ -1,0 +1,66 @@
+"""Runs single ops, or a whole model, on a backend in the test's own process."""
+
+import numpy as np
+import torch
+
+from attention_service.backends.native import NativeBackend
+from attention_service.backends.torch_backend import TorchBackend
+from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.models import load_model
+from attention_service.runner import GraphRunner
+from moesplit import _kernels
+from moesplit.checkpoint import Checkpoint
+from moesplit.cpu import Cpu
+from tests.support.blocks import ISAS
+
+PAGE = _kernels.PAGE_TOKENS
+BACKENDS = [*ISAS, "torch"]
+
+
+def make_backend(name, limits, width, threads=2, capture=None):
+    """`name` is an instruction set, or torch."""
+    if name == "torch":
+        return TorchBackend(torch.device("cpu"), limits, width, capture)
+    return NativeBackend(Cpu.start(threads, name), limits, width)
+
+
+def run_ops(backend, batch, x, body):
+    """Returns the arrays of the tensors that body(x) gives, by name."""
+    x = backend.load(batch, np.ascontiguousarray(x, np.float32), None)
+    if isinstance(backend, TorchBackend):
+        return {name: tensor.numpy() for name, tensor in body(x).items()}
+    with backend.capture(None) as cut:
+        tensors = body(x)
+        cut()()
+    rows = len(batch.token_ids)
+    return {name: backend.to_host(name, t)[:rows].copy() for name, t in tensors.items()}
+
+
+def one_sequence(tokens):
+    pages = range(-(-tokens // PAGE))
+    return StepBatch.pack([Chunk([0] * tokens, 0, pages, 0)])
+
+
+def make_runner(path, fleet, name, limits=None, **options):
+    checkpoint = Checkpoint.open_supported(path)
+    limits = limits or Limits(pages=48, step_tokens=256, sequences=256)
+    backend = make_backend(name, limits, checkpoint.size("embedding_length"), **options)
+    return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
+
+
+def all_logits(runner, sequences, chunk_sizes, rng):
+    """Feeds sequences side by side, over shuffled pages, in chunks whose sizes take turns."""
+    free = iter(rng.permutation(48).tolist())
+    pages = [[next(free) for _ in range(-(-len(ids) // PAGE))] for ids in sequences]
+    rows = [[] for _ in sequences]
+    turn = 0
+    while unfinished := [s for s, ids in enumerate(sequences) if len(rows[s]) < len(ids)]:
+        chunks = []
+        for s in unfinished:
+            start, turn = len(rows[s]), turn + 1
+            ids = sequences[s][start : start + chunk_sizes[turn % len(chunk_sizes)]]
+            chunks.append(Chunk(ids, start, pages[s][: -(-(start + len(ids)) // PAGE)], len(ids)))
+        logits = iter(runner.step(StepBatch.pack(chunks)).copy())
+        for s, chunk in zip(unfinished, chunks, strict=True):
+            rows[s] += [next(logits) for _ in chunk.token_ids]
+    return [np.array(sequence) for sequence in rows]

@@ -1,0 +1,51 @@
+"""Random GGUF tensors, and the slow, obvious arithmetic that the kernels are held to."""
+
+import gguf
+import numpy as np
+
+from benchmarks.random_blocks import random_blocks
+from moesplit import _kernels
+
+TYPES = _kernels.tensor_types()
+ISAS = _kernels.available_isas()
+
+
+def random_weights(rng, kind, *shape, spread=0.05):
+    """The file's bytes, and the values that `gguf` reads from them."""
+    data = random_blocks(rng, kind, shape, spread)
+    return data, gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).reshape(shape)
+
+
+def block_size(kind):
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+
+
+def rounded(x, kind):
+    """Activations as a kernel for this type sees them: int8, with a scale for each block."""
+    if block_size(kind) == 1:
+        return x.astype(np.float64)
+    blocks = x.astype(np.float32).reshape(len(x), -1, block_size(kind))
+    top = np.abs(blocks).max(axis=2, keepdims=True)
+    steps = np.rint(blocks * (np.float32(127) / np.where(top > 0, top, np.float32(1))))
+    return (steps.astype(np.float64) * top / 127).reshape(x.shape)
+
+
+def oracle_matmul(x, weights, kind):
+    return rounded(x, kind) @ weights.T.astype(np.float64)
+
+
+def oracle_experts(x, ids, weights, tensors, kinds=("F32",) * 3):
+    """`tensors` are the gate, up and down values: [experts, rows, columns]."""
+    sums = np.zeros(x.shape)
+    for (token, slot), expert in np.ndenumerate(ids):
+        if expert >= 0:
+            gate, up = (oracle_matmul(x[[token]], tensors[i][expert], kinds[i]) for i in (0, 1))
+            middle = gate * (1 + np.tanh(gate / 2)) / 2 * up
+            sums[token] += (
+                weights[token, slot] * oracle_matmul(middle, tensors[2][expert], kinds[2])[0]
+            )
+    return sums
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

@@ -1,0 +1,137 @@
+"""Real moesplit processes on loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from moesplit import ExpertClient, InferenceClient
+
+COMMAND = [sys.executable, "-m", "moesplit"]
+
+
+def environment(**variables):
+    """Without the settings of whoever runs the tests."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("MOESPLIT_")}
+    return kept | {name: str(value) for name, value in variables.items()}
+
+
+def run(*arguments, input=None, **variables):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        input=input,
+        capture_output=True,
+        text=True,
+        env=environment(**variables),
+        timeout=120,
+    )
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def health(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).status_code
+    except httpx.TransportError:
+        return None
+
+
+@dataclass
+class Service:
+    process: subprocess.Popen
+    log_path: Path
+    address: str = ""
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_until(found)
+
+
+class Services:
+    """Starts processes, and at the end stops them and checks that none printed a traceback."""
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="ms")  # sockets need short paths
+        self.folder = Path(self._folder.name)
+        self._started = []
+        return self
+
+    def __exit__(self, *exception):
+        for service in self._started:
+            service.process.kill()
+            service.process.wait()
+        logs = [service.log for service in self._started]
+        self._folder.cleanup()
+        for log in logs:
+            assert "Traceback" not in log, log
+
+    def socket(self):
+        return f"unix:{self.folder}/{len(self._started)}.sock"
+
+    def start(self, *arguments, **variables):
+        log_path = self.folder / f"{len(self._started)}.log"
+        with log_path.open("w") as log:
+            process = subprocess.Popen(
+                [*COMMAND, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment(**variables),
+                process_group=0,
+            )
+        self._started.append(Service(process, log_path))
+        return self._started[-1]
+
+    def _listening(self, *arguments):
+        service = self.start(*arguments)
+        service.address = service.wait_for_log(r"listening on (\S+?):?\s")[1]
+        return service
+
+    def expert(self, model, *flags, listen=None):
+        service = self._listening("expert", model, "--listen", listen or self.socket(), *flags)
+        with ExpertClient(service.address) as client:
+            wait_until(client.is_serving)
+        return service
+
+    def attention(self, model, experts, *flags, listen=None, wait=True):
+        nodes = ",".join(getattr(expert, "address", expert) for expert in experts)
+        listen = listen or self.socket()
+        service = self._listening(
+            "attention", model, "--listen", listen, "--experts", nodes, *flags
+        )
+        with InferenceClient(service.address) as client:
+            wait_until(lambda: not wait or client.is_serving())
+        return service
+
+    def gateway(self, attention, *flags):
+        service = self._listening("gateway", "--attention", attention, "--port", 0, *flags)
+        wait_until(lambda: health(service.address))
+        return service
+
+    def serve(self, model, *flags, **variables):
+        """Returns the process, with the gateway's URL as its address, and the gRPC address."""
+        service = self.start("serve", model, "--port", 0, "--grpc-port", 0, *flags, **variables)
+        match = service.wait_for_log(r"ready at (\S+)/v1, and for gRPC at (\S+)\. ")
+        service.address = match[1]
+        return service, match[2]

@@ -1,0 +1,141 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from attention_service.batch import Chunk, Limits, StepBatch
+from moesplit import _kernels
+from tests.support.backends import BACKENDS, PAGE, make_backend, run_ops
+from tests.support.blocks import ISAS, relative_error
+
+SCALE = 0.3
+
+
+class Paged:
+    """Attention whose queries, keys and values are the columns of one input."""
+
+    def __init__(self, name, heads, kv_heads, head_dim, window, threads=2):
+        self.shape, self.window = (heads, kv_heads, head_dim), window
+        self.widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+        self.backend = make_backend(name, Limits(64, 800, 8), sum(self.widths), threads)
+        self.cache = self.backend.ops.new_cache(kv_heads, head_dim)
+
+    def random(self, rng, length):
+        """Exact in f16, so that a cache of that type loses nothing."""
+        return rng.standard_normal((length, sum(self.widths))).astype(np.float16).astype(np.float32)
+
+    def step(self, *parts):
+        """Each part is a sequence's rows, the range of them to feed, and its pages."""
+        batch = StepBatch.pack([Chunk([0] * (b - a), a, pages, 0) for _, a, b, pages in parts])
+        x = np.concatenate([rows[a:b] for rows, a, b, _ in parts])
+        columns = np.split(x, np.cumsum(self.widths)[:-1], axis=1)
+
+        def body(_):
+            qkv = [self._tensor(values) for values in columns]
+            return {"out": self.backend.ops.attention(*qkv, self.cache, SCALE, self.window)}
+
+        return np.split(run_ops(self.backend, batch, x, body)["out"], batch.seq_starts[1:-1])
+
+    def _tensor(self, values):
+        if not hasattr(self.backend, "_graph"):
+            return self.backend.ops.load_vector(values)
+        tensor = self.backend._graph.empty(values.shape[1], False)
+        self.backend.to_host("", tensor)[: len(values)] = values
+        return tensor
+
+    def plain(self, rows):
+        heads, kv_heads, head_dim = self.shape
+        q, k, v = (
+            part.reshape(len(rows), -1, head_dim).astype(np.float64)
+            for part in np.split(rows, np.cumsum(self.widths)[:-1], axis=1)
+        )
+        k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
+        ages = np.subtract.outer(np.arange(len(rows)), np.arange(len(rows)))
+        visible = (ages >= 0) & (ages < (self.window or len(rows)))
+        scores = np.where(visible, q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * SCALE, -np.inf)
+        weights = np.exp(scores - scores.max(2, keepdims=True))
+        out = weights / weights.sum(2, keepdims=True) @ v.swapaxes(0, 1)
+        return out.swapaxes(0, 1).reshape(len(rows), -1)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("shape", [(4, 2, 64), (7, 1, 40), (2, 2, 128)])
+@pytest.mark.parametrize("window", [0, 1, 50, 300])
+def test_prefill_and_decode_in_one_step_match_plain_attention(name, shape, window, rng):
+    paged = Paged(name, *shape, window)
+    long, short, fresh = (paged.random(rng, length) for length in (600, 70, 33))
+    order = rng.permutation(64).tolist()
+    pages = order[:19], order[19:22], order[22:24]
+
+    first = paged.step((long, 0, 599, pages[0]), (short, 0, 31, pages[1]))
+    second = paged.step(
+        (short, 31, 70, pages[1]), (long, 599, 600, pages[0]), (fresh, 0, 33, pages[2])
+    )
+
+    for parts, rows in [
+        ((first[0], second[1]), long),
+        ((first[1], second[0]), short),
+        (second[2:], fresh),
+    ]:
+        assert relative_error(np.concatenate(parts), paged.plain(rows)) < 2e-6
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("window", [0, 270])
+def test_the_bits_depend_on_neither_chunks_nor_threads(isa, window, rng):
+    whole = Paged(isa, 6, 2, 64, window, threads=1)
+    rows, pages = whole.random(rng, 790), list(range(25))
+    [expected] = whole.step((rows, 0, 790, pages))
+    # With this many threads, a decode step shares out the spans of one sequence.
+    chunked = Paged(isa, 6, 2, 64, window, threads=9)
+    edges = [0, 1, 30, 255, 256, 257, 520, 521, 523, 789, 790]
+
+    parts = [chunked.step((rows, a, b, pages[::-1]))[0] for a, b in pairwise(edges)]
+
+    np.testing.assert_array_equal(np.concatenate(parts), expected)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_nan_reaches_neither_earlier_tokens_nor_the_next_user_of_its_page(name, rng):
+    paged = Paged(name, 4, 2, 32, 0)
+    faulty, later = paged.random(rng, PAGE), paged.random(rng, 3)
+    faulty[10:] = np.nan
+
+    [first] = paged.step((faulty, 0, PAGE, [5]))
+    [second] = paged.step((later, 0, 3, [5]))
+
+    assert relative_error(first[:10], paged.plain(faulty[:10])) < 2e-6
+    assert relative_error(second, paged.plain(later)) < 2e-6
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_the_cache_rounds_to_the_nearest_f16(isa, rng):
+    paged = Paged(isa, 1, 1, 512, 1)  # a token that sees only itself gets its own value back
+    rows = (rng.standard_normal((20, 1536)) * 10 ** rng.uniform(-9, 6, (20, 1536))).astype(
+        np.float32
+    )
+
+    [actual] = paged.step((rows, 0, 20, [0]))
+
+    np.testing.assert_array_equal(actual, rows[:, 1024:].clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"positions": [31, 32]}, "beyond its pages"),
+        ({"positions": [-1, 0]}, "beyond its pages"),
+        ({"positions": [0, 9]}, "consecutive"),
+        ({"positions": range(9), "seq_starts": [0, 9]}, "1 to 8 tokens"),
+        ({"seq_starts": [0, 3]}, "seq_starts"),
+        ({"seq_starts": [0, 0, 2], "page_table": [0, 1]}, "seq_starts"),
+        ({"page_table": [4]}, "page 4 does not exist"),
+        ({"output_rows": [2]}, "output row 2"),
+    ],
+)
+def test_native_code_refuses_a_step_that_would_leave_its_buffers(change, message):
+    graph = _kernels.Graph(_kernels.Cpu(ISAS[0], 1, []), 8, 2, 4)
+    step = {"positions": [0, 1], "seq_starts": [0, 2], "page_table": [3], "output_rows": [1]}
+
+    with pytest.raises(ValueError, match=message):
+        graph.load(*(np.array(values, np.int32) for values in (step | change).values()))

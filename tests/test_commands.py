@@ -1,0 +1,212 @@
+"""Starting, stopping, and what a user sees when something is wrong."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.services import environment, health, run, wait_until
+from tests.support.tiny import HIDDEN, rewrite
+
+ROOT = Path(__file__).parents[1]
+
+
+def assert_refused(result, message):
+    assert result.returncode == 1, result.stderr
+    assert re.search(message, result.stderr), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("when", ["starting", "serving"])
+def test_stopping_serve_leaves_no_process_and_no_socket(stop, when, services, tiny):
+    sockets = services.folder / "t"
+    sockets.mkdir()
+    serve = services.start("serve", tiny.gguf, "--port", 0, "--grpc-port", 0, TMPDIR=sockets)
+    parent = psutil.Process(serve.process.pid)
+    wait_until(lambda: len(parent.children()) == 3)
+    if when == "serving":
+        serve.wait_for_log("ready at")
+    children = parent.children(recursive=True)
+
+    os.killpg(serve.process.pid, stop)  # as a terminal does
+
+    assert serve.process.wait(30) == (-stop if stop == signal.SIGKILL else 0)
+    wait_until(lambda: all(map(is_gone, children)), timeout_s=20)
+    assert not list(sockets.iterdir())
+
+
+def test_serve_ends_with_a_message_when_a_service_dies(services, tiny):
+    serve, _ = services.serve(tiny.gguf)
+    children = psutil.Process(serve.process.pid).children()
+
+    next(child for child in children if "expert" in child.cmdline()).kill()
+
+    assert serve.process.wait(30) == 1
+    assert "the expert service was killed" in serve.log
+    assert all(map(is_gone, children))
+
+
+def test_the_curl_line_that_serve_prints_works(server):
+    line = re.search(r"  (curl .*)", server.process.log)[1]
+
+    result = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=60)
+
+    if result.returncode == 127:
+        pytest.skip("needs curl")
+    assert '"object":"chat.completion"' in result.stdout
+
+
+def test_serve_takes_variables_remote_nodes_and_a_folder(services, tiny, tmp_path):
+    node = services.expert(tiny.gguf)
+
+    serve, _ = services.serve(tiny.gguf.parent, MOESPLIT_EXPERTS=node.address, MOESPLIT_CONTEXT=99)
+
+    assert health(serve.address) == 200
+    assert "context of 99 tokens" in serve.log
+    assert len(psutil.Process(serve.process.pid).children()) == 2
+
+
+def test_bench_times_the_cases_that_fit(tiny):
+    result = run("bench", tiny.gguf, "--rounds", 1, "--cases", "short,batch8,long")
+
+    assert re.search(
+        r"short .* \d+\.\d to .*\nbatch8 .* \d+\.\d to .*\nlong .* does not fit", result.stdout
+    )
+
+
+def test_a_port_in_use_is_named(services, tiny):
+    node = services.expert(tiny.gguf)
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        for arguments in [
+            ("serve", tiny.gguf, "--port", port, "--grpc-port", 0),
+            ("serve", tiny.gguf, "--port", 0, "--grpc-port", port),
+            ("expert", tiny.gguf, "--listen", f"127.0.0.1:{port}"),
+            ("expert", tiny.gguf, "--listen", ":0", "--stream-listen", f":{port}"),
+            ("attention", tiny.gguf, "--listen", f":{port}", "--experts", node.address),
+            ("gateway", "--attention", node.address, "--port", port),
+        ]:
+            assert_refused(
+                run(*arguments), f"cannot listen on 127.0.0.1:{port}: it is already in use"
+            )
+    assert_refused(run("expert", tiny.gguf, "--listen", node.address), "already in use")
+
+
+@pytest.mark.parametrize("command", ["expert", "serve"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (lambda data: data[: len(data) // 2], "is truncated"),
+        (lambda data: b"hello, world", "is not a GGUF file"),
+    ],
+)
+def test_a_bad_file_is_named(command, content, message, tiny, tmp_path):
+    path = tmp_path / "my modèl.gguf"
+    if content:
+        path.write_bytes(content(tiny.gguf.read_bytes()))
+
+    result = run(command, path, MOESPLIT_LISTEN=":0", MOESPLIT_PORT=0, MOESPLIT_GRPC_PORT=0)
+
+    assert_refused(result, f"my modèl.gguf'? {message}")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "gpt2"}, {}, "unsupported architecture 'gpt2'"),
+        (
+            {},
+            {"output_norm.weight": ("TQ2_0", np.zeros(66, np.uint8))},
+            "unsupported tensor type TQ2_0",
+        ),
+        (
+            {},
+            {"blk.1.attn_q.bias": ("F32", np.ones(HIDDEN, np.float32))},
+            "tensor 'blk.1.attn_q.bias'",
+        ),
+        ({}, {"blk.2.attn_v.weight": None}, "lacks the tensor blk.2.attn_v.weight"),
+        ({"granitemoe.attention.head_count_kv": 3}, {}, "attn_k.weight in the shape"),
+        ({"granitemoe.expert_used_count": 9}, {}, "uses 9 experts"),
+        ({"granitemoe.block_count": "many"}, {}, "must be of type int"),
+        ({"granitemoe.rope.scaling.factor": 4.0}, {}, "RoPE scaling"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
+    ],
+)
+def test_a_model_that_cannot_be_run_as_written_is_refused(
+    metadata, tensors, message, tiny, tmp_path
+):
+    path = rewrite(tiny.gguf, tmp_path / "odd.gguf", metadata, tensors)
+
+    result = run(
+        "attention", path, "--listen", ":0", "--experts", f"unix:{tmp_path}/none", "--device", "cpu"
+    )
+
+    assert_refused(result, f"odd.gguf .*{message}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["expert"], {}, "--listen ADDR is required"),
+        (["expert", "--listen", "8000"], {}, "--listen: '8000' is not an address"),
+        (["expert", "--listen", ":0"], {"MOESPLIT_THREADS": "0"}, "MOESPLIT_THREADS: '0' is not"),
+        (["expert", "--listen", ":0"], {"MOESPLIT_ISA": "z80"}, "MOESPLIT_ISA is 'z80'.*portable"),
+        (["expert", "--listen", ":0", "--layers", "1-7"], {}, "has layers 0-2"),
+        (["serve", "--context", "5000"], {}, "more than the model's own 1024"),
+        (["serve", "--context", "500", "--kv-tokens", "100"], {}, "does not fit in --kv-tokens"),
+        (["serve", "--backend", "native", "--device", "cuda:0"], {}, "only on the CPU"),
+        (["serve", "--device", "cuda:99"], {}, "cannot use 'cuda:99'"),
+    ],
+)
+def test_a_bad_flag_is_named(arguments, variables, message, tiny):
+    result = run(*arguments, tiny.gguf, MOESPLIT_PORT=0, MOESPLIT_GRPC_PORT=0, **variables)
+
+    assert_refused(result, message)
+
+
+def test_chat_without_a_server_says_how_to_start_one():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = run("chat", "--url", f"127.0.0.1:{unused.getsockname()[1]}", input="hi\n")
+
+    assert_refused(result, "cannot reach .* start `moesplit serve`")
+
+
+def test_services_import_neither_each_other_nor_torch():
+    packages = {"attention_service", "expert_service", "gateway"}
+    for package in packages:
+        code = f"import sys, {package}.main; print(*sys.modules)"
+        loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+        assert set(loaded) & {*packages, "torch"} == {package}
+
+
+def test_every_missing_prerequisite_is_named_with_its_remedy():
+    def check(**variables):
+        script = ROOT / "scripts/prerequisites.sh"
+        return subprocess.run(
+            ["sh", script], env=environment(**variables), capture_output=True, text=True
+        )
+
+    result = check(PYTHON="no-python", CXX="no-compiler")
+
+    assert result.returncode == 1
+    assert re.search(
+        r"Python 3.11.*apt install python3.*C\+\+20.*apt install g\+\+", result.stderr, re.S
+    )
+    assert check(PYTHON=sys.executable).returncode == 0

@@ -1,0 +1,289 @@
+"""The REST API, through the official `openai` package and as raw HTTP."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from urllib.parse import urlsplit
+
+import grpc
+import httpx
+import openai
+import pytest
+
+from moesplit.process import printable
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.v1 import inference_pb2_grpc
+from tests.support.generating import complete
+from tests.support.services import health, run, wait_until
+
+MESSAGES = [{"role": "system", "content": "the mat"}, {"role": "user", "content": "the cat"}]
+SEEDED = {"model": "any", "seed": 1, "extra_body": {"ignore_eos": True}}
+
+
+def connect(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with connect(server.url) as client:
+        yield client
+
+
+def post(server, route, body):
+    content = body if isinstance(body, bytes) else json.dumps(body)
+    return httpx.post(f"{server.url}/v1/{route}", content=content, trust_env=False, timeout=60)
+
+
+def test_chat_answers_the_prompt_that_transformers_would_build(api, server, tiny):
+    prompt = tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    expected = complete(server.client, prompt, max_tokens=30, temperature=0.9, top_p=0.95)
+    options = {"max_completion_tokens": 30, "temperature": 0.9, "top_p": 0.95, **SEEDED}
+
+    reply = api.chat.completions.create(messages=MESSAGES, logprobs=True, top_logprobs=2, **options)
+
+    [choice] = reply.choices
+    assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
+    assert (choice.finish_reason, reply.model) == ("length", "tiny-granitemoe")
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(prompt), len(prompt) + 30)
+    assert [(bytes(e.bytes), e.logprob, len(e.top_logprobs)) for e in choice.logprobs.content] == [
+        (token.spelling, token.logprob, 2) for token in expected.tokens if not token.control
+    ]
+
+
+def test_a_streamed_chat_equals_the_whole_one(api):
+    options = {"messages": MESSAGES, "max_tokens": 60, "logprobs": True, **SEEDED}
+    whole = api.chat.completions.create(**options)
+
+    *chunks, last = api.chat.completions.create(
+        stream=True, stream_options={"include_usage": True}, **options
+    )
+
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert choices[0].delta.role == "assistant"
+    assert (
+        "".join(choice.delta.content or "" for choice in choices)
+        == whole.choices[0].message.content
+    )
+    assert [e for choice in choices for e in choice.logprobs.content] == whole.choices[
+        0
+    ].logprobs.content
+    assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["length"]
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({chunk.id for chunk in [*chunks, last]}) == 1
+
+
+def test_completions_take_text_or_ids_streamed_or_not(api, server, tiny):
+    text = "<|role|>the cat"
+    expected = complete(server.client, tiny.tokenizer.encode(text), max_tokens=16)
+
+    whole = api.completions.create(prompt=text, logprobs=2, **SEEDED).choices[0]
+    chunks = list(api.completions.create(prompt=tiny.tokenizer.encode(text), stream=True, **SEEDED))
+
+    assert whole.text == expected.text == "".join(chunk.choices[0].text for chunk in chunks)
+    assert whole.logprobs.token_logprobs == [t.logprob for t in expected.tokens if not t.control]
+    assert (
+        len(whole.logprobs.text_offset)
+        == len(whole.logprobs.top_logprobs)
+        == len(whole.logprobs.tokens)
+    )
+
+
+def test_a_stop_string_ends_the_text(api):
+    free = api.completions.create(prompt="the", max_tokens=50, **SEEDED).choices[0].text
+    stop = next(character for character in free[10:] if character.isascii())
+
+    [choice] = api.completions.create(prompt="the", max_tokens=50, stop=stop, **SEEDED).choices
+
+    assert (choice.text, choice.finish_reason) == (free.partition(stop)[0], "stop")
+
+
+def test_many_streams_at_once_each_get_their_own_answer(api):
+    def ask(seed):
+        chunks = api.completions.create(
+            prompt="the", max_tokens=30, stream=True, **SEEDED | {"seed": seed}
+        )
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(ask, range(16))) == [ask(seed) for seed in range(16)]
+
+
+def test_models_and_health(api, server):
+    assert [model.id for model in api.models.list()] == ["tiny-granitemoe"]
+    assert api.models.retrieve("tiny-granitemoe").owned_by == "moesplit"
+    assert health(server.url) == 200
+    with pytest.raises(openai.NotFoundError):
+        api.models.retrieve("other")
+
+
+def test_the_ways_of_writing_one_request_give_one_answer(server):
+    plain = {"messages": MESSAGES, "max_tokens": 8, "seed": -1}
+    parts = [{"type": "text", "text": "the"}, {"type": "text", "text": " cat"}]
+    harmless = {"tools": [], "stop": None, "n": 1, "frequency_penalty": 0.0, "top_k": -1, "new": 1}
+    bodies = [
+        plain,
+        plain | harmless,
+        plain
+        | {"messages": [{**MESSAGES[0], "role": "developer"}, {"role": "user", "content": parts}]},
+        b"\xef\xbb\xbf" + json.dumps(plain).encode(),
+    ]
+
+    replies = [post(server, "chat/completions", body).json() for body in bodies]
+
+    assert len({json.dumps([reply["choices"], reply["usage"]]) for reply in replies}) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
+    with pytest.raises(
+        openai.BadRequestError, match=r"maximum context length is 1024.* 2000 tokens"
+    ) as caught:
+        api.completions.create(model="any", prompt=[5] * 2000, stream=stream)
+
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "message"),
+    [
+        ("chat/completions", b"{", 400, "Invalid JSON"),
+        ("chat/completions", b"[" * 100_000, 400, "recursion"),
+        ("chat/completions", b"[]", 400, "object"),
+        ("chat/completions", {"messages": []}, 400, "messages"),
+        ("chat/completions", {"messages": [{"role": "<|role|>"}]}, 400, "messages.0.role"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "text only",
+        ),
+        ("chat/completions", {"messages": MESSAGES, "tools": [{}]}, 400, "tools is not supported"),
+        ("completions", {"prompt": "a", "n": 2}, 400, "n is not supported"),
+        ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
+        ("completions", {"prompt": "\ud800"}, 400, "Invalid JSON"),
+        ("completions", {"prompt": [9999]}, 400, "token id 9999"),
+        ("completions", {"prompt": [5, -1]}, 400, "prompt.1: Input should be greater"),
+        ("completions", {"prompt": ["a", "b"]}, 400, "one prompt"),
+        ("completions", {"prompt": ""}, 400, "empty"),
+        ("completions", bytes(33 << 20), 413, "32 MiB"),
+        ("nothing", {}, 404, "Not Found"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_input_gets_an_error_that_names_the_cause(route, body, status, message, server):
+    response = post(server, route, body)
+
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]
+
+
+def test_a_key_guards_the_api_but_not_health(server, services):
+    url = services.gateway(server.grpc, "--api-key", "sesame").address
+
+    assert connect(url, "sesame").models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        connect(url, "sesam").completions.create(model="any", prompt="a")
+    assert health(url) == 200
+
+
+class Endless(inference_pb2_grpc.InferenceServicer):
+    """An attention service that accepts every request, says one word, and never finishes."""
+
+    def __init__(self):
+        self.started, self.cancelled = threading.Event(), threading.Event()
+
+    def GetModelInfo(self, request, context):
+        return pb.GetModelInfoResponse(name="endless")
+
+    def GenerateMany(self, messages, context):
+        for message in messages:
+            for start in message.start:
+                responses = [pb.GenerateResponse(), pb.GenerateResponse(text="well")]
+                yield pb.GenerateManyResponse(
+                    events=[{"id": start.id, "response": r} for r in responses]
+                )
+                self.started.set()
+            if message.cancel:
+                self.cancelled.set()
+
+
+@pytest.fixture
+def endless(services):
+    service, address = Endless(), services.socket()
+    service.server = grpc.server(ThreadPoolExecutor(4))
+    inference_pb2_grpc.add_InferenceServicer_to_server(service, service.server)
+    service.server.add_insecure_port(address)
+    service.server.start()
+    service.gateway = services.gateway(address)
+    yield service
+    service.server.stop(0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_request(stream, endless):
+    url, body = urlsplit(endless.gateway.address), json.dumps({"prompt": "a", "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
+
+    with socket.create_connection((url.hostname, url.port)) as connection:
+        connection.sendall((head + body).encode())
+        assert endless.started.wait(30)
+        assert not endless.cancelled.wait(0.2)
+
+    assert endless.cancelled.wait(30)
+
+
+@pytest.mark.parametrize("lost", ["attention", "gateway"])
+def test_a_service_that_stops_mid_stream_gives_an_error_event(lost, endless):
+    chunks = connect(endless.gateway.address).completions.create(
+        model="any", prompt="a", stream=True
+    )
+    assert next(chunks).choices[0].text == "well"
+
+    if lost == "attention":
+        endless.server.stop(0)
+    else:
+        endless.gateway.process.terminate()
+
+    with pytest.raises(openai.APIError, match="was lost"):
+        next(chunks)
+
+
+def test_the_gateway_follows_an_attention_service_that_restarts(services, tiny):
+    node = services.expert(tiny.gguf)
+    attention = services.attention(tiny.gguf, [node], "--device", "cpu")
+    url = services.gateway(attention.address).address
+    ask = partial(connect(url).completions.create, prompt="the", **SEEDED)
+    expected = ask().choices
+    attention.process.kill()
+    attention.process.wait()
+    with pytest.raises(openai.InternalServerError, match="503"):
+        ask()
+
+    services.attention(tiny.gguf, [node], "--device", "cpu", listen=attention.address)
+
+    wait_until(lambda: health(url) == 200)
+    assert ask().choices == expected
+
+
+def test_the_terminal_chat_streams_answers_and_starts_afresh(api, server):
+    def answer(*turns):
+        messages = [
+            {"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)
+        ]
+        reply = api.chat.completions.create(model="any", messages=messages, temperature=0)
+        return reply.choices[0].message.content
+
+    result = run(
+        "chat",
+        "--url",
+        server.url,
+        "--temperature",
+        0,
+        input="the cat\n\n/new\nthe mat\n/exit\nno\n",
+    )
+
+    assert result.stdout == printable(f"{answer('the cat')}\n{answer('the mat')}\n")

@@ -1,0 +1,232 @@
+"""The thin end, against grpcio, against the `h2` package, and against itself."""
+
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import grpc
+import h2.connection
+import h2.events
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moesplit import http2, thin
+from moesplit.address import Address
+
+METHOD = "/test.Echo/Reverse"
+# Around the default frame and window, and in all beyond the step in which windows reopen.
+SIZES = [0, 1, 16_379, 16_380, 70_000, 3 << 20, 9 << 20, 9 << 20, 5]
+
+
+def reverse(message):
+    return (bytes(message)[::-1],)
+
+
+@pytest.fixture(params=["tcp", "unix"])
+def address(request, services):
+    return Address.parse("127.0.0.1:0" if request.param == "tcp" else services.socket())
+
+
+@pytest.fixture
+def thin_server(address):
+    def accept():
+        with suppress(OSError):
+            while True:
+                arguments = listener.accept()[0], METHOD, reverse
+                threading.Thread(target=thin.serve_connection, args=arguments, daemon=True).start()
+
+    with address.listen() as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield address.bound_to(listener)
+
+
+@pytest.fixture
+def grpcio_server(address):
+    def handle(messages, context):
+        for message in messages:
+            if message == b"fail":
+                context.abort(grpc.StatusCode.NOT_FOUND, "nö such 100%")
+            yield message[::-1]
+
+    server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.max_receive_message_length", -1)])
+    methods = {"Reverse": grpc.stream_stream_rpc_method_handler(handle)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test.Echo", methods)])
+    address = address.claim()
+    server.add_insecure_port(str(address))
+    server.start()
+    yield address
+    server.stop(0)
+
+
+def channel_to(address):
+    return grpc.insecure_channel(str(address), [("grpc.max_receive_message_length", -1)])
+
+
+@pytest.mark.parametrize("server", ["thin_server", "grpcio_server"])
+def test_the_thin_client_carries_messages_of_every_size(server, address, request, rng):
+    call = thin.ThinCall(request.getfixturevalue(server), METHOD, 10)
+
+    for message in map(rng.bytes, SIZES):
+        call.send([message[:3], memoryview(message)[3:]])
+        assert call.receive() == message[::-1]
+    call.close()
+
+
+def test_grpcio_can_make_one_call_after_another_to_the_thin_server(thin_server, rng):
+    messages = [rng.bytes(size) for size in SIZES]
+
+    with channel_to(thin_server) as channel:
+        for _ in range(2):
+            replies = channel.stream_stream(METHOD)(iter(messages), timeout=60)
+            assert list(replies) == [message[::-1] for message in messages]
+            assert replies.code() == grpc.StatusCode.OK
+
+
+def test_two_ends_that_both_write_do_not_deadlock(thin_server, rng):
+    call, messages = thin.ThinCall(thin_server, METHOD, 10), [rng.bytes(8 << 20) for _ in range(4)]
+
+    for message in messages:
+        call.send([message])
+
+    assert [bytes(call.receive()) for _ in messages] == [message[::-1] for message in messages]
+
+
+def test_windows_reopen_beyond_their_first_size(thin_server):
+    call, message = thin.ThinCall(thin_server, METHOD, 10), bytes(32 << 20)
+
+    for _ in range(11):  # 352 MiB in all
+        call.send([message])
+        assert len(call.receive()) == len(message)
+
+
+def test_the_thin_client_reads_a_status_from_trailers(grpcio_server):
+    call = thin.ThinCall(grpcio_server, METHOD, 10)
+    call.send([b"fail"])
+
+    with pytest.raises(thin.CallError, match="nö such 100%") as caught:
+        call.receive()
+
+    assert caught.value.status == grpc.StatusCode.NOT_FOUND.value[0]
+
+
+def test_an_interrupt_wakes_a_waiting_client(thin_server):
+    call = thin.ThinCall(thin_server, METHOD, 10)
+    threading.Timer(0.1, call.interrupt).start()
+
+    with pytest.raises(ConnectionError):
+        call.receive()
+
+
+def test_refusals_and_cancellation_leave_the_connection_usable(thin_server):
+    silence = threading.Event()
+    with channel_to(thin_server) as channel:
+        with pytest.raises(grpc.RpcError, match=f"serves only {METHOD}"):
+            channel.unary_unary("/test.Echo/Other")(b"", timeout=10)
+        with pytest.raises(grpc.RpcError, match="compressed"):
+            next(
+                channel.stream_stream(METHOD)(
+                    iter([bytes(9999)]), compression=grpc.Compression.Gzip
+                )
+            )
+        abandoned = channel.stream_stream(METHOD)(m for m in (b"ab", 0) if m or silence.wait())
+        assert next(abandoned) == b"ba"
+        abandoned.cancel()
+
+        assert list(channel.stream_stream(METHOD)(iter([b"xy"]), timeout=10)) == [b"yx"]
+    silence.set()
+
+
+class StrictClient:
+    """`h2` raises on any breach of flow control or frame size."""
+
+    def __init__(self, address, **headers):
+        self.sock, self.h2, self.events = address.connect(10), h2.connection.H2Connection(), []
+        self.h2.initiate_connection()
+        basics = {":method": "POST", ":scheme": "http", ":path": METHOD, ":authority": "x"}
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        self.h2.send_headers(
+            1, list((basics | {"content-type": "application/grpc+proto"} | headers).items())
+        )
+
+    def until(self, kind):
+        while not (found := [event for event in self.events if isinstance(event, kind)]):
+            self.sock.sendall(self.h2.data_to_send())
+            received = self.sock.recv(65536)
+            assert received, "the server left"
+            self.events += self.h2.receive_data(received)
+        self.events.remove(found[0])
+        return found[0]
+
+
+def test_a_small_window_padding_split_headers_and_pings_are_obeyed(thin_server, rng):
+    client, message = StrictClient(thin_server, filler="\x7e" * 20_000), rng.bytes(3000)
+    client.h2.update_settings({http2.INITIAL_WINDOW_SIZE: 100})
+    client.until(h2.events.SettingsAcknowledged)
+    client.until(h2.events.SettingsAcknowledged)
+    framed = struct.pack(">BI", 0, len(message)) + message
+    for part in (framed[:2], framed[2:700], framed[700:]):
+        client.h2.send_data(1, part, pad_length=9)
+    client.h2.end_stream(1)
+    client.h2.ping(b"12345678")
+
+    reply = b""
+    while len(reply) < len(framed):
+        reply += client.until(h2.events.DataReceived).data
+        if len(reply) < len(framed):
+            client.h2.increment_flow_control_window(100, 1)
+
+    assert reply[5:] == message[::-1]
+    assert client.until(h2.events.PingAckReceived).ping_data == b"12345678"
+    assert dict(client.until(h2.events.TrailersReceived).headers)[b"grpc-status"] == b"0"
+
+
+@pytest.mark.parametrize(
+    ("headers", "data", "status"),
+    [
+        ({"grpc_timeout": "50m"}, b"", thin.DEADLINE_EXCEEDED),
+        ({}, struct.pack(">BI", 0, 2**32 - 1), thin.RESOURCE_EXHAUSTED),
+    ],
+)
+def test_a_deadline_or_an_oversized_message_ends_the_call(headers, data, status, thin_server):
+    client = StrictClient(thin_server, **headers)
+    client.h2.send_data(1, data)
+
+    trailers = dict(client.until(h2.events.TrailersReceived).headers)
+
+    assert int(trailers[b"grpc-status"]) == status
+
+
+def test_another_content_type_gets_415(thin_server):
+    client = StrictClient(thin_server, content_type="text/html")
+
+    assert dict(client.until(h2.events.ResponseReceived).headers)[b":status"] == b"415"
+
+
+frames = st.builds(
+    lambda kind, flags, stream, payload: (
+        struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
+    ),
+    st.integers(0, 10),
+    st.sampled_from([0, 1, 4, 5, 8, 0x2D]),
+    st.integers(0, 3),
+    st.binary(max_size=12),
+)
+
+
+@given(st.lists(frames | st.binary(max_size=9), max_size=8))
+def test_any_frames_end_in_an_orderly_close(parts):
+    ours, theirs = socket.socketpair()
+    opening = h2.connection.H2Connection()
+    opening.initiate_connection()
+    headers = {":method": "POST", ":scheme": "http", ":path": METHOD, ":authority": "x"}
+    opening.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
+    with ours:
+        ours.sendall(opening.data_to_send() + b"".join(parts))
+        ours.shutdown(socket.SHUT_WR)
+
+        thin.serve_connection(theirs, METHOD, reverse)
+
+        assert ours.recv(1 << 16)[-17:-12] == bytes([0, 0, 8, http2.GOAWAY, 0])
