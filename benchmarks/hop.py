@@ -12,11 +12,10 @@ from attention_service.fleet import Fleet
 from benchmarks.running import one_node
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
-from moesplit.v1.experts_pb2 import DescribeResponse
 
 
 def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
-    """Goes through the layers with random experts, so the node's caches are as cold as in decode."""
+    """Takes each layer in turn with random experts, so that caches are as cold as in decode."""
     rng, [node] = np.random.default_rng(), fleet.nodes
     layers, experts = checkpoint.size("block_count"), checkpoint.size("expert_count")
     top_k = checkpoint.size("expert_used_count")
@@ -40,8 +39,8 @@ def main() -> None:
         one_node(checkpoint) as thin,
         closing(Fleet(checkpoint, [thin.nodes[0].address])) as grpcio,
     ):
+        Path(f"{thin.nodes[0].address.path}.stream").unlink()  # so the second falls back to grpcio
         grpcio.connect()
-        grpcio.nodes[0].connect(DescribeResponse())  # with no stream port to prefer
         Cpu.start().adopt_thread()
         results: dict[str, list[float]] = {"thin ends": [], "grpcio at both ends": []}
         for _ in range(5):

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-# The byte offsets of a block's f16 scales, where that is not just 0. All other bytes may be anything.
+# The offsets of a block's f16 scales, where that is not just 0. Other bytes may be anything.
 _SCALE_OFFSETS = {
     "Q4_1": (0, 2),
     "Q5_1": (0, 2),

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 from queue import SimpleQueue
 
 import grpc
@@ -47,7 +48,7 @@ def test_a_stop_string_across_two_tokens_is_left_out(server):
     spelled = [
         t.spelling.decode() if t.spelling.isascii() and not t.control else "" for t in free.tokens
     ]
-    stop = next(a[-1] + b[0] for a, b in zip(spelled[9:], spelled[10:], strict=False) if a and b)
+    stop = next(a[-1] + b[0] for a, b in pairwise(spelled[9:]) if a and b)
 
     stopped = complete(server.client, "the", max_tokens=200, stop=["never!", stop])
     half = complete(server.client, "the", max_tokens=200, stop=free.text[-2:] + "more")
