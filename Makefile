@@ -60,7 +60,7 @@ $(BIN)/pip: | prerequisites
 # Without build isolation the compiler's paths stay the same, so later builds are incremental.
 $(VENV)/.built: pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP)) | $(BIN)/pip
 	@echo "Installing into $(VENV) and compiling the kernels. The first time takes a few minutes."
-	@$(PIP) scikit-build-core nanobind cmake ninja
+	@$(PIP) 'scikit-build-core>=1.0,<2' 'nanobind>=3.0,<4' cmake ninja
 	@PATH="$(abspath $(BIN)):$$PATH" python -m pip install --disable-pip-version-check --quiet \
 		--no-build-isolation --editable .
 	@touch $@

@@ -108,14 +108,11 @@ class Fleet:
             node.close()
 
     def _join(self, node: Node) -> None:
-        try:
-            description = node.client.describe()
-        except MoesplitError as error:
-            if type(error) is MoesplitError:
-                raise MoesplitError(f"{node.address} is not an expert node: {error}") from None
-            raise Unavailable(str(error)) from None
+        description = node.describe()
         with self._lock:
-            placement.check_weights(node.address, description, self._model, self._descriptions)
+            # Nodes that are down may come back with another file, as all do in an upgrade.
+            up = {n.address: self._descriptions[n.address] for n in self.nodes if not n.problem}
+            placement.check_weights(node.address, description, self._model, up)
             known = self._descriptions | {node.address: description}
             if len(known) == len(self.nodes):
                 owners = placement.place(self._model, [known[n.address] for n in self.nodes])
@@ -124,7 +121,7 @@ class Fleet:
                     for layer, owner in owners.items()
                 }
             self._descriptions = known
-        node.connect(description)
+            node.connect(description)
         log.info("connected to the expert node %r at %s", description.name, node.address)
 
     def _watch(self, node: Node) -> None:
@@ -147,7 +144,7 @@ class Fleet:
             try:
                 self._join(node)
             except Unavailable:
-                pass
+                node.problem = "is down"
             except MoesplitError as error:
                 if node.problem != (problem := f"is refused: {error}"):
                     log.warning("%s", error)

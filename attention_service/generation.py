@@ -41,8 +41,7 @@ def _check_options(request: pb.GenerateRequest) -> None:
 
 def _overflow(size: str, context_tokens: int) -> ContextOverflow:
     return ContextOverflow(
-        f"the prompt has {size} tokens, which leaves no room in a context of {context_tokens}; "
-        "shorten it, or raise the server's --context"
+        f"the prompt has {size} tokens, which leaves no room in a context of {context_tokens}"
     )
 
 

@@ -31,7 +31,7 @@ def check_weights(
     held = {layer.layer: layer for layer in node.layers}
     for other, description in others.items():
         for layer in description.layers:
-            if other != address and held.get(layer.layer, layer) != layer:
+            if held.get(layer.layer, layer) != layer:
                 raise MoesplitError(
                     f"the expert nodes at {address} and {other} have other weights in layer "
                     f"{layer.layer}; give all nodes the same file"

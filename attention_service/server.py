@@ -1,5 +1,6 @@
 """The Inference service of inference.proto."""
 
+import logging
 import threading
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
+
+log = logging.getLogger(__name__)
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_REQUEST_BYTES = 64 << 20
@@ -144,6 +147,9 @@ class _SharedCall:
                 generations.append(self._service.prepare(start.request, self._outbox, start.id))
             except MoesplitError as error:
                 self._outbox.put([(start.id, error)])
+            except Exception:  # a gateway's other requests share this call, and must go on
+                log.exception("cannot start a request")
+                self._outbox.put([(start.id, MoesplitError("the request could not be started"))])
         with self._lock:
             if generations and not self._cancelled:
                 self._open.update((generation.id, generation) for generation in generations)

@@ -47,12 +47,10 @@ def main() -> None:
     model = parser.parse_args().model
     file_mb = Path(resolve_model(model)).stat().st_size / 1e6
     seconds, memory_mb = zip(*(measure(model) for _ in range(5)), strict=True)
-    print(
-        f"first token after {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-    )
-    print(
-        f"{statistics.median(memory_mb):.0f} MB with the KV pages in use, for a file of {file_mb:.0f} MB"
-    )
+    fastest, slowest = min(seconds), max(seconds)
+    print(f"first token after {statistics.median(seconds):.2f} s ({fastest:.2f} to {slowest:.2f})")
+    print(f"{statistics.median(memory_mb):.0f} MB with the KV pages in use")
+    print(f"the file has {file_mb:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`moesplit expert`."""
 
 import logging
+import secrets
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -49,6 +50,7 @@ def run(
             stream_address=f":{stream_listen.port}" if same_host else str(stream_listen),
             instruction_set=cpu.isa,
             threads=cpu.threads,
+            instance_id=secrets.token_hex(8),
         )
         del checkpoint  # with its vocabulary, which a node has no use for
 
@@ -64,4 +66,4 @@ def run(
             store.layers[-1],
             cpu,
         )
-        server.serve_thin(listener, store, cpu)
+        server.serve_thin(listener, store, cpu, description.instance_id)

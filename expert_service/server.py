@@ -39,14 +39,16 @@ def add_service(server: grpc.Server, store: ExpertStore, description: pb.Describ
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
 
-def serve_thin(listener: socket.socket, store: ExpertStore, cpu: Cpu) -> NoReturn:
+def serve_thin(listener: socket.socket, store: ExpertStore, cpu: Cpu, instance: str) -> NoReturn:
     """Gives each connection a thread, which reads, computes and writes."""
     places = threading.Semaphore(MAX_CONNECTIONS)
 
     def serve(connection: socket.socket) -> None:
         try:
             cpu.adopt_thread()
-            thin.serve_connection(connection, exchange.METHOD, Responder(store))
+            thin.serve_connection(
+                connection, thin.Service(exchange.METHOD, Responder(store), instance)
+            )
         finally:
             places.release()
 

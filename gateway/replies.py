@@ -26,7 +26,10 @@ def _usage(usage: pb.Usage) -> Json:
 
 
 def _text(token: pb.Token) -> str:
-    return token.spelling.decode(errors="replace")
+    try:
+        return token.spelling.decode()
+    except UnicodeDecodeError:  # part of a character, written as OpenAI writes it
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.spelling)
 
 
 def _logprob(token: pb.Token) -> float:

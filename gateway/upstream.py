@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import grpc
@@ -85,36 +86,41 @@ class Upstream:
         self._address = address
         self._channel = grpc.aio.insecure_channel(str(address), rpc.CHANNEL_OPTIONS)
         self._link: Link | None = None
+        self._closed = False
 
     async def link(self) -> Link:
         """Raises Unavailable."""
         if self._link is None or self._link.lost:
-            stub = InferenceStub(self._channel)
-            try:
+            with self._asking():
+                stub = InferenceStub(self._channel)
                 info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_TIMEOUT_S)
-            except grpc.RpcError as error:
-                raise self._not_ready(error) from None
             if self._link is None or self._link.lost:  # another request may have been quicker
                 self._link = Link(self._channel, self._address, info)
         return self._link
 
     async def check_health(self) -> None:
         """Raises Unavailable."""
-        stub = health_pb2_grpc.HealthStub(self._channel)
-        request = health_pb2.HealthCheckRequest(
-            service=pb.DESCRIPTOR.services_by_name["Inference"].full_name
-        )
-        try:
-            reply = await stub.Check(request, timeout=_TIMEOUT_S)
-        except grpc.RpcError as error:
-            raise self._not_ready(error) from None
+        service = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+        with self._asking():
+            stub = health_pb2_grpc.HealthStub(self._channel)
+            reply = await stub.Check(
+                health_pb2.HealthCheckRequest(service=service), timeout=_TIMEOUT_S
+            )
         if reply.status != health_pb2.HealthCheckResponse.SERVING:
             raise Unavailable("the attention service is waiting for an expert node")
 
     async def close(self) -> None:
+        self._closed = True
         await self._channel.close()
 
-    def _not_ready(self, error: grpc.RpcError) -> Unavailable:
-        return Unavailable(
-            f"the attention service is not ready: {rpc.translate(error, self._address)}"
-        )
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            cause = rpc.translate(error, self._address)
+            raise Unavailable(f"the attention service is not ready: {cause}") from None
+        except (asyncio.CancelledError, grpc.aio.UsageError):  # what a closed channel gives
+            if not self._closed:
+                raise
+            raise Unavailable("the gateway is stopping") from None

@@ -31,7 +31,10 @@ function(add_isa name)
   endif()
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+option(MOESPLIT_PORTABLE_ONLY "Leave out the other instruction sets, for a quick sanitizer build" OFF)
+if(MOESPLIT_PORTABLE_ONLY)
+  message(STATUS "Building only the portable kernels")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx_vnni -mavxvnni -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512vnni -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "runtime/ceilings.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
 #include "runtime/graph.h"
@@ -42,18 +43,20 @@ class Buffer {
 void BindWeights(nb::module_& module) {
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a,
-           "threads"_a, "cores"_a);
+           "threads"_a, "cores"_a)
+      .def("measure_reads", MeasureReads, WithoutGil())
+      .def("measure_dots", MeasureDots, WithoutGil());
 
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
           [](Matrix* self, Cpu& cpu, const std::string& type, nb::handle data, int count, int rows,
-             int columns) {
-            const Buffer buffer(data);
+             int columns, nb::handle grid) {
+            const Buffer buffer(data), table(grid);
             nb::gil_scoped_release unlocked;
-            new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns);
+            new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns, table.bytes());
           },
-          "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a)
+          "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a, "grid"_a)
       .def_prop_ro("nbytes", &Matrix::bytes);
 }
 
@@ -120,7 +123,6 @@ NB_MODULE(_kernels, module) {
   using namespace moesplit;
   nb::set_leak_warnings(false);  // a service exits with its daemon threads still holding objects
   module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("MAX_EXCHANGE_TOKENS") = Experts::kMaxTokens;
   module.attr("MAX_TOP_K") = Experts::kMaxTopK;
   module.def("available_isas", AvailableIsas);
   module.def("tensor_types", TensorTypes);

@@ -15,6 +15,7 @@ namespace moesplit {
 struct PanelProduct {
   const std::byte* panel;
   const std::byte* next_panel;  // fetched into the cache meanwhile; may point anywhere
+  const uint16_t* grid;         // the table of a GridBlock, with one entry to spare
   int columns;
   const std::byte* inputs;  // in the format's ActivationForm
   size_t input_bytes;
@@ -73,6 +74,11 @@ struct Kernels {
   // sums[ids[i]][0..32) += weights[i] * values[i], rounded to f32. `values` is [count][32].
   void (*add_weighted)(const float* values, const float* weights, const int32_t* ids, int count,
                        double* sums);
+
+  // These two only show how fast the machine can go. They return what they computed, so that it
+  // cannot be optimised away.
+  int32_t (*probe_reads)(const std::byte* from, size_t bytes);
+  int32_t (*probe_dots)(int64_t multiply_adds);
 };
 
 }  // namespace moesplit

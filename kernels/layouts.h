@@ -119,13 +119,13 @@ struct NibblePerGroup {
 };
 
 // value = scale * group scale * weight - min scale * group min.
-template <class Codes, class PerGroup, bool kMins = false>
+template <class Codes, class PerGroup, bool kMins = false, class Scale = Half>
 struct Block256 {
   static constexpr int kColumns = 256;
   Codes codes[8];
   PerGroup group_scales;
   [[no_unique_address]] FieldIf<kMins, PerGroup> group_mins;
-  Half scales[kPanelRows];
+  Scale scales[kPanelRows];
   [[no_unique_address]] FieldIf<kMins, Half[kPanelRows], 1> min_scales;
 };
 

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import version
 
 from moesplit import flags, process
 from moesplit.errors import MoesplitError
@@ -27,7 +28,7 @@ COMMANDS = {
         "moesplit.commands.serve",
         "run an expert node, an attention service and a gateway on this machine",
         _MODEL,
-        (*_HTTP, flags.GRPC_PORT, flags.OWN_EXPERTS, flags.THREADS, *flags.ENGINE, *flags.NODE),
+        (*_HTTP, flags.GRPC_PORT, flags.OWN_EXPERTS, flags.THREADS, *flags.ENGINE),
         is_service=True,
     ),
     "expert": Command(
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moesplit", description="Serves Mixture-of-Experts models, split over gRPC."
     )
+    parser.add_argument("--version", action="version", version=f"moesplit {version('moesplit')}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         # An abbreviation would break as soon as another flag started the same way.

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Self, TypeAlias, cast
 
 import grpc
 import numpy as np
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.typing import ArrayLike
 
 from moesplit import exchange, rpc
@@ -21,9 +21,20 @@ from moesplit.v1 import inference_pb2 as pb
 Prompt: TypeAlias = str | Sequence[int] | Sequence[pb.Piece]
 
 
+@contextmanager
+def _building() -> Iterator[None]:
+    """Protobuf and numpy refuse such things as a negative id, in exceptions of their own."""
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidRequest(str(error)) from None
+
+
 def _pieces(prompt: Prompt) -> Sequence[pb.Piece]:
     if isinstance(prompt, str):
         return [pb.Piece(text=prompt)]
+    if isinstance(prompt, bytes | bytearray):
+        raise TypeError("a prompt cannot be bytes; decode it first")
     if all(isinstance(item, Integral) for item in prompt):
         return [pb.Piece(ids=pb.TokenIds(ids=cast("Sequence[int]", prompt)))]
     return cast("Sequence[pb.Piece]", prompt)
@@ -38,12 +49,7 @@ class _Client:
 
     def is_serving(self) -> bool:
         """Whether the service can be reached and is ready for work."""
-        stub = health_pb2_grpc.HealthStub(self._channel)
-        try:
-            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=self._timeout_s)
-        except grpc.RpcError:
-            return False
-        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+        return rpc.is_serving(self._channel, self._timeout_s)
 
     def close(self) -> None:
         self._channel.close()
@@ -78,7 +84,7 @@ class InferenceClient(_Client):
         timeout_s: float | None = None,
     ) -> Iterator[pb.GenerateResponse]:
         """Streams a completion. Closing the iterator, or dropping it, cancels the request."""
-        try:
+        with _building():
             request = pb.GenerateRequest(
                 prompt=_pieces(prompt),
                 sampling=pb.Sampling(
@@ -89,8 +95,6 @@ class InferenceClient(_Client):
                 top_logprobs=top_logprobs,
                 ignore_eos=ignore_eos,
             )
-        except ValueError as error:  # such as a negative id
-            raise InvalidRequest(str(error)) from None
         call = self._stub.Generate(request, timeout=timeout_s)
         try:
             with rpc.translating(self._address):
@@ -118,12 +122,14 @@ class InferenceClient(_Client):
             call.cancel()
 
     def tokenize(self, prompt: Prompt, *, add_bos: bool = False) -> list[int]:
-        request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
+        with _building():
+            request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
         with rpc.translating(self._address):
             return list(self._stub.Tokenize(request, timeout=self._timeout_s).ids)
 
     def detokenize(self, ids: Sequence[int], *, skip_control_tokens: bool = False) -> str:
-        request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
+        with _building():
+            request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
         with rpc.translating(self._address):
             return self._stub.Detokenize(request, timeout=self._timeout_s).text
 
@@ -149,15 +155,24 @@ class ExpertClient(_Client):
 
         hidden and the result: [tokens, hidden_size]; expert_ids and weights: [tokens, top_k].
         """
-        states, ids = np.asarray(hidden, "<f4"), np.asarray(expert_ids, "<i4")
-        if layer < 0 or states.ndim != 2 or ids.ndim != 2:
-            raise InvalidRequest("give a layer from 0, and arrays of two dimensions")
-        scales = np.asarray(weights, "<f4").tobytes()
-        request = exchange.Request(
-            layer, ids.shape[1], ids.tobytes(), scales, states.tobytes(), False
-        )
+        with _building():
+            states, scales = np.asarray(hidden, "<f4"), np.asarray(weights, "<f4")
+            ids = np.asarray(expert_ids)
+            if not np.array_equal(ids, ids := ids.astype("<i4")):
+                raise ValueError("expert ids must be whole numbers that fit 32 bits")
+        if not 0 <= layer < 1 << 32:
+            raise InvalidRequest(f"there is no layer {layer}")
+        if not (
+            states.ndim == ids.ndim == 2 and len(states) == len(ids) and ids.shape == scales.shape
+        ):
+            raise InvalidRequest(
+                f"the shapes {states.shape}, {ids.shape} and {scales.shape} are not "
+                "[tokens, hidden_size], [tokens, top_k] and [tokens, top_k]"
+            )
+        tensors = ids.tobytes(), scales.tobytes(), states.tobytes()
+        request = exchange.Request(int(layer), ids.shape[1], *tensors, wide=False)
         if self._call is None:
-            self._call = self._open_exchange(self.describe())
+            self._call = open_exchange(self._channel, self._address, self.describe())
         timer = threading.Timer(self._timeout_s, self._call.interrupt)
         timer.start()
         try:
@@ -176,9 +191,6 @@ class ExpertClient(_Client):
     def close(self) -> None:
         self._close_exchange()
         super().close()
-
-    def _open_exchange(self, description: experts_pb2.DescribeResponse) -> ExchangeCall:
-        return open_exchange(self._channel, self._address, description.stream_address)
 
     def _close_exchange(self) -> None:
         if self._call is not None:

@@ -2,10 +2,25 @@
 
 import os
 from dataclasses import dataclass
+from functools import cache
+
+import gguf
+import numpy as np
 
 from moesplit import _kernels, system
+from moesplit.arrays import Buffer
 from moesplit.checkpoint import Tensor
 from moesplit.errors import MoesplitError
+
+
+@cache
+def grid_of(kind: str) -> bytes:
+    """The table that a type's weights come from, as int8. Empty for a type without one."""
+    codec = getattr(gguf.quants, kind, None)
+    if codec is None or codec.grid_hex is None:
+        return b""
+    codec.init_grid()
+    return bytes(codec.grid.astype(np.int8))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +53,14 @@ class Cpu:
         if self.cores:
             system.pin_thread(self.cores[0])
 
+    def matrix(self, kind: str, data: Buffer, *shape: int) -> _kernels.Matrix:
+        """`shape` is [rows, columns], or [count, rows, columns]. Raises ValueError."""
+        count, rows, columns = (1, *shape)[-3:]
+        return _kernels.Matrix(self.native, kind, data, count, rows, columns, grid_of(kind))
+
     def repack(self, tensor: Tensor) -> _kernels.Matrix:
-        count, rows, columns = (1, *tensor.shape)[-3:]
         try:
-            matrix = _kernels.Matrix(self.native, tensor.type, tensor.data, count, rows, columns)
+            matrix = self.matrix(tensor.type, tensor.data, *tensor.shape)
         except ValueError as error:
             raise MoesplitError(f"{tensor.path}: {tensor.name}: {error}") from None
         tensor.release()

@@ -13,6 +13,7 @@ from moesplit.address import LOOPBACK, Address
 from moesplit.arrays import Bytes
 from moesplit.errors import MoesplitError
 from moesplit.thin import ThinCall
+from moesplit.v1.experts_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 
@@ -72,16 +73,16 @@ class GrpcioCall:
         self._responses.cancel()
 
 
-def open_exchange(channel: grpc.Channel, address: Address, stream_address: str) -> ExchangeCall:
-    """`stream_address` is what the node at `address` advertises."""
+def open_exchange(channel: grpc.Channel, address: Address, node: DescribeResponse) -> ExchangeCall:
+    """`node` is what `address` said of itself."""
     try:
-        thin = Address.parse(stream_address, default_host=address.host or LOOPBACK)
-        return ThinCall(thin, exchange.METHOD, _CONNECT_TIMEOUT_S)
+        thin = Address.parse(node.stream_address, default_host=address.host or LOOPBACK)
+        return ThinCall(thin, exchange.METHOD, _CONNECT_TIMEOUT_S, node.instance_id)
     except (OSError, MoesplitError) as error:
         log.warning(
             "cannot reach the stream port %r of %s (%s), so every layer takes a slower round "
             "trip; give the node a --stream-listen address that is open from here",
-            stream_address,
+            node.stream_address,
             address,
             error,
         )

@@ -33,6 +33,13 @@ def _temperature(text: str) -> float:
     raise MoesplitError(f"{text!r} is not a number from 0 up")
 
 
+def _not_empty(text: str) -> str:
+    """An unset shell variable must not open every interface, or turn the key off."""
+    if not text.strip():
+        raise MoesplitError("it is empty")
+    return text.strip()
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         for choice in choices:
@@ -87,7 +94,10 @@ class Flag:
         """From the command line, else the environment, else the default."""
         source, text = f"--{self.name}", given
         if text is None:
-            source, text = self.variable, os.environ.get(self.variable) or self.default
+            source, text = self.variable, os.environ.get(self.variable)
+            # Kubernetes sets MOESPLIT_PORT=tcp://… wherever a Service is called moesplit.
+            if not text or text.startswith("tcp://"):
+                text = self.default
         if text is None and self.required:
             raise MoesplitError(f"--{self.name} {self.metavar} is required")
         try:
@@ -111,10 +121,12 @@ _PORT, _TOKENS = _whole(0, 65535), _whole(2, 1 << 26)
 
 LISTEN = Flag("listen", "ADDR", Address.parse, "HOST:PORT or unix:PATH for gRPC", required=True)
 THREADS = Flag("threads", "N", _whole(1, 1024), "by default one for each usable physical core")
-HOST = Flag("host", "HOST", lambda text: text.strip("[] "), "the address to listen on", LOOPBACK)
+HOST = Flag(
+    "host", "HOST", lambda text: _not_empty(text.strip("[] ")), "the address to listen on", LOOPBACK
+)
 PORT = Flag("port", "PORT", _PORT, "for HTTP; 0 takes a free one", "8000")
 GRPC_PORT = Flag("grpc-port", "PORT", _PORT, "for the Inference service", "50051")
-API_KEY = Flag("api-key", "KEY", str.strip, "the bearer token of the HTTP API")
+API_KEY = Flag("api-key", "KEY", _not_empty, "the bearer token of the HTTP API")
 ATTENTION = Flag("attention", "ADDR", Address.parse, "the attention service", required=True)
 EXPERTS = Flag("experts", "ADDR,…", _list_of(Address.parse), "the expert nodes", required=True)
 OWN_EXPERTS = Flag(
@@ -127,7 +139,13 @@ NODE = (
 )
 LAYERS = Flag("layers", "A-B", _layers, "hold only these layers, counted from 0")
 ENGINE = (
-    Flag("device", "DEVICE", str.strip, "auto, cpu, or a torch device such as cuda:0", "auto"),
+    Flag(
+        "device",
+        "DEVICE",
+        lambda text: _not_empty(text).lower(),
+        "auto, cpu, or a torch device such as cuda:0",
+        "auto",
+    ),
     Flag("backend", "NAME", _one_of("auto", "native", "torch"), "auto, native or torch", "auto"),
     Flag(
         "context",

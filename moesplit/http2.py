@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import hpack
 
 from moesplit.arrays import Bytes
+from moesplit.system import keep_alive
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY = 0, 1, 3, 4, 6, 7
@@ -70,6 +71,7 @@ class Connection:
         sock.setblocking(True)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            keep_alive(sock)
         self.stream: Stream | None = None
         self.deadline: float | None = None  # by time.monotonic
         self.settled = False  # the peer's settings have arrived
@@ -110,6 +112,8 @@ class Connection:
         """Sends `size` bytes in all, without copying them. Stops early if the stream is reset."""
         pending = list(parts)
         while size and not stream.reset:
+            if self._replies:  # the peer's new settings hold only once we have acknowledged them
+                self._flush()
             allowed = min(size, self._peer_frame_bytes, self._send_window, stream.send_window)
             if allowed <= 0:
                 self.receive()

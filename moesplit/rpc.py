@@ -30,6 +30,15 @@ CHANNEL_OPTIONS = (
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
 
+def is_serving(channel: grpc.Channel, timeout_s: float) -> bool:
+    stub = health_pb2_grpc.HealthStub(channel)
+    try:
+        reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
+    except grpc.RpcError:
+        return False
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+
 class Server:
     """A service with health and reflection. It takes its address at once, and starts unhealthy."""
 

@@ -1,5 +1,6 @@
 """Turns the MODEL argument into a GGUF file, downloading and converting it if need be."""
 
+import glob
 import hashlib
 import logging
 import os
@@ -63,12 +64,20 @@ def resolve_model(model: str) -> Path:
         return files[0]
     if not any(path.glob("*.safetensors")):
         raise MoesplitError(f"{path} holds neither a .gguf file nor a .safetensors file")
-    # A changed checkpoint gets a new name, and so is converted again.
+    # A changed checkpoint gets a new name, and so is converted again in place of the old one.
     stamps = [
-        (str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in path.iterdir() if f.is_file()
+        (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in path.iterdir() if f.is_file()
     ]
-    digest = hashlib.sha256(repr(sorted(stamps)).encode()).hexdigest()[:12]
-    return _converted(f"{path.name}-{digest}", path.name, lambda: path)
+    stem = f"{path.name[:40]}-{_digest(path.resolve())}"
+    current = _converted(f"{stem}-{_digest(sorted(stamps))}", path.name, lambda: path)
+    for older in current.parent.glob(f"{glob.escape(stem)}-*"):
+        if older.stem != current.stem:
+            older.unlink(missing_ok=True)
+    return current
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:10]
 
 
 def _converted(stem: str, name: str, find_folder: Callable[[], Path]) -> Path:

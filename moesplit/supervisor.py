@@ -51,8 +51,10 @@ class Supervisor:
                 time.sleep(0.05)
             yield
         finally:
-            self._stop_children()
-            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                self._stop_children()
+            finally:  # also after a second Ctrl-C
+                shutil.rmtree(folder, ignore_errors=True)
 
     def watch(self) -> NoReturn:
         """Raises when a child ends."""
@@ -65,6 +67,8 @@ class Supervisor:
     ) -> None:
         # Variables, unlike arguments, keep the API key out of the list of processes.
         environment = os.environ | flags.to_environment({**settings, **own})
+        for flag in (*flags.NODE, flags.LAYERS):  # these are meant for some other node
+            environment.pop(flag.variable, None)
         self.children[arguments[0]] = subprocess.Popen(
             [sys.executable, "-P", "-m", "moesplit", *arguments],
             env=environment | {SUPERVISOR_VARIABLE: folder},
@@ -86,6 +90,8 @@ class Supervisor:
                 continue
             if status == -signal.SIGKILL:
                 raise MoesplitError(f"the {name} service was killed, perhaps for lack of memory")
+            if status == -signal.SIGBUS:
+                raise MoesplitError(f"the {name} service lost its model file: was it overwritten?")
             cause = f"on {signal.strsignal(-status)!r}" if status < 0 else f"with status {status}"
             raise MoesplitError(f"the {name} service ended {cause}")
 

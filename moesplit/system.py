@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,14 @@ def pin_thread(cpus: Sequence[int]) -> None:
     if hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # a refusal costs only speed
             os.sched_setaffinity(0, cpus)
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Keeps firewalls from forgetting an idle TCP connection, and ends one that they have."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_USER_TIMEOUT", 30_000)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from moesplit import http2
@@ -16,13 +17,13 @@ from moesplit.address import Address
 from moesplit.arrays import Bytes
 from moesplit.rpc import MAX_MESSAGE_BYTES
 
-OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 0, 4, 8, 12, 13
+OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 0, 4, 8, 9
+UNIMPLEMENTED, INTERNAL = 12, 13
 
 _PREFIX = struct.Struct(">BI")  # compressed, length
+_INSTANCE = "moesplit-instance"
 _CONTENT_TYPE = "application/grpc"
 _TIMEOUT_UNITS_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
-
-Handler = Callable[[memoryview], Sequence[Bytes]]
 
 
 class CallError(ConnectionError):
@@ -61,7 +62,8 @@ def _receive(connection: http2.Connection, stream: http2.Stream) -> memoryview |
 class ThinCall:
     """The client's end. Methods raise OSError when the call is over."""
 
-    def __init__(self, address: Address, method: str, timeout_s: float) -> None:
+    def __init__(self, address: Address, method: str, timeout_s: float, instance: str = "") -> None:
+        """With `instance`, waits for the server to confirm that it is the one meant."""
         sock = address.connect(timeout_s)
         self._connection = connection = http2.Connection(sock, True, MAX_MESSAGE_BYTES)
         try:
@@ -77,7 +79,13 @@ class ThinCall:
                 "te": "trailers",
                 "content-type": _CONTENT_TYPE,
             }
-            connection.send_headers(self._stream, headers)
+            connection.send_headers(
+                self._stream, headers | ({_INSTANCE: instance} if instance else {})
+            )
+            while instance and not (self._stream.headers or self._stream.ended):
+                connection.receive()
+            if self._stream.ended:
+                self.receive()  # raises its status
             connection.deadline = None
         except OSError:
             connection.close()
@@ -106,14 +114,21 @@ class ThinCall:
         self._connection.close()
 
 
-def serve_connection(sock: socket.socket, method: str, handle: Handler) -> None:
-    """Answers each message of each call to `method`, until the client leaves."""
+@dataclass(frozen=True, slots=True)
+class Service:
+    method: str
+    handle: Callable[[memoryview], Sequence[Bytes]]
+    instance: str = ""
+
+
+def serve_connection(sock: socket.socket, service: Service) -> None:
+    """Answers each message of each call, until the client leaves."""
     connection = http2.Connection(sock, False, MAX_MESSAGE_BYTES)
     try:
         while True:
             while connection.stream is None:
                 connection.receive()
-            _serve_call(connection, connection.stream, method, handle)
+            _serve_call(connection, connection.stream, service)
     except OSError as error:
         broke_rules = isinstance(error, http2.ProtocolError)
         connection.close(http2.PROTOCOL_ERROR if broke_rules else http2.NO_ERROR)
@@ -121,15 +136,17 @@ def serve_connection(sock: socket.socket, method: str, handle: Handler) -> None:
         sock.close()
 
 
-def _serve_call(
-    connection: http2.Connection, stream: http2.Stream, method: str, handle: Handler
-) -> None:
+def _serve_call(connection: http2.Connection, stream: http2.Stream, service: Service) -> None:
     headers = {":status": "200", "content-type": _CONTENT_TYPE}
     if not stream.headers.get("content-type", "").startswith(_CONTENT_TYPE):
         connection.finish(stream, {":status": "415"})
         return
-    if stream.headers.get(":path") != method:
-        refusal = _trailers(UNIMPLEMENTED, f"this port serves only {method}")
+    if stream.headers.get(":path") != service.method:
+        refusal = _trailers(UNIMPLEMENTED, f"this port serves only {service.method}")
+        connection.finish(stream, headers | refusal)
+        return
+    if stream.headers.get(_INSTANCE, service.instance) != service.instance:
+        refusal = _trailers(FAILED_PRECONDITION, "that port belongs to another node")
         connection.finish(stream, headers | refusal)
         return
     if not stream.reset:
@@ -139,7 +156,7 @@ def _serve_call(
     trailers = _trailers(OK, "")
     try:
         while not stream.reset and (message := _receive(connection, stream)) is not None:
-            _send(connection, stream, handle(message))
+            _send(connection, stream, service.handle(message))
     except CallError as error:
         trailers = _trailers(error.status, str(error))
     except TimeoutError:

@@ -12,8 +12,9 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.rewrite import rewrite
 from tests.support.services import environment, health, run, wait_until
-from tests.support.tiny import HIDDEN, rewrite
+from tests.support.tiny import HIDDEN
 
 ROOT = Path(__file__).parents[1]
 
@@ -79,6 +80,12 @@ def test_serve_takes_variables_remote_nodes_and_a_folder(services, tiny, tmp_pat
     assert health(serve.address) == 200
     assert "context of 99 tokens" in serve.log
     assert len(psutil.Process(serve.process.pid).children()) == 2
+
+
+def test_variables_meant_for_others_are_left_alone(services, tiny):
+    variables = {"MOESPLIT_LAYERS": "0-0", "MOESPLIT_CONTEXT": "tcp://127.0.0.1:1"}
+
+    assert health(services.serve(tiny.gguf, **variables)[0].address) == 200
 
 
 def test_bench_times_the_cases_that_fit(tiny):
@@ -168,6 +175,8 @@ def test_a_model_that_cannot_be_run_as_written_is_refused(
         (["expert", "--listen", ":0"], {"MOESPLIT_THREADS": "0"}, "MOESPLIT_THREADS: '0' is not"),
         (["expert", "--listen", ":0"], {"MOESPLIT_ISA": "z80"}, "MOESPLIT_ISA is 'z80'.*portable"),
         (["expert", "--listen", ":0", "--layers", "1-7"], {}, "has layers 0-2"),
+        (["serve", "--host", ""], {}, "--host: it is empty"),
+        (["serve", "--api-key", " "], {}, "--api-key: it is empty"),
         (["serve", "--context", "5000"], {}, "more than the model's own 1024"),
         (["serve", "--context", "500", "--kv-tokens", "100"], {}, "does not fit in --kv-tokens"),
         (["serve", "--backend", "native", "--device", "cuda:0"], {}, "only on the CPU"),

@@ -1,14 +1,27 @@
+import math
+import os
+
+import gguf
 import numpy as np
 import pytest
 
-from moesplit import _kernels
-from tests.support.blocks import ISAS, oracle_experts, random_weights, relative_error
+from moesplit import ExpertClient, _kernels
+from moesplit.cpu import Cpu
+from tests.support.blocks import (
+    ISAS,
+    agrees_with_the_expert_oracle,
+    oracle_experts,
+    random_weights,
+    relative_error,
+)
 
 EXPERTS, TOP_K = 12, 4
 MIXES = {
     "floats": (("F32", "F16", "BF16"), 50, 300),
     "Q4_K_M": (("Q4_K", "Q4_K", "Q6_K"), 256, 512),
     "mixed": (("Q6_K", "Q8_0", "Q5_1"), 256, 352),
+    "grids": (("IQ1_M", "IQ2_XXS", "IQ3_S"), 768, 256),
+    "gpt-oss": (("MXFP4", "MXFP4", "IQ4_NL"), 96, 2880),
 }
 
 
@@ -25,12 +38,10 @@ class Layer:
         return x, ids, rng.random((tokens, TOP_K), np.float32)
 
     def run(self, x, ids, weights, isa=ISAS[0], threads=2, dtype=np.float32):
-        cpu = _kernels.Cpu(isa, threads, [])
-        experts = _kernels.Experts(cpu)
+        cpu = Cpu.start(threads, isa)
+        experts = _kernels.Experts(cpu.native)
         parts = zip(self.kinds, self.data, self.shapes, strict=True)
-        experts.add_layer(
-            5, *(_kernels.Matrix(cpu, kind, data, *shape) for kind, data, shape in parts)
-        )
+        experts.add_layer(5, *(cpu.matrix(kind, data, *shape) for kind, data, shape in parts))
         out = np.full(x.shape, np.nan, dtype)
         assert experts.run(5, ids.shape[1], x, ids, weights, dtype == np.float64, out) > 0
         return out
@@ -46,8 +57,7 @@ def test_matches_the_oracle(isa, mix, tokens, rng):
     actual = layer.run(x, ids, weights, isa)
 
     expected = oracle_experts(x, ids, weights, layer.values, layer.kinds)
-    # A last-bit difference in an activation can tip its rounding to int8.
-    assert relative_error(actual, expected) < (2e-6 if mix == "floats" else 3e-4)
+    assert agrees_with_the_expert_oracle(actual, expected)
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -96,3 +106,43 @@ def test_a_nan_stays_in_its_token(isa, rng):
 
     assert np.isnan(actual[4]).all()
     np.testing.assert_array_equal(np.delete(actual, 4, 0), np.delete(clean, 4, 0))
+
+
+@pytest.mark.full
+def test_a_tensor_beyond_4_gib_is_read_to_its_end(services, tmp_path, rng):
+    """A sparse file, in which only the first and the last expert are not zero."""
+    experts, size, path = 258, 2048, tmp_path / "large.gguf"
+    kinds = {"gate": "F32", "up": "IQ1_S", "down": "Q2_K"}
+    parts = {role: random_weights(rng, kind, 2, size, size) for role, kind in kinds.items()}
+    writer = gguf.GGUFWriter(path, "granitemoe")
+    writer.add_block_count(1)
+    writer.add_expert_count(experts)
+    writer.add_embedding_length(size)
+    for role, (data, _) in parts.items():
+        shape, kind = (experts, *data.shape[1:]), gguf.GGMLQuantizationType[kinds[role]]
+        writer.add_tensor_info(
+            f"blk.0.ffn_{role}_exps.weight", shape, data.dtype, math.prod(shape), kind
+        )
+    writer.add_tensor_info(
+        "blk.0.ffn_gate_inp.weight", (experts, size), np.float32, experts * size * 4
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    [file] = writer.fout
+    file.seek(-file.tell() % 32, os.SEEK_CUR)
+    for data, _ in parts.values():
+        file.write(data[0])
+        file.seek((experts - 2) * data[0].nbytes, os.SEEK_CUR)
+        file.write(data[1])
+    file.write(bytes(experts * size * 4))
+    writer.close()
+    x, weights = rng.standard_normal((2, size), np.float32), np.ones((2, 1), np.float32)
+
+    with ExpertClient(services.expert(path).address) as client:
+        actual = client.exchange(0, x, [[0], [experts - 1]], weights)
+
+    values = [values for _, values in parts.values()]
+    expected = oracle_experts(x, np.array([[0], [1]]), weights, values, list(kinds.values()))
+    assert (experts - 1) * parts["gate"][0][0].nbytes > 4 << 30
+    assert relative_error(actual, expected) < 1e-3

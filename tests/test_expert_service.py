@@ -158,14 +158,32 @@ def test_the_client_raises_the_nodes_error_and_goes_on(node, rng):
         assert client.exchange(1, *inputs(rng, 5)).any()
 
 
-def test_an_unreachable_thin_listener_falls_back_with_a_warning(node, caplog, rng):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((1, np.ones((4, HIDDEN // 2)), [[0], [1]], [[1], [1]]), "shapes"),
+        ((1, np.ones((2, HIDDEN)), np.zeros((2, 3)), np.ones((3, 2))), "shapes"),
+        ((2**32 + 1, np.ones((1, HIDDEN)), [[0]], [[1]]), "no layer"),
+        ((1, np.ones((1, HIDDEN)), [[2**32]], [[1]]), "32 bits"),
+    ],
+)
+def test_the_client_refuses_what_bytes_could_not_tell_apart(arguments, message, node):
+    with ExpertClient(node.address) as client, pytest.raises(InvalidRequest, match=message):
+        client.exchange(*arguments)
+
+
+@pytest.mark.parametrize("cause", ["No such file", "belongs to another node"])
+def test_a_wrong_thin_listener_falls_back_with_a_warning(cause, node, caplog, rng):
+    advertised = "unix:/nowhere/at/all" if cause == "No such file" else node.thin
+    description = pb.DescribeResponse(stream_address=advertised, instance_id="someone else")
+
     with grpc.insecure_channel(node.address) as channel, caplog.at_level(logging.WARNING):
-        call = open_exchange(channel, Address.parse(node.address), "unix:/nowhere/at/all")
+        call = open_exchange(channel, Address.parse(node.address), description)
         call.send([request(*inputs(rng, 1)).SerializeToString()])
         assert len(pb.ExchangeResponse.FromString(bytes(call.receive())).sums) == HIDDEN * 4
         call.close()
 
-    assert "--stream-listen" in caplog.text
+    assert cause in caplog.text and "--stream-listen" in caplog.text
 
 
 def test_reflection_describes_both_services(node, server):

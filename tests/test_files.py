@@ -116,7 +116,7 @@ def test_a_checkpoint_is_converted_once_however_many_ask(folder, tmp_path, monke
     assert caplog.text.count("converting my model to Q8_0") == 1
     assert Checkpoint(path).tensors["blk.0.attn_q.weight"].type == "Q8_0"
     (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
-    assert resolve_model(str(folder)) != path
+    assert resolve_model(str(folder)).exists() and not path.exists()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -1,15 +1,20 @@
 """Several nodes, wrong nodes and lost nodes."""
 
 import signal
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from attention_service.fleet import Fleet
 from attention_service.placement import place
 from moesplit import InferenceClient, Unavailable
+from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
 from moesplit.v1 import experts_pb2 as pb
 from tests.support.generating import complete
 from tests.support.services import health, run, wait_until
+from tests.support.tiny import HIDDEN
 
 PROMPT = list(range(10, 60))
 NATIVE = ("--device", "cpu", "--threads", 1)
@@ -129,3 +134,32 @@ def test_a_node_that_returns_with_other_weights_stays_out(services, tiny, tiny_m
         pytest.raises(Unavailable, match="other weights"),
     ):
         complete(client, PROMPT)
+
+
+def test_all_nodes_can_move_to_another_quantisation(services, tiny, tiny_model):
+    nodes = [services.expert(tiny.gguf) for _ in range(2)]
+    attention = services.attention(tiny.gguf, nodes, *NATIVE)
+    for node in nodes:
+        node.process.kill()
+        attention.wait_for_log(f"{node.address} closed its connection")
+
+    for node in nodes:
+        services.expert(tiny_model(kind="Q8_0").gguf, listen=node.address)
+
+    with InferenceClient(attention.address) as client:
+        wait_until(client.is_serving, timeout_s=20)
+        assert len(complete(client, PROMPT, max_tokens=3).ids) == 3
+
+
+def test_an_exchange_that_a_healthy_node_never_answers_is_given_up(services, tiny, monkeypatch):
+    monkeypatch.setattr("attention_service.node.EXCHANGE_TIMEOUT_S", 0.2)
+    with closing(
+        Fleet(Checkpoint(tiny.gguf), [Address.parse(services.expert(tiny.gguf).address)])
+    ) as fleet:
+        fleet.connect()
+        fleet.nodes[0]._call.send = lambda parts: None  # as if the network had swallowed it
+        hidden = np.ones((1, HIDDEN), np.float32)
+        fleet.send(0, hidden, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
+
+        with pytest.raises(Unavailable, match="left an exchange unanswered"):
+            fleet.collect(hidden)

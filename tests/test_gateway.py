@@ -1,9 +1,10 @@
 """The REST API, through the official `openai` package and as raw HTTP."""
 
 import json
+import select
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ import httpx
 import openai
 import pytest
 
+from moesplit.address import Address
 from moesplit.process import printable
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1 import inference_pb2_grpc
@@ -226,7 +228,8 @@ def endless(services):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_request(stream, endless):
     url, body = urlsplit(endless.gateway.address), json.dumps({"prompt": "a", "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
 
     with socket.create_connection((url.hostname, url.port)) as connection:
         connection.sendall((head + body).encode())
@@ -250,6 +253,21 @@ def test_a_service_that_stops_mid_stream_gives_an_error_event(lost, endless):
 
     with pytest.raises(openai.APIError, match="was lost"):
         next(chunks)
+
+
+def test_a_gateway_that_stops_during_a_health_check_answers_it(services):
+    address = Address.parse(services.socket())
+    gateway = services.gateway(address)
+    with address.listen() as silent, ThreadPoolExecutor(1) as pool:
+        while not select.select([silent], [], [], 0.1)[0]:
+            health(gateway.address)  # until its channel is stuck on the silent listener
+        checked = pool.submit(health, gateway.address)
+        wait([checked], timeout=0.5)
+
+        gateway.process.terminate()
+
+        assert checked.result() == 503
+    assert gateway.process.wait(30) == 0
 
 
 def test_the_gateway_follows_an_attention_service_that_restarts(services, tiny):

@@ -70,6 +70,7 @@ def test_generation_ends_when_the_context_is_full(server):
         ([1, VOCABULARY], {}, InvalidRequest, "token id 333 is out of range"),
         ([2**32 - 1], {}, InvalidRequest, "out of range"),
         ([-1], {}, InvalidRequest, "out of range"),
+        (b"ab", {}, InvalidRequest, "cannot be bytes"),
         ("", {}, InvalidRequest, "the prompt is empty"),
         ([1] * CONTEXT, {}, ContextOverflow, "has 1024 tokens, .* context of 1024"),
         ("~" * 30_000_000, {}, ContextOverflow, "more than 2048 tokens"),

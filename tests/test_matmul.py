@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from moesplit import _kernels
+from moesplit.cpu import Cpu
 from tests.support.backends import one_sequence
 from tests.support.blocks import (
     ISAS,
@@ -18,9 +19,9 @@ every_kernel = pytest.mark.parametrize(("isa", "kind"), [(i, k) for i in ISAS fo
 
 def matmul(x, *parts, isa=ISAS[0], threads=2):
     """Each part is a type and the bytes of a matrix."""
-    cpu = _kernels.Cpu(isa, threads, [])
-    graph, batch = _kernels.Graph(cpu, len(x), 1, 64), one_sequence(len(x))
-    matrices = [_kernels.Matrix(cpu, kind, data, 1, len(data), x.shape[1]) for kind, data in parts]
+    cpu = Cpu.start(threads, isa)
+    graph, batch = _kernels.Graph(cpu.native, len(x), 1, 64), one_sequence(len(x))
+    matrices = [cpu.matrix(kind, data, len(data), x.shape[1]) for kind, data in parts]
     inputs = graph.empty(x.shape[1], False)
     outputs = graph.project(inputs, matrices)
     graph.view(inputs)[:] = x
@@ -31,7 +32,7 @@ def matmul(x, *parts, isa=ISAS[0], threads=2):
 
 
 def ragged_columns(kind):
-    return {1: [37], 32: [32, 1408, 2880], 256: [256, 768]}[block_size(kind)]
+    return {1: [37], 32: [32, 1408, 2880], 256: [256, 1280]}[block_size(kind)]
 
 
 @every_kernel
@@ -106,7 +107,7 @@ def test_matrices_of_different_types_share_one_input(rng):
 def test_repacking_adds_at_most_five_percent(kind, rng):
     data, _ = random_weights(rng, kind, 64, 512)
 
-    matrix = _kernels.Matrix(_kernels.Cpu(ISAS[0], 1, []), kind, data, 1, 64, 512)
+    matrix = Cpu.start(1).matrix(kind, data, 64, 512)
 
     assert data.nbytes <= matrix.nbytes <= 1.05 * data.nbytes
 
@@ -122,4 +123,4 @@ def test_repacking_adds_at_most_five_percent(kind, rng):
 )
 def test_bytes_that_do_not_fit_their_shape_are_refused(kind, size, shape, message):
     with pytest.raises(ValueError, match=message):
-        _kernels.Matrix(_kernels.Cpu(ISAS[0], 1, []), kind, bytes(size), *shape)
+        Cpu.start(1).matrix(kind, bytes(size), *shape)

@@ -3,7 +3,7 @@ import pytest
 
 from attention_service.batch import Chunk, StepBatch
 from tests.support.backends import BACKENDS, all_logits, make_runner
-from tests.support.blocks import ISAS
+from tests.support.blocks import ISAS, token_errors
 from tests.support.tiny import VOCABULARY
 
 FAMILIES = ["granitemoe", "qwen3moe", "qwen3moe-window"]
@@ -11,10 +11,6 @@ FAMILIES = ["granitemoe", "qwen3moe", "qwen3moe-window"]
 
 def random_sequences(rng, *lengths):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in lengths]
-
-
-def token_errors(actual, expected):
-    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 @pytest.mark.parametrize("name", BACKENDS)

@@ -4,11 +4,12 @@ from hypothesis import strategies as st
 
 from attention_service.text_stream import TextStream
 from attention_service.tokenizer import Tokenizer
+from benchmarks.rewrite import rewrite
 from gateway.template import ChatTemplate
 from moesplit import InvalidRequest
 from moesplit.checkpoint import Checkpoint
 from moesplit.v1.inference_pb2 import GetModelInfoResponse, Piece, Token, TokenIds
-from tests.support.tiny import CONTROLS, TEMPLATE, rewrite
+from tests.support.tiny import CONTROLS, TEMPLATE
 
 fragments = st.sampled_from([*CONTROLS, "<think>", "the", " cat", " ", "\n", "é", "12", "🙂", "<|"])
 

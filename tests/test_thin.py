@@ -35,7 +35,7 @@ def thin_server(address):
     def accept():
         with suppress(OSError):
             while True:
-                arguments = listener.accept()[0], METHOD, reverse
+                arguments = listener.accept()[0], thin.Service(METHOD, reverse)
                 threading.Thread(target=thin.serve_connection, args=arguments, daemon=True).start()
 
     with address.listen() as listener:
@@ -183,6 +183,18 @@ def test_a_small_window_padding_split_headers_and_pings_are_obeyed(thin_server, 
     assert dict(client.until(h2.events.TrailersReceived).headers)[b"grpc-status"] == b"0"
 
 
+def test_new_settings_are_acknowledged_before_they_are_used(thin_server):
+    """grpcio changes its frame size as it goes, and holds a peer to the last one acknowledged."""
+    client = StrictClient(thin_server)
+    client.until(h2.events.SettingsAcknowledged)
+    client.until(h2.events.ResponseReceived)
+    client.h2.update_settings({http2.MAX_FRAME_SIZE: 1 << 20})
+    client.h2.send_data(1, struct.pack(">BI", 0, 1) + b"x")
+    client.sock.sendall(client.h2.data_to_send())
+
+    assert client.sock.recv(9)[3:5] == bytes([http2.SETTINGS, http2.ACK])
+
+
 @pytest.mark.parametrize(
     ("headers", "data", "status"),
     [
@@ -227,6 +239,6 @@ def test_any_frames_end_in_an_orderly_close(parts):
         ours.sendall(opening.data_to_send() + b"".join(parts))
         ours.shutdown(socket.SHUT_WR)
 
-        thin.serve_connection(theirs, METHOD, reverse)
+        thin.serve_connection(theirs, thin.Service(METHOD, reverse))
 
         assert ours.recv(1 << 16)[-17:-12] == bytes([0, 0, 8, http2.GOAWAY, 0])

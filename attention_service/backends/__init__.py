@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 from importlib.util import find_spec
 
 from attention_service.backends.base import Backend
@@ -12,7 +13,7 @@ from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
 
-_INSTALL_TORCH = "install the gpu extra with `pip install '.[gpu]'` in moesplit's folder"
+_INSTALL_TORCH = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"
 
 
 def _best_device() -> str:

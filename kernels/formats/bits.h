@@ -19,4 +19,8 @@ int BitField(const uint8_t* bytes, int index) {
   return bytes[index * kWidth / 8] >> (index * kWidth % 8) & ((1 << kWidth) - 1);
 }
 
+inline uint32_t Word(const uint8_t* bytes) {
+  return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | uint32_t{bytes[3]} << 24;
+}
+
 }  // namespace moesplit

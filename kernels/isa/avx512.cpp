@@ -30,6 +30,20 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(table)), __m512i(codes)));
 }
 
+// A tree of permutes, each over 64 entries, is faster than gathering.
+template <int kEntries>
+MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
+  const __m512i at = __m512i(indices);
+  if constexpr (kEntries == 64) {
+    return U32(_mm512_permutex2var_epi16(Load<__m512i>(table), at, Load<__m512i>(table + 32)));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    return U32(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(at, _mm512_set1_epi16(kHalf)),
+                                       __m512i(LookupWords<kHalf>(table, indices)),
+                                       __m512i(LookupWords<kHalf>(table + kHalf, indices))));
+  }
+}
+
 // In assembly because gcc 12 copies the accumulator around every use of the intrinsic.
 template <bool kSigned>
 MOESPLIT_INLINE I32 Dot4(I32 sum, U32 weights, I32 activations) {
@@ -38,7 +52,7 @@ MOESPLIT_INLINE I32 Dot4(I32 sum, U32 weights, I32 activations) {
   return sum;
 }
 
-MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
+[[maybe_unused]] MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
 
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));

@@ -15,7 +15,7 @@ MOESPLIT_INLINE I32 Dot4(I32 sum, U32 weights, I32 activations) {
   return sum;
 }
 
-MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
+[[maybe_unused]] MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
 
 }  // namespace
 }  // namespace moesplit

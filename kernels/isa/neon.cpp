@@ -27,13 +27,18 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
 
+template <int kEntries>
+MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
+  return LookupWordsOneByOne(table, indices);
+}
+
 // Unsigned weights are below 128 here, so the signed instruction serves for both.
 template <bool kSigned>
 MOESPLIT_INLINE I32 Dot4(I32 sum, U32 weights, I32 activations) {
   return vdotq_s32(sum, int8x16_t(weights), int8x16_t(activations));
 }
 
-MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
+[[maybe_unused]] MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
 
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {
   const int16x8_t x = int16x8_t(a), y = int16x8_t(b);

@@ -56,6 +56,12 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return Load<U32>(bytes);
 }
 
+// Replaces each uint16 by that entry of the table. It may read one entry beyond the end.
+template <int kEntries>
+MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
+  return LookupWordsOneByOne(table, indices);
+}
+
 // Each lane gains the dot product of its four weights with its four signed activations.
 template <bool kSigned>
 MOESPLIT_INLINE I32 Dot4(I32 sums, U32 weights, I32 activations) {

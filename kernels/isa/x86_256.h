@@ -30,6 +30,14 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(_mm256_shuffle_epi8(twice, __m256i(codes)));
 }
 
+template <int kEntries>
+MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
+  const auto gather = [&](U32 at) {
+    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 2));
+  };
+  return (gather(indices & 0xFFFF) & 0xFFFF) | gather(indices >> 16) << 16;
+}
+
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {
   return sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }

@@ -12,6 +12,7 @@ struct Format {
   int block_columns;
   size_t file_bytes, panel_bytes;  // of one block
   void (*repack)(const std::byte* from, int rows, int blocks, std::byte* panel);
+  std::vector<uint16_t> (*pack_grid)(std::span<const std::byte> values);
 };
 
 template <class Block>
@@ -26,10 +27,34 @@ void RepackPanel(const std::byte* from, int rows, int blocks, std::byte* panel) 
   }
 }
 
+template <class Layout>
+std::vector<uint16_t> PackGrid(const Layout*, std::span<const std::byte>) {
+  return {};
+}
+
+template <class Grid>
+std::vector<uint16_t> PackGrid(const GridBlock<Grid>*, std::span<const std::byte> values) {
+  Require(values.size() == Grid::kEntries * Grid::kWidth, "the type's table has the wrong size");
+  std::vector<uint16_t> entries(Grid::kEntries + 1);
+  for (int i = 0; i < Grid::kEntries; ++i) {
+    const int entry =
+        GridBlock<Grid>::PackEntry(reinterpret_cast<const int8_t*>(&values[i * Grid::kWidth]));
+    Require(entry >= 0, "entry ", i, " of the type's table has an unknown value");
+    entries[i] = static_cast<uint16_t>(entry);
+  }
+  return entries;
+}
+
+template <class Block>
+std::vector<uint16_t> PackGridOf(std::span<const std::byte> values) {
+  return PackGrid(static_cast<const typename Block::Layout*>(nullptr), values);
+}
+
 template <class... Blocks>
 constexpr auto Describe(formats::List<Blocks...>) {
   return std::array{Format{Blocks::kName, Blocks::Layout::kColumns, sizeof(Blocks),
-                           sizeof(typename Blocks::Layout), RepackPanel<Blocks>}...};
+                           sizeof(typename Blocks::Layout), RepackPanel<Blocks>,
+                           PackGridOf<Blocks>}...};
 }
 
 constexpr auto kFormats = Describe(formats::All{});
@@ -43,7 +68,7 @@ std::vector<std::string> TensorTypes() {
 }
 
 Matrix::Matrix(Cpu& cpu, const std::string& type, std::span<const std::byte> data, int count,
-               int rows, int columns)
+               int rows, int columns, std::span<const std::byte> grid)
     : count_(count), rows_(rows), columns_(columns) {
   const auto format = std::find_if(kFormats.begin(), kFormats.end(),
                                    [&](const Format& known) { return type == known.name; });
@@ -61,6 +86,10 @@ Matrix::Matrix(Cpu& cpu, const std::string& type, std::span<const std::byte> dat
   kernel_ = &cpu.kernels.matmul[format - kFormats.begin()];
   panel_bytes_ = blocks * format->panel_bytes;
   std::lock_guard lock(cpu.busy);
+  if (const std::vector<uint16_t> entries = format->pack_grid(grid); !entries.empty()) {
+    grid_ = cpu.weights.Allocate(entries.size() * sizeof(uint16_t));
+    std::memcpy(grid_.get(), entries.data(), entries.size() * sizeof(uint16_t));
+  }
   memory_ = cpu.weights.Allocate(bytes());
   cpu.pool.Run(count * panels(), [&](int task, int) {
     const size_t matrix = task / panels();

@@ -19,9 +19,10 @@ std::vector<std::string> TensorTypes();
 // `count` matrices of one shape, such as a layer's experts. Copies share the weights.
 class Matrix {
  public:
-  // `data` is [count][rows][columns] as the file has it, and is not needed afterwards.
+  // `data` is [count][rows][columns] as the file has it, and is not needed afterwards. `grid`
+  // is the table of a type that has one, as [entries][width] int8.
   Matrix(Cpu& cpu, const std::string& type, std::span<const std::byte> data, int count, int rows,
-         int columns);
+         int columns, std::span<const std::byte> grid);
 
   int count() const { return count_; }
   int rows() const { return rows_; }
@@ -38,15 +39,16 @@ class Matrix {
   // See PanelProduct.
   void Multiply(const std::byte* panel, const std::byte* next_panel, const std::byte* inputs,
                 std::span<const int32_t> ids, float* out, size_t out_stride) const {
-    kernel_->multiply({panel, next_panel, columns_, inputs, input_bytes(), ids.data(),
-                       static_cast<int>(ids.size()), out, out_stride});
+    kernel_->multiply({panel, next_panel, reinterpret_cast<const uint16_t*>(grid_.get()), columns_,
+                       inputs, input_bytes(), ids.data(), static_cast<int>(ids.size()), out,
+                       out_stride});
   }
 
  private:
   const MatmulKernel* kernel_;
   int count_, rows_, columns_;
   size_t panel_bytes_;
-  std::shared_ptr<std::byte> memory_;
+  std::shared_ptr<std::byte> memory_, grid_;
 };
 
 }  // namespace moesplit

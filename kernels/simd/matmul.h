@@ -87,10 +87,10 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block32<Codes, Scale, 
 }
 
 // Group scales are applied in integers, so that floats are touched once in 256 columns.
-template <int T, int R, class Codes, class PerGroup, bool kMins>
-MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block256<Codes, PerGroup, kMins>* blocks,
-                               int count, int row, const std::byte* const (&x)[T],
-                               Prefetcher& ahead) {
+template <int T, int R, class Codes, class PerGroup, bool kMins, class Scale>
+MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
+                               const Block256<Codes, PerGroup, kMins, Scale>* blocks, int count,
+                               int row, const std::byte* const (&x)[T], Prefetcher& ahead) {
   constexpr int kGroupsPerRun = PerGroup::kCount / 8, kQuads = 8 / kGroupsPerRun;
   constexpr int kPassBytes = sizeof(*blocks) * R * kLanes / kPanelRows;
   constexpr int kRunBytes = kPassBytes / 8 / 64 * 64;
@@ -139,32 +139,41 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block256<Codes, PerGro
   }
 }
 
+// With `resume`, goes on from the totals that an earlier call left in `out`.
 template <class Layout, int T>
-[[gnu::noinline]] void MultiplyTile(const PanelProduct& job, int first, Prefetcher& shared) {
+[[gnu::noinline]] void MultiplyTile(const PanelProduct& job, int first, bool resume,
+                                    Prefetcher& shared) {
   constexpr int R = kVectors<T>;
-  Prefetcher ahead = shared;  // a copy can live in registers
+  Prefetcher ahead = shared;  // copies can live in registers
+  const size_t stride = job.out_stride;
+  float* const out = job.out + first * stride;
   const std::byte* x[T];
   MOESPLIT_EACH(t, T) x[t] = job.inputs + job.ids[first + t] * job.input_bytes;
 #pragma GCC unroll 1
   for (int row = 0; row < kPanelRows; row += R * kLanes) {
-    F32 totals[T][R] = {};
+    F32 totals[T][R];
+    MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
+      totals[t][r] = resume ? Load<F32>(out + t * stride + row + r * kLanes) : F32{};
+    }
     AddBlocks(totals, reinterpret_cast<const Layout*>(job.panel), job.columns / Layout::kColumns,
               row, x, ahead);
-    MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
-      Store(job.out + (first + t) * job.out_stride + row + r * kLanes, totals[t][r]);
-    }
+    MOESPLIT_EACH(t, T)
+    MOESPLIT_EACH(r, R) Store(out + t * stride + row + r * kLanes, totals[t][r]);
   }
   shared = ahead;
+}
+
+template <class Layout>
+MOESPLIT_INLINE void MultiplyTiles(const PanelProduct& job, bool resume, Prefetcher ahead) {
+  ForEachTile(0, job.count, TileCount(job.count),
+              [&]<int T>(int first) { MultiplyTile<Layout, T>(job, first, resume, ahead); });
 }
 
 // The next panel is fetched evenly over all of this one's tiles, so memory never waits for
 // arithmetic nor arithmetic for memory.
 template <class Layout>
 void Multiply(const PanelProduct& job) {
-  const int tiles = TileCount(job.count);
-  Prefetcher ahead(job.next_panel, tiles);
-  ForEachTile(0, job.count, tiles,
-              [&]<int T>(int first) { MultiplyTile<Layout, T>(job, first, ahead); });
+  MultiplyTiles<Layout>(job, false, Prefetcher(job.next_panel, TileCount(job.count)));
 }
 
 template <class Scalar>
@@ -177,8 +186,8 @@ constexpr ActivationForm FormFor(const Block32<Codes, Scale, kBiased>*) {
   return {32, 32, kCodeOffset<Codes>, kBiased};
 }
 
-template <class Codes, class PerGroup, bool kMins>
-constexpr ActivationForm FormFor(const Block256<Codes, PerGroup, kMins>*) {
+template <class Codes, class PerGroup, bool kMins, class Scale>
+constexpr ActivationForm FormFor(const Block256<Codes, PerGroup, kMins, Scale>*) {
   return {256, 256 / PerGroup::kCount, kCodeOffset<Codes>, kMins};
 }
 

@@ -3,7 +3,9 @@
 
 #include "kernels.h"
 #include "simd/attention.h"
+#include "simd/grids.h"
 #include "simd/matmul.h"
+#include "simd/probes.h"
 #include "simd/quantize.h"
 #include "simd/rows.h"
 
@@ -23,6 +25,8 @@ constexpr Kernels MakeKernels(formats::List<Formats...>) {
       .add_scaled = AddScaled,
       .swiglu = SwiGlu,
       .add_weighted = AddWeighted,
+      .probe_reads = ProbeReads,
+      .probe_dots = ProbeDots,
   };
 }
 

@@ -31,6 +31,7 @@ class Prefetcher {
     MOESPLIT_EACH(line, (bytes + 63) / 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(position_));
       position_ += step_;
+      asm("" : "+r"(position_));  // or the compiler keeps a pointer for each line, and spills
     }
   }
 

@@ -1,6 +1,7 @@
 // Turns the fields of a layout into vectors whose lanes are the rows from `row` on.
 #pragma once
 
+#include "grid_layout.h"
 #include "layouts.h"
 
 namespace moesplit {
@@ -44,6 +45,10 @@ MOESPLIT_INLINE U32 Quad(const Bytes& codes, int row, int quad) {
   return Load<U32>(codes.lines[quad].rows + row) ^ (0x01010101u * kCodeOffset<Bytes>);
 }
 
+MOESPLIT_INLINE U32 Quad(const SevenBits& codes, int row, int quad) {
+  return Load<U32>(codes.lines[quad].rows + row);
+}
+
 template <class Table>
 struct OffsetTable {
   uint8_t values[16];
@@ -61,6 +66,11 @@ MOESPLIT_INLINE U32 Quad(const Codebook<Table>& codes, int row, int quad) {
 template <int kGroups>
 MOESPLIT_INLINE I32 GroupValue(const BytePerGroup<kGroups>& groups, int row, int group) {
   return LoadSignedBytes(groups.values[group] + row);
+}
+
+template <int kGroups>
+MOESPLIT_INLINE I32 GroupValue(const IntPerGroup<kGroups>& groups, int row, int group) {
+  return Load<I32>(groups.values[group] + row);
 }
 
 template <int kGroups>

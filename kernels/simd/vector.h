@@ -39,6 +39,16 @@ MOESPLIT_INLINE I32 Splat(int32_t value) { return value - I32{}; }
 
 MOESPLIT_INLINE F32 ToFloat(I32 value) { return __builtin_convertvector(value, F32); }
 
+// LookupWords, for instruction sets that have nothing better.
+MOESPLIT_INLINE U32 LookupWordsOneByOne(const uint16_t* table, U32 indices) {
+  U32 words;
+  MOESPLIT_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    words[lane] = table[indices[lane] & 0xFFFF] | uint32_t{table[indices[lane] >> 16]} << 16;
+  }
+  return words;
+}
+
 template <class T>
 MOESPLIT_INLINE constexpr T Min(T a, T b) {
   return a < b ? a : b;

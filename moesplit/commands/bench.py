@@ -3,27 +3,38 @@
 import statistics
 
 from moesplit.address import LOOPBACK, Address
+from moesplit.ceilings import Ceilings, Workload
+from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
+from moesplit.cpu import Cpu
 from moesplit.sources import resolve_model
 from moesplit.speed import CASES, Case, Stopwatch
 from moesplit.supervisor import Supervisor
 
 
-def run(model: str, cases: list[str], rounds: int, **settings: object) -> None:
+def run(model: str, cases: list[str], rounds: int, threads: int | None, **settings: object) -> None:
+    path = resolve_model(model)
+    workload = Workload(Checkpoint.open_supported(path))
+    cpu = Cpu.start(threads)
+    ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     with (
-        supervisor.running(str(resolve_model(model)), settings),
+        supervisor.running(str(path), settings | {"threads": threads}),
         InferenceClient(str(supervisor.grpc)) as client,
     ):
         context = client.model_info().context_tokens
         stopwatch = Stopwatch(client)
         stopwatch.tokens_per_second(Case("warm-up", min(128, context - 1)))
-        print(f"\n{'case':<9}{'':<32}{'tokens/s':>10}  range of {rounds}")
+        print(f"\nThis machine, with {cpu}: {ceilings}\n")
+        print(f"{'case':<41}{'tokens/s':>9}  range of {rounds}")
         for name in cases:
             case = CASES[name]
             print(f"{name:<9}{case.description:<32}", end="", flush=True)
             if case.prompt_tokens + case.steps >= context:
-                print(f"{'-':>10}  does not fit a context of {context}")
+                print(f"{'-':>9}  does not fit a context of {context}")
                 continue
             speeds = [stopwatch.tokens_per_second(case) for _ in range(rounds)]
-            print(f"{statistics.median(speeds):>10.1f}  {min(speeds):.1f} to {max(speeds):.1f}")
+            median, spread = statistics.median(speeds), f"{min(speeds):.1f} to {max(speeds):.1f}"
+            # Other machines' work says nothing about this one's limits.
+            shares = "" if settings["experts"] else workload.shares(case, median, ceilings)
+            print(f"{median:>9.1f}  {spread:<18}{shares}")

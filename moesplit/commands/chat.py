@@ -34,14 +34,28 @@ def _answer(client: httpx.Client, body: dict[str, object]) -> Iterator[str]:
                 yield chunk["choices"][0]["delta"].get("content") or ""
 
 
+def _read_line(interactive: bool) -> str:
+    try:
+        return input("\n> " if interactive else "").strip()
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        print("\n(Ctrl-D or /exit leaves)")
+        return ""
+
+
 def _lines() -> Iterator[str]:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
-            import readline  # noqa: F401, since importing it gives input() its editing keys
+            import readline  # gives input() its editing keys
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
     with suppress(EOFError):
-        while (line := input("\n> " if interactive else "").strip()) != "/exit":
-            if line:
+        while (line := _read_line(interactive)) != "/exit":
+            if line == "/help":
+                print(_HELP)
+            elif line:
                 yield line.encode(errors="replace").decode()
 
 

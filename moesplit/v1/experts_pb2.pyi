@@ -204,6 +204,7 @@ class DescribeResponse(_message.Message):
     STREAM_ADDRESS_FIELD_NUMBER: _builtins.int
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -214,6 +215,11 @@ class DescribeResponse(_message.Message):
     instruction_set: _builtins.str
     """Nodes with the same instruction set give the same bits."""
     threads: _builtins.int
+    instance_id: _builtins.str
+    """New each time the node starts. Port forwarding can make `stream_address` lead to another node:
+    send this as the metadata "moesplit-instance" there, and another node ends the call with
+    FAILED_PRECONDITION.
+    """
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertLayer]:
         """The layers that this node computes."""
@@ -227,10 +233,11 @@ class DescribeResponse(_message.Message):
         stream_address: _builtins.str = ...,
         instruction_set: _builtins.str = ...,
         threads: _builtins.int = ...,
+        instance_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,5 +47,15 @@ def oracle_experts(x, ids, weights, tensors, kinds=("F32",) * 3):
     return sums
 
 
+def token_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def agrees_with_the_expert_oracle(actual, expected):
+    """Now and then the last bit of an activation tips its rounding to int8, in one token."""
+    errors = token_errors(actual.reshape(expected.shape), expected)
+    return np.median(errors) < 1e-5 and errors.max() < 2e-2
+
+
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

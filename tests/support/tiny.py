@@ -3,13 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-import numpy as np
 import tokenizers
 import torch
 import transformers
 
-from moesplit.checkpoint import Checkpoint
 from moesplit.conversion.writer import convert
 
 CONTROLS = ["<|end_of_text|>", "<|role|>", "<|body|>"]
@@ -97,23 +94,3 @@ def make_tiny(folder, family, seed=0, kind="F32"):
     tokenizer.save_pretrained(folder / "checkpoint")
     convert(folder / "checkpoint", folder / "model.gguf", kind, f"tiny-{family}")
     return Tiny(folder / "checkpoint", folder / "model.gguf", model, tokenizer)
-
-
-def rewrite(source, target, metadata=None, tensors=None):
-    """Copies a GGUF file with changes. None removes an entry; a tensor is (type, bytes)."""
-    checkpoint = Checkpoint(source)
-    keys = checkpoint.metadata | (metadata or {})
-    writer = gguf.GGUFWriter(target, keys.pop("general.architecture"))
-    for key, value in keys.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    kept = {n: (t.type, t.data.reshape(*t.shape[:-1], -1)) for n, t in checkpoint.tensors.items()}
-    for name, tensor in (kept | (tensors or {})).items():
-        if tensor is not None:
-            data = np.ascontiguousarray(tensor[1]).view(np.uint8)
-            writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor[0]])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target

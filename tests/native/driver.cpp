@@ -1,0 +1,131 @@
+// Runs the kernels without Python, for sanitizers, emulators and other compilers.
+//
+// Standard input and output are arrays, each behind its length in bytes as a uint64. The input is
+// a list of commands with their arguments. test_builds.py writes it, and judges the output.
+#include <algorithm>
+#include <cstdint>
+#include <iostream>
+#include <numeric>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/experts.h"
+#include "runtime/graph.h"
+
+using namespace moesplit;
+
+namespace {
+
+template <class T>
+std::vector<T> Read() {
+  uint64_t bytes = 0;
+  std::cin.read(reinterpret_cast<char*>(&bytes), sizeof(bytes));
+  std::vector<T> values(bytes / sizeof(T));
+  std::cin.read(reinterpret_cast<char*>(values.data()), bytes);
+  return values;
+}
+
+template <class T>
+void Write(const T* values, size_t count) {
+  const uint64_t bytes = count * sizeof(T);
+  std::cout.write(reinterpret_cast<const char*>(&bytes), sizeof(bytes));
+  std::cout.write(reinterpret_cast<const char*>(values), bytes);
+}
+
+std::string ReadText() {
+  const auto text = Read<char>();
+  return {text.begin(), text.end()};
+}
+
+Matrix ReadMatrix(Cpu& cpu) {
+  const std::string type = ReadText();
+  const auto shape = Read<int32_t>();
+  const auto data = Read<std::byte>();
+  const auto grid = Read<std::byte>();
+  return {cpu, type, data, shape[0], shape[1], shape[2], grid};
+}
+
+// One output for each of a list of token counts, which all start at the first token.
+void RunExperts(const std::shared_ptr<Cpu>& cpu) {
+  const Matrix gate = ReadMatrix(*cpu), up = ReadMatrix(*cpu), down = ReadMatrix(*cpu);
+  Experts experts(cpu);
+  experts.AddLayer(0, gate, up, down);
+  auto hidden = Read<std::byte>();
+  const auto ids = Read<std::byte>(), weights = Read<std::byte>();
+  const size_t row_bytes = gate.columns() * 4, top_k = ids.size() / 4 / (hidden.size() / row_bytes);
+  hidden.insert(hidden.begin(), std::byte{0});  // off alignment, as it may be on the wire
+  for (const size_t tokens : Read<int32_t>()) {
+    std::vector<std::byte> out(tokens * row_bytes);
+    experts.Run(
+        {0, static_cast<int64_t>(top_k), std::span(hidden).subspan(1, out.size()),
+         std::span(ids).first(tokens * top_k * 4), std::span(weights).first(tokens * top_k * 4)},
+        false, out);
+    Write(out.data(), out.size());
+  }
+}
+
+// Every op of the graph on one sequence. For each chunk, the attention's output and the routing.
+void RunLayer(const std::shared_ptr<Cpu>& cpu) {
+  const auto sizes = Read<int32_t>();
+  const int kv_heads = sizes[0], head_dim = sizes[1], window = sizes[2], top_k = sizes[3];
+  const std::vector<Matrix> matrices = {ReadMatrix(*cpu), ReadMatrix(*cpu), ReadMatrix(*cpu)};
+  const Matrix scores = ReadMatrix(*cpu);
+  const auto norm = Read<float>(), frequencies = Read<float>(), inputs = Read<float>();
+  const auto chunks = Read<int32_t>();
+  const int width = static_cast<int>(norm.size()), total = static_cast<int>(inputs.size()) / width;
+  std::vector<int32_t> pages(CeilDiv(total, kPageTokens));
+  std::iota(pages.rbegin(), pages.rend(), 0);
+
+  const int most = *std::max_element(chunks.begin(), chunks.end());
+  const auto graph = std::make_shared<Graph>(cpu, most, 1, pages.size());
+  const Tensor x = graph->Empty(width, false), h = graph->RmsNorm(x, norm, 1e-6f);
+  const std::vector<Tensor> qkv = graph->Project(h, matrices);
+  const Tensor angles = graph->RopeAngles(frequencies);
+  const Tensor heads =
+      graph->Attend(graph->Rope(qkv[0], angles, false), graph->Rope(qkv[1], angles, true), qkv[2],
+                    KvCache(pages.size(), kv_heads, head_dim), 0.2f, window);
+  const Tensor logits =
+      graph->Project(graph->SelectOutputs(graph->AddScaled(x, h, 0.5f)), {scores})[0];
+  const auto [ids, weights] = graph->Route(logits, {scores.rows(), top_k, true, {}, 4, 2, true, 1});
+  const Graph::Segment segment = graph->Cut();
+
+  int start = 0;
+  for (const int32_t count : chunks) {
+    std::vector<int32_t> positions(count);
+    std::iota(positions.begin(), positions.end(), start);
+    graph->step().Load(positions, std::vector{0, count}, pages, std::vector{count - 1});
+    std::copy_n(inputs.data() + start * width, count * width, x.data());
+    segment.Run();
+    Write(heads.data(), count * heads.width);
+    Write(weights.data(), top_k);
+    start += count;
+  }
+}
+
+// Many small jobs, with pauses in which the workers fall asleep. Counts how often each task ran.
+void RunPool(Pool& pool) {
+  const int jobs = Read<int32_t>()[0];
+  std::vector<int32_t> runs(64), busy(pool.threads());
+  for (int job = 0; job < jobs; ++job) {
+    if (job % 1000 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+    pool.Run(job % 65, [&](int task, int thread) { ++runs[task], ++busy[thread]; });
+  }
+  Write(runs.data(), runs.size());
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 3) {
+    for (const std::string& isa : AvailableIsas()) std::cout << isa << "\n";
+    return 0;
+  }
+  const auto cpu =
+      std::make_shared<Cpu>(arguments[1], std::stoi(arguments[2]), std::vector<std::vector<int>>());
+  for (std::string command; !(command = ReadText()).empty();) {
+    if (command == "experts") RunExperts(cpu);
+    if (command == "layer") RunLayer(cpu);
+    if (command == "pool") RunPool(cpu->pool);
+  }
+}
