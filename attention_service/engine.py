@@ -37,10 +37,9 @@ class Engine:
     def run(self) -> NoReturn:
         while True:
             while not (self._generations and self._commands.empty()):
-                self._commands.get()()
                 self._deliver()
+                self._commands.get()()
             self._step()
-            self._deliver()
 
     def _admit(self, generations: list[Generation]) -> None:
         for generation in generations:
@@ -53,8 +52,10 @@ class Engine:
 
     def _step(self) -> None:
         step = self._scheduler.next_step()
+        batch = StepBatch.pack([chunk for _, chunk in step])
         try:
-            logits = self._runner.step(StepBatch.pack([chunk for _, chunk in step]))
+            # The last step's responses go out while this one computes, rather than before it.
+            logits = self._runner.step(batch, on_start=self._deliver)
         except MoesplitError as error:
             log.warning("a step of %d requests failed: %s", len(step), error)
             for sequence, _ in step:

@@ -88,11 +88,15 @@ class GraphRunner:
             log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
             self._graphs.clear()
 
-    def step(self, batch: StepBatch) -> Floats:
-        """Logits [outputs, vocabulary], which are valid until the next step."""
+    def step(self, batch: StepBatch, on_start: Action = lambda: None) -> Floats:
+        """Logits [outputs, vocabulary], which are valid until the next step.
+
+        `on_start` is called when the step is loaded, and native code is about to free the GIL.
+        """
         bucket = self._backend.bucket_for(batch) if self._graphs else None
         embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
         self._rows.tokens, self._rows.outputs = len(batch.token_ids), len(batch.output_rows)
+        on_start()
         if graph := self._graphs.get(bucket):
             for action in graph.actions:
                 action()

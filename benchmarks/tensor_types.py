@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 
 from benchmarks.random_blocks import random_blocks
@@ -20,7 +21,8 @@ def write_random(source: Path, target: Path, kind: str) -> Path:
     rng, tensors = np.random.default_rng(0), {}
     for name, tensor in Checkpoint(source).tensors.items():
         if len(tensor.shape) > 1 and "ffn_gate_inp" not in name:
-            spread = float(tensor.rows(rng.integers(0, len(tensor.data), 64, np.int32)).std())
+            sample = tensor.data[rng.integers(0, len(tensor.data), 64)]
+            spread = float(gguf.dequantize(sample, gguf.GGMLQuantizationType[tensor.type]).std())
             tensors[name] = kind, random_blocks(rng, kind, tensor.shape, spread)
     return rewrite(source, target, tensors=tensors)
 

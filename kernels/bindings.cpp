@@ -9,8 +9,10 @@
 #include "runtime/ceilings.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
+#include "runtime/format.h"
 #include "runtime/graph.h"
 #include "runtime/matrix.h"
+#include "runtime/row_reader.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -58,6 +60,16 @@ void BindWeights(nb::module_& module) {
           },
           "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a, "grid"_a)
       .def_prop_ro("nbytes", &Matrix::bytes);
+
+  nb::class_<RowReader>(module, "RowReader")
+      .def("__init__",
+           [](RowReader* self, const std::string& type, int file, int64_t offset, int rows,
+              int columns, nb::handle grid) {
+             new (self) RowReader(type, file, offset, rows, columns, Buffer(grid).bytes());
+           })
+      .def("read", [](const RowReader& self, const Ints& ids, float scale, nb::handle out) {
+        self.Read(SpanOf(ids), scale, Buffer(out, PyBUF_WRITABLE).bytes());
+      });
 }
 
 void BindExperts(nb::module_& module) {

@@ -25,9 +25,12 @@ struct PanelProduct {
   size_t out_stride;
 };
 
-struct MatmulKernel {
+struct FormatKernels {
   ActivationForm form;
   void (*multiply)(const PanelProduct&);
+  // At least the first `rows` rows of a panel, as f32.
+  void (*decode)(const std::byte* panel, const uint16_t* grid, int columns, int rows,
+                 FloatColumn<float>* out);
 };
 
 // A page holds, for one KV head, keys as [head_dim][32 tokens], and then values as
@@ -57,7 +60,7 @@ struct Span {
 };
 
 struct Kernels {
-  MatmulKernel matmul[formats::All::kCount];
+  FormatKernels formats[formats::All::kCount];
   // `values` is f32 and need not be aligned.
   void (*quantize)(const ActivationForm&, const std::byte* values, int columns, std::byte* out);
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesplit import _kernels
-from moesplit.arrays import Floats, Ints
+from moesplit.arrays import Floats
 from moesplit.errors import MoesplitError
 from moesplit.gguf_header import BadHeader, Header, parse_header
 
@@ -27,17 +27,13 @@ class Tensor:
     name: str
     type: str
     shape: tuple[int, ...]  # slowest dimension first
+    offset: int
     data: NDArray[np.uint8]  # [rows, bytes in a row], a view of the file
     mapping: mmap.mmap
 
     def floats(self) -> Floats:
-        return np.array(self._decode(self.data)).reshape(self.shape)
-
-    def rows(self, indices: Ints) -> Floats:
-        return self._decode(self.data[indices])
-
-    def _decode(self, rows: NDArray[np.uint8]) -> Floats:
-        return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.type])
+        values = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
+        return np.array(values).reshape(self.shape)
 
     def release(self) -> None:
         """Takes the file's pages out of this process's memory. They come back if read again."""
@@ -78,7 +74,7 @@ class Checkpoint:
                 data = np.frombuffer(mapping, np.uint8, record.nbytes, record.offset)
                 rows = data.reshape(math.prod(record.shape[:-1]), -1)
                 self.tensors[record.name] = Tensor(
-                    part, record.name, record.type, record.shape, rows, mapping
+                    part, record.name, record.type, record.shape, record.offset, rows, mapping
                 )
         self.architecture = self.get("general.architecture", str)
 

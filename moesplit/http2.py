@@ -24,6 +24,7 @@ _FRAME = struct.Struct(">IBI")  # length << 8 | type, flags, stream
 _WORD = struct.Struct(">I")
 _DEFAULT_WINDOW, _MAX_WINDOW = 65535, 2**31 - 1
 _FRAME_BYTES = 1 << 20  # the most that we take in one frame
+_READ_BYTES = 64 << 10
 _CREDIT_BYTES = 16 << 20  # windows are reopened in steps of this
 _HEADER_BYTES = 64 << 10
 _BACKLOG = 1024  # replies that we hold for a peer that pings and does not read
@@ -46,18 +47,18 @@ class Stream:
     end: int = 0
     owed: int = 0  # read, and not yet given back to the peer's window
 
-    def append(self, data: memoryview) -> None:
+    def room(self, size: int) -> memoryview:
+        """Where the next bytes go. The caller then advances `end`."""
         if self.start == self.end:
             self.start = self.end = 0
-        if self.end + len(data) > len(self.buffer):
+        if self.end + size > len(self.buffer):
             unread = self.end - self.start
             buffer = self.buffer
-            if unread + len(data) > len(buffer) // 2:
-                buffer = memoryview(bytearray(2 * (unread + len(data))))
+            if unread + size > len(buffer) // 2:
+                buffer = memoryview(bytearray(2 * (unread + size)))
             buffer[:unread] = self.buffer[self.start : self.end]
             self.buffer, self.start, self.end = buffer, 0, unread
-        self.buffer[self.end : self.end + len(data)] = data
-        self.end += len(data)
+        return self.buffer[self.end : self.end + size]
 
 
 def _frame(kind: int, flags: int, stream_id: int, payload: bytes = b"") -> bytes:
@@ -79,6 +80,7 @@ class Connection:
         self._is_client = is_client
         self._preface = b"" if is_client else PREFACE  # what must still arrive
         self._inbox, self._filled = memoryview(bytearray(_FRAME_BYTES + _FRAME.size)), 0
+        self._rest: tuple[Stream, int, int] | None = None  # a DATA frame's flags and missing bytes
         self._outbox: list[Bytes] = []
         self._replies: list[bytes] = []  # sent between frames, once the outbox is empty
         self._decoder = hpack.Decoder(max_header_list_size=_HEADER_BYTES)
@@ -150,7 +152,7 @@ class Connection:
             return
         if self.deadline is not None:
             self._wait(select.POLLIN)
-        self._read()
+        self._read(patient=self.deadline is None)
 
     def await_hangup(self, timeout_s: float) -> bool:
         """Whether the peer has left by then. It reads nothing, so any thread may call it."""
@@ -189,7 +191,7 @@ class Connection:
                 sent = self._sock.sendmsg(outbox, (), socket.MSG_DONTWAIT)
             except BlockingIOError:
                 if self._wait(select.POLLIN | select.POLLOUT) != select.POLLOUT:
-                    self._read()
+                    self._read(patient=False)
                     has_read = True
                 continue
             if sent == sum(map(len, outbox)):
@@ -198,9 +200,12 @@ class Connection:
                 _take(outbox, sent)
         return has_read
 
-    def _read(self) -> None:
+    def _read(self, patient: bool) -> None:
+        if self._rest:
+            self._read_rest(*self._rest, patient)
+            return
         inbox = self._inbox
-        received = self._sock.recv_into(inbox[self._filled :])
+        received = self._sock.recv_into(inbox[self._filled : self._filled + _READ_BYTES])
         if not received:
             raise ConnectionError("the connection was closed")
         start, end = 0, self._filled + received
@@ -215,6 +220,11 @@ class Connection:
                 raise ProtocolError("the peer does not speak HTTP/2, or its frame is too long")
             stop = start + 9 + (head >> 8)
             if stop > end:
+                stream = self.stream
+                plain_data = head & 255 == DATA and not (flags & PADDED or self._block)
+                if plain_data and stream and stream.id == stream_id and not stream.ended:
+                    self._on_data(stream, 0, inbox[start + 9 : end], head >> 8)
+                    self._rest, start = (stream, flags, stop - end), end
                 break
             self._handle(head & 255, flags, stream_id & _MAX_WINDOW, inbox[start + 9 : stop])
             start = stop
@@ -222,12 +232,21 @@ class Connection:
         if start and self._filled:
             inbox[: self._filled] = inbox[start:end]
 
+    def _read_rest(self, stream: Stream, flags: int, missing: int, patient: bool) -> None:
+        """Most of a large frame goes straight from the socket to its stream, in one call."""
+        received = self._sock.recv_into(stream.room(missing), 0, socket.MSG_WAITALL * patient)
+        if not received:
+            raise ConnectionError("the connection was closed")
+        stream.end += received
+        self._rest = (stream, flags, missing - received) if received < missing else None
+        stream.ended = not self._rest and bool(flags & END_STREAM)
+
     def _handle(self, kind: int, flags: int, stream_id: int, payload: memoryview) -> None:
         stream = self.stream if self.stream and self.stream.id == stream_id else None
         if (self._block is not None) != (kind == CONTINUATION):
             raise ProtocolError("a header block is out of order")
         if kind == DATA:
-            self._on_data(stream, flags, payload)
+            self._on_data(stream, flags, payload, len(payload))
         elif kind in (HEADERS, CONTINUATION):
             self._on_headers(stream_id, flags, payload)
         elif kind == SETTINGS and not flags & ACK:
@@ -251,20 +270,21 @@ class Connection:
         if len(self._replies) > _BACKLOG:
             raise ProtocolError("the peer asks for replies faster than it reads them")
 
-    def _on_data(self, stream: Stream | None, flags: int, payload: memoryview) -> None:
-        self._owed += len(payload)
+    def _on_data(self, stream: Stream | None, flags: int, payload: memoryview, size: int) -> None:
+        self._owed += size
         if self._owed >= _CREDIT_BYTES:
             self._replies.append(_frame(WINDOW_UPDATE, 0, 0, _WORD.pack(self._owed)))
             self._owed = 0
         if stream is None or stream.ended:
             return
-        stream.receive_window -= len(payload)
+        stream.receive_window -= size
         if stream.receive_window < 0:
             raise ProtocolError("the peer overran its flow-control window")
         data = _unpadded(payload) if flags & PADDED else payload
         stream.owed += len(payload) - len(data)
         if data:
-            stream.append(data)
+            stream.room(len(data))[:] = data
+            stream.end += len(data)
         stream.ended = bool(flags & END_STREAM)
 
     def _on_headers(self, stream_id: int, flags: int, payload: memoryview) -> None:

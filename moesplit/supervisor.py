@@ -90,8 +90,6 @@ class Supervisor:
                 continue
             if status == -signal.SIGKILL:
                 raise MoesplitError(f"the {name} service was killed, perhaps for lack of memory")
-            if status == -signal.SIGBUS:
-                raise MoesplitError(f"the {name} service lost its model file: was it overwritten?")
             cause = f"on {signal.strsignal(-status)!r}" if status < 0 else f"with status {status}"
             raise MoesplitError(f"the {name} service ended {cause}")
 

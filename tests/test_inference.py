@@ -1,5 +1,7 @@
 """The Inference service, through real processes."""
 
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
@@ -9,7 +11,7 @@ import grpc
 import numpy as np
 import pytest
 
-from moesplit import ContextOverflow, InferenceClient, InvalidRequest, Overloaded
+from moesplit import ContextOverflow, InferenceClient, InvalidRequest, MoesplitError, Overloaded
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.generating import complete, request_for
@@ -181,6 +183,19 @@ def test_tokenize_detokenize_and_model_information(server, tiny):
     )
     assert (info.chat_template, info.eos_token) == (TEMPLATE, CONTROLS[0])
     assert [token.spelling.decode() for token in info.control_tokens] == CONTROLS
+
+
+def test_a_file_that_is_cut_short_while_it_is_served_gives_an_error(services, tiny, tmp_path):
+    path = shutil.copy(tiny.gguf, tmp_path)
+    attention = services.attention(path, [services.expert(path)], "--device", "cpu")
+
+    os.truncate(path, 0)
+
+    with (
+        InferenceClient(attention.address) as client,
+        pytest.raises(MoesplitError, match="overwritten"),
+    ):
+        complete(client, [5])
 
 
 def test_the_torch_backend_serves_too(services, tiny):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from moesplit import _kernels
-from moesplit.cpu import Cpu
+from moesplit.cpu import Cpu, grid_of
 from tests.support.backends import one_sequence
 from tests.support.blocks import (
     ISAS,
@@ -90,6 +90,22 @@ def test_the_largest_codes_do_not_saturate(isa, kind, first, end, byte, rng):
     actual = matmul(x, (kind, data), isa=isa)
 
     np.testing.assert_allclose(actual, oracle_matmul(x, weights, kind), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_embedding_rows_are_exactly_what_gguf_reads(kind, rng, tmp_path):
+    columns = ragged_columns(kind)[-1]
+    data, values = random_weights(rng, kind, 50, columns)
+    (tmp_path / "table").write_bytes(b"head" + data.tobytes())
+    with (tmp_path / "table").open("rb") as file:
+        reader = _kernels.RowReader(kind, file.fileno(), 4, 50, columns, grid_of(kind))
+
+    for count in (1, 70):
+        ids, rows = rng.integers(0, 50, count, np.int32), np.empty((count, columns), np.float32)
+        reader.read(ids, 3.0, rows)
+        np.testing.assert_array_equal(rows, values[ids] * np.float32(3))
+    with pytest.raises(ValueError, match="row 50 does not exist"):
+        reader.read(np.array([50], np.int32), 1.0, rows[:1])
 
 
 def test_matrices_of_different_types_share_one_input(rng):

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from attention_service.models.embeddings import Embeddings
 from attention_service.ops import Experts, Ops, Tensor, Weights
-from moesplit import checkpoint
-from moesplit.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,16 +51,12 @@ class Moe:
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    embeddings: checkpoint.Tensor  # stay in the file: a step reads only its own rows
+    embed: Embeddings
     rope_frequencies: Weights
     blocks: list[tuple[Attention, Moe]]
     norm: Norm
     head: Weights
-    embedding_scale: float
     residual_scale: float
-
-    def embed(self, token_ids: Ints) -> Floats:
-        return self.embeddings.rows(token_ids) * self.embedding_scale
 
     def __call__(self, ops: Ops, experts: Experts, x: Tensor) -> Tensor:
         """x: [tokens, hidden]. Returns [outputs, vocabulary]."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from attention_service.models.embeddings import Embeddings
 from attention_service.models.layers import Attention, Decoder, Moe, Norm
 from attention_service.ops import Ops, RouterSpec, Weights
 from moesplit._kernels import MAX_TOP_K
@@ -88,13 +89,12 @@ class Loader:
         vocabulary = len(self.checkpoint.get_list("tokenizer.ggml.tokens", str))
         head = "output" if "output.weight" in self.checkpoint.tensors else "token_embd"
         return Decoder(
-            embeddings=self._tensor("token_embd", vocabulary, self._hidden),
+            embed=Embeddings(self._tensor("token_embd", vocabulary, self._hidden), embedding_scale),
             rope_frequencies=self._rope_frequencies(),
             blocks=blocks,
             # The head is linear, so dividing its input saves a pass over the logits.
             norm=self._norm("output_norm", self._hidden, logit_divisor),
             head=self._matrix(head, vocabulary, self._hidden),
-            embedding_scale=embedding_scale,
             residual_scale=residual_scale,
         )
 

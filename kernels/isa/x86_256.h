@@ -32,10 +32,7 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
 
 template <int kEntries>
 MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
-  const auto gather = [&](U32 at) {
-    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 2));
-  };
-  return (gather(indices & 0xFFFF) & 0xFFFF) | gather(indices >> 16) << 16;
+  return LookupWordsOneByOne(table, indices);
 }
 
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {

@@ -33,13 +33,6 @@ std::vector<Isa> Supported() {
   return isas;
 }
 
-const Kernels& FindKernels(const std::string& name) {
-  for (const Isa& isa : Supported()) {
-    if (name == isa.name) return *isa.kernels;
-  }
-  Refuse("this CPU does not run the instruction set '", name, "'");
-}
-
 int CheckThreads(int threads, size_t cores) {
   Require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024, not ", threads);
   Require(cores == 0 || cores == static_cast<size_t>(threads), "give one core for each thread");
@@ -52,6 +45,13 @@ std::vector<std::string> AvailableIsas() {
   std::vector<std::string> names;
   for (const Isa& isa : Supported()) names.push_back(isa.name);
   return names;
+}
+
+const Kernels& FindKernels(const std::string& name) {
+  for (const Isa& isa : Supported()) {
+    if (name == isa.name) return *isa.kernels;
+  }
+  Refuse("this CPU does not run the instruction set '", name, "'");
 }
 
 Cpu::Cpu(const std::string& isa, int threads, const std::vector<std::vector<int>>& cores)

@@ -14,6 +14,8 @@ namespace moesplit {
 // The instruction sets that this build has and this CPU runs, fastest first.
 std::vector<std::string> AvailableIsas();
 
+const Kernels& FindKernels(const std::string& isa);
+
 struct Cpu {
   Cpu(const std::string& isa, int threads, const std::vector<std::vector<int>>& cores);
 

@@ -13,9 +13,6 @@
 
 namespace moesplit {
 
-// The names of the GGUF types that have kernels.
-std::vector<std::string> TensorTypes();
-
 // `count` matrices of one shape, such as a layer's experts. Copies share the weights.
 class Matrix {
  public:
@@ -39,16 +36,16 @@ class Matrix {
   // See PanelProduct.
   void Multiply(const std::byte* panel, const std::byte* next_panel, const std::byte* inputs,
                 std::span<const int32_t> ids, float* out, size_t out_stride) const {
-    kernel_->multiply({panel, next_panel, reinterpret_cast<const uint16_t*>(grid_.get()), columns_,
-                       inputs, input_bytes(), ids.data(), static_cast<int>(ids.size()), out,
-                       out_stride});
+    kernel_->multiply({panel, next_panel, grid_->data(), columns_, inputs, input_bytes(),
+                       ids.data(), static_cast<int>(ids.size()), out, out_stride});
   }
 
  private:
-  const MatmulKernel* kernel_;
+  const FormatKernels* kernel_;
   int count_, rows_, columns_;
   size_t panel_bytes_;
-  std::shared_ptr<std::byte> memory_, grid_;
+  std::shared_ptr<std::byte> memory_;
+  std::shared_ptr<const std::vector<uint16_t>> grid_;
 };
 
 }  // namespace moesplit

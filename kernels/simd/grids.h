@@ -104,11 +104,5 @@ void MultiplyGrid(const PanelProduct& job) {
   }
 }
 
-template <class Grid>
-constexpr MatmulKernel KernelFor(const GridBlock<Grid>*) {
-  return {FormFor(static_cast<const typename GridBlock<Grid>::Expanded*>(nullptr)),
-          MultiplyGrid<Grid>};
-}
-
 }  // namespace
 }  // namespace moesplit

@@ -191,10 +191,5 @@ constexpr ActivationForm FormFor(const Block256<Codes, PerGroup, kMins, Scale>*)
   return {256, 256 / PerGroup::kCount, kCodeOffset<Codes>, kMins};
 }
 
-template <class Layout>
-constexpr MatmulKernel KernelFor(const Layout* layout) {
-  return {FormFor(layout), Multiply<Layout>};
-}
-
 }  // namespace
 }  // namespace moesplit

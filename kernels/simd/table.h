@@ -3,6 +3,7 @@
 
 #include "kernels.h"
 #include "simd/attention.h"
+#include "simd/decode.h"
 #include "simd/grids.h"
 #include "simd/matmul.h"
 #include "simd/probes.h"
@@ -12,10 +13,21 @@
 namespace moesplit {
 namespace {
 
+template <class Layout>
+constexpr FormatKernels KernelsFor(const Layout* layout) {
+  return {FormFor(layout), Multiply<Layout>, Decode<Layout>};
+}
+
+template <class Grid>
+constexpr FormatKernels KernelsFor(const GridBlock<Grid>*) {
+  const typename GridBlock<Grid>::Expanded* expanded = nullptr;
+  return {FormFor(expanded), MultiplyGrid<Grid>, Decode<GridBlock<Grid>>};
+}
+
 template <class... Formats>
 constexpr Kernels MakeKernels(formats::List<Formats...>) {
   return {
-      .matmul = {KernelFor(static_cast<const typename Formats::Layout*>(nullptr))...},
+      .formats = {KernelsFor(static_cast<const typename Formats::Layout*>(nullptr))...},
       .quantize = Quantize,
       .store_key_value = StoreKeyValue,
       .attend = Attend,

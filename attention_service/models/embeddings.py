@@ -1,0 +1,28 @@
+"""The embedding table. It stays in the file, since a step needs only its own tokens' rows."""
+
+import numpy as np
+
+from moesplit._kernels import RowReader
+from moesplit.arrays import Floats, Ints
+from moesplit.checkpoint import Tensor
+from moesplit.cpu import grid_of
+from moesplit.errors import MoesplitError
+
+
+class Embeddings:
+    def __init__(self, table: Tensor, scale: float) -> None:
+        rows, self._width = table.shape
+        self._path, self._scale = table.path, scale
+        with table.path.open("rb") as file:
+            grid = grid_of(table.type)
+            self._reader = RowReader(
+                table.type, file.fileno(), table.offset, rows, self._width, grid
+            )
+
+    def __call__(self, token_ids: Ints) -> Floats:
+        embedded = np.empty((len(token_ids), self._width), np.float32)
+        try:
+            self._reader.read(token_ids, self._scale, embedded)
+        except ValueError as error:
+            raise MoesplitError(f"{self._path.name} may have been overwritten: {error}") from None
+        return embedded
