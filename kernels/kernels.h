@@ -15,7 +15,7 @@ namespace moesplit {
 struct PanelProduct {
   const std::byte* panel;
   const std::byte* next_panel;  // fetched into the cache meanwhile; may point anywhere
-  const uint16_t* grid;         // the table of a GridBlock, with one entry to spare
+  const uint16_t* grid;         // the table of a GridBlock
   int columns;
   const std::byte* inputs;  // in the format's ActivationForm
   size_t input_bytes;

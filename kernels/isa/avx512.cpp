@@ -30,17 +30,28 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(table)), __m512i(codes)));
 }
 
-// A tree of permutes, each over 64 entries, is faster than gathering.
-template <int kEntries>
-MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
-  const __m512i at = __m512i(indices);
+// A tree of permutes, each over 64 entries, is faster than gathering. Loading the table is what
+// limits it, so all the vectors go through it together.
+template <int kEntries, int kCount>
+MOESPLIT_INLINE void LookupWords(const uint16_t* table, const U32 (&indices)[kCount],
+                                 U32 (&words)[kCount]) {
   if constexpr (kEntries == 64) {
-    return U32(_mm512_permutex2var_epi16(Load<__m512i>(table), at, Load<__m512i>(table + 32)));
+    __m512i low = Load<__m512i>(table), high = Load<__m512i>(table + 32);
+    asm("" : "+v"(low), "+v"(high));  // or each permute loads them again
+    MOESPLIT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      words[i] = U32(_mm512_permutex2var_epi16(low, __m512i(indices[i]), high));
+    }
   } else {
     constexpr int kHalf = kEntries / 2;
-    return U32(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(at, _mm512_set1_epi16(kHalf)),
-                                       __m512i(LookupWords<kHalf>(table, indices)),
-                                       __m512i(LookupWords<kHalf>(table + kHalf, indices))));
+    U32 upper[kCount];
+    LookupWords<kHalf>(table, indices, words);
+    LookupWords<kHalf>(table + kHalf, indices, upper);
+    MOESPLIT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const __mmask32 above = _mm512_test_epi16_mask(__m512i(indices[i]), _mm512_set1_epi16(kHalf));
+      words[i] = U32(_mm512_mask_blend_epi16(above, __m512i(words[i]), __m512i(upper[i])));
+    }
   }
 }
 

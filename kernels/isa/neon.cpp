@@ -27,9 +27,10 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
 
-template <int kEntries>
-MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
-  return LookupWordsOneByOne(table, indices);
+template <int kEntries, int kCount>
+MOESPLIT_INLINE void LookupWords(const uint16_t* table, const U32 (&indices)[kCount],
+                                 U32 (&words)[kCount]) {
+  LookupWordsOneByOne(table, indices, words);
 }
 
 // Unsigned weights are below 128 here, so the signed instruction serves for both.

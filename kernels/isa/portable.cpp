@@ -56,10 +56,11 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return Load<U32>(bytes);
 }
 
-// Replaces each uint16 by that entry of the table. It may read one entry beyond the end.
-template <int kEntries>
-MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
-  return LookupWordsOneByOne(table, indices);
+// For each uint16 of the indices, that entry of the table.
+template <int kEntries, int kCount>
+MOESPLIT_INLINE void LookupWords(const uint16_t* table, const U32 (&indices)[kCount],
+                                 U32 (&words)[kCount]) {
+  LookupWordsOneByOne(table, indices, words);
 }
 
 // Each lane gains the dot product of its four weights with its four signed activations.

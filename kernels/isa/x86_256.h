@@ -30,9 +30,11 @@ MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(_mm256_shuffle_epi8(twice, __m256i(codes)));
 }
 
-template <int kEntries>
-MOESPLIT_INLINE U32 LookupWords(const uint16_t* table, U32 indices) {
-  return LookupWordsOneByOne(table, indices);
+// Gathering is no faster.
+template <int kEntries, int kCount>
+MOESPLIT_INLINE void LookupWords(const uint16_t* table, const U32 (&indices)[kCount],
+                                 U32 (&words)[kCount]) {
+  LookupWordsOneByOne(table, indices, words);
 }
 
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {

@@ -28,7 +28,7 @@ std::vector<uint16_t> PackGrid(const Layout*, std::span<const std::byte>) {
 template <class Grid>
 std::vector<uint16_t> PackGrid(const GridBlock<Grid>*, std::span<const std::byte> values) {
   Require(values.size() == Grid::kEntries * Grid::kWidth, "the type's table has the wrong size");
-  std::vector<uint16_t> entries(Grid::kEntries + 1);
+  std::vector<uint16_t> entries(Grid::kEntries);
   for (int i = 0; i < Grid::kEntries; ++i) {
     const int entry =
         GridBlock<Grid>::PackEntry(reinterpret_cast<const int8_t*>(&values[i * Grid::kWidth]));

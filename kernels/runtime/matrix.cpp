@@ -16,10 +16,13 @@ Matrix::Matrix(Cpu& cpu, const std::string& type, std::span<const std::byte> dat
   Require(data.size() == file_bytes, "a ", type, " tensor of ", count, " x ", rows, " x ", columns,
           " takes ", file_bytes, " bytes, not ", data.size());
   kernel_ = &cpu.kernels.formats[format.index()];
-  grid_ = std::make_shared<std::vector<uint16_t>>(format.pack_grid(grid));
   panel_bytes_ = format.PanelBytes(columns);
 
   std::lock_guard lock(cpu.busy);
+  if (const std::vector<uint16_t> entries = format.pack_grid(grid); !entries.empty()) {
+    grid_ = cpu.weights.Allocate(entries.size() * sizeof(uint16_t));  // aligned, for whole vectors
+    std::ranges::copy(entries, reinterpret_cast<uint16_t*>(grid_.get()));
+  }
   memory_ = cpu.weights.Allocate(bytes());
   cpu.pool.Run(count * panels(), [&](int task, int) {
     const size_t matrix = task / panels();

@@ -36,7 +36,7 @@ class Matrix {
   // See PanelProduct.
   void Multiply(const std::byte* panel, const std::byte* next_panel, const std::byte* inputs,
                 std::span<const int32_t> ids, float* out, size_t out_stride) const {
-    kernel_->multiply({panel, next_panel, grid_->data(), columns_, inputs, input_bytes(),
+    kernel_->multiply({panel, next_panel, reinterpret_cast<const uint16_t*>(grid_.get()), columns_, inputs, input_bytes(),
                        ids.data(), static_cast<int>(ids.size()), out, out_stride});
   }
 
@@ -44,8 +44,7 @@ class Matrix {
   const FormatKernels* kernel_;
   int count_, rows_, columns_;
   size_t panel_bytes_;
-  std::shared_ptr<std::byte> memory_;
-  std::shared_ptr<const std::vector<uint16_t>> grid_;
+  std::shared_ptr<std::byte> memory_, grid_;
 };
 
 }  // namespace moesplit

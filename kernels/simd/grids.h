@@ -57,11 +57,15 @@ MOESPLIT_INLINE void ExpandRun(const GridBlock<Grid>& block, const uint16_t* tab
 
   constexpr int kHalfBits = Block::kScalesAt / 2, kQuads = 8 / Block::kLookups;
   const U32 high_bits = (spare & 0xFFFF) | spare >> kHalfBits << 16;
+  U32 indices[Block::kLookups], entries[Block::kLookups];
   MOESPLIT_EACH(lookup, Block::kLookups) {
     const U32 low = Load<U32>(block.lines[run][lookup / 2].rows + row) >> lookup % 2 * 8;
     const U32 high = MoveBits(high_bits, lookup * Block::kHighBits, 8);
-    U32 levels = LookupWords<Grid::kEntries>(
-        table, (low & 0x00FF00FF) | (high & 0x01000100u * ((1 << Block::kHighBits) - 1)));
+    indices[lookup] = (low & 0x00FF00FF) | (high & 0x01000100u * ((1 << Block::kHighBits) - 1));
+  }
+  LookupWords<Grid::kEntries>(table, indices, entries);
+  MOESPLIT_EACH(lookup, Block::kLookups) {
+    U32 levels = entries[lookup];
     // Trades nibbles, so that each byte has one from the first entry below one from the second.
     const U32 traded = (levels ^ levels >> 12) & 0xF0F0;
     levels ^= traded ^ traded << 12;

@@ -40,13 +40,17 @@ MOESPLIT_INLINE I32 Splat(int32_t value) { return value - I32{}; }
 MOESPLIT_INLINE F32 ToFloat(I32 value) { return __builtin_convertvector(value, F32); }
 
 // LookupWords, for instruction sets that have nothing better.
-MOESPLIT_INLINE U32 LookupWordsOneByOne(const uint16_t* table, U32 indices) {
-  U32 words;
+template <int kCount>
+MOESPLIT_INLINE void LookupWordsOneByOne(const uint16_t* table, const U32 (&indices)[kCount],
+                                         U32 (&words)[kCount]) {
   MOESPLIT_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    words[lane] = table[indices[lane] & 0xFFFF] | uint32_t{table[indices[lane] >> 16]} << 16;
+  for (int i = 0; i < kCount; ++i) {
+    MOESPLIT_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint32_t pair = indices[i][lane];
+      words[i][lane] = table[pair & 0xFFFF] | uint32_t{table[pair >> 16]} << 16;
+    }
   }
-  return words;
 }
 
 template <class T>
