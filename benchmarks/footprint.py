@@ -2,41 +2,48 @@
 
 import argparse
 import re
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import httpx
 import psutil
 
+from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
 from moesplit.sources import resolve_model
 from moesplit.speed import CASES, Stopwatch
 
+_READY = re.compile(r"at (\S+), and for gRPC at (\S+)\. ")
 
-def measure(model: str) -> tuple[float, float]:
-    """Seconds to the first token, and the PSS in MB after a full step of prefill and a batch."""
+
+def _status_mb(process: psutil.Process, field: str) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def measure(model: str) -> dict[str, float]:
     command = [sys.executable, "-m", "moesplit", "serve", model, "--port", "0", "--grpc-port", "0"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve:
         try:
             assert serve.stdout
-            ready = (
-                re.search(r"at (\S+), and for gRPC at (\S+)\. ", line) for line in serve.stdout
-            )
-            url, grpc = next(filter(None, ready)).groups()
+            url, grpc = next(filter(None, map(_READY.search, serve.stdout))).groups()
             body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
             httpx.post(f"{url}/chat/completions", json=body, trust_env=False).raise_for_status()
-            seconds = time.perf_counter() - start
+            figures = {"s to the first token": time.perf_counter() - start}
+
+            parent = psutil.Process(serve.pid)
+            node = next(child for child in parent.children() if "expert" in child.cmdline())
+            figures["MB in the node once loaded (RSS)"] = _status_mb(node, "VmRSS")
+            figures["MB in the node at its peak while loading"] = _status_mb(node, "VmHWM")
             with InferenceClient(grpc) as client:
                 for case in ("prefill", "batch32"):
                     Stopwatch(client).tokens_per_second(CASES[case])
-            parent = psutil.Process(serve.pid)
-            return seconds, sum(
-                p.memory_full_info().pss for p in [parent, *parent.children()]
-            ) / 1e6
+            total = sum(each.memory_full_info().pss for each in [parent, *parent.children()])
+            return figures | {"MB in all processes after use, KV pages included (PSS)": total / 1e6}
         finally:
             serve.terminate()
 
@@ -45,12 +52,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     model = parser.parse_args().model
-    file_mb = Path(resolve_model(model)).stat().st_size / 1e6
-    seconds, memory_mb = zip(*(measure(model) for _ in range(5)), strict=True)
-    fastest, slowest = min(seconds), max(seconds)
-    print(f"first token after {statistics.median(seconds):.2f} s ({fastest:.2f} to {slowest:.2f})")
-    print(f"{statistics.median(memory_mb):.0f} MB with the KV pages in use")
-    print(f"the file has {file_mb:.0f} MB")
+    rounds = [measure(model) for _ in range(5)]
+    for name in rounds[0]:
+        values = [figures[name] for figures in rounds]
+        print(f"{median(values):8.1f} {name} ({min(values):.1f} to {max(values):.1f})")
+    path = resolve_model(model)
+    experts = sum(t.data.nbytes for t in Checkpoint(path).tensors.values() if len(t.shape) == 3)
+    print(f"The file has {path.stat().st_size / 1e6:.0f} MB, {experts / 1e6:.0f} of them experts.")
 
 
 if __name__ == "__main__":
