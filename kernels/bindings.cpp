@@ -63,9 +63,10 @@ void BindWeights(nb::module_& module) {
 
   nb::class_<RowReader>(module, "RowReader")
       .def("__init__",
-           [](RowReader* self, const std::string& type, int file, int64_t offset, int rows,
-              int columns, nb::handle grid) {
-             new (self) RowReader(type, file, offset, rows, columns, Buffer(grid).bytes());
+           [](RowReader* self, const std::string& isa, const std::string& type, int file,
+              int64_t offset, int rows, int columns, nb::handle grid) {
+             new (self) RowReader(FindKernels(isa), type, file, offset, rows, columns,
+                                  Buffer(grid).bytes());
            })
       .def("read", [](const RowReader& self, const Ints& ids, float scale, nb::handle out) {
         self.Read(SpanOf(ids), scale, Buffer(out, PyBUF_WRITABLE).bytes());

@@ -27,7 +27,7 @@ class Matrix:
 
 class RowReader:
     def __init__(
-        self, type: str, file: int, offset: int, rows: int, columns: int, grid: Buffer, /
+        self, isa: str, type: str, file: int, offset: int, rows: int, columns: int, grid: Buffer, /
     ) -> None: ...
     def read(self, ids: NDArray[np.int32], scale: float, out: Buffer, /) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
 
@@ -20,7 +21,10 @@ class Ceilings:
     @classmethod
     def measure(cls, cpu: Cpu) -> "Ceilings":
         size = max(_LEAST_PROBE_BYTES, _PROBE_BYTES_PER_THREAD * cpu.threads)
-        return cls(cpu.native.measure_reads(size), cpu.native.measure_dots())
+        # On a thread of its own, because pinning this one would also pin its child processes.
+        with ThreadPoolExecutor(1, initializer=cpu.adopt_thread) as caller:
+            reads = caller.submit(cpu.native.measure_reads, size)
+            return cls(reads.result(), caller.submit(cpu.native.measure_dots).result())
 
     @classmethod
     def median(cls, rounds: Sequence["Ceilings"]) -> "Ceilings":

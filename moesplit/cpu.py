@@ -13,6 +13,16 @@ from moesplit.checkpoint import Tensor
 from moesplit.errors import MoesplitError
 
 
+def chosen_isa() -> str:
+    available = _kernels.available_isas()
+    isa = os.environ.get("MOESPLIT_ISA") or available[0]
+    if isa not in available:
+        raise MoesplitError(
+            f"MOESPLIT_ISA is {isa!r}, but this CPU and build run only {', '.join(available)}"
+        )
+    return isa
+
+
 @cache
 def grid_of(kind: str) -> bytes:
     """The table that a type's weights come from, as int8. Empty for a type without one."""
@@ -33,12 +43,7 @@ class Cpu:
     @classmethod
     def start(cls, threads: int | None = None, isa: str | None = None) -> "Cpu":
         """By default one thread for each physical core that affinity and the cgroup allow."""
-        available = _kernels.available_isas()
-        isa = isa or os.environ.get("MOESPLIT_ISA") or available[0]
-        if isa not in available:
-            raise MoesplitError(
-                f"MOESPLIT_ISA is {isa!r}, but this CPU and build run only {', '.join(available)}"
-            )
+        isa = isa or chosen_isa()
         cores = system.usable_cores()
         threads = threads or max(1, int(min(len(cores), system.cpu_quota())))
         # A pool that leaves cores free may be one of several, which must not all take the first.

@@ -105,6 +105,16 @@ def check_experts(command, isa, rng):
         assert all((part == whole[: len(part)]).all() for part in parts), kind
 
 
+def check_rows(command, isa, rng):
+    ids, script, expected = rng.integers(0, 9, 35, np.int32), [], []
+    for kind in TYPES:
+        data, values = random_weights(rng, kind, 9, 512)
+        script += ["rows", *matrix(kind, data, values.shape), ids]
+        expected.append(values[ids].reshape(-1))
+
+    np.testing.assert_array_equal(drive(command, isa, 1, script), expected)
+
+
 def check_layer(command, isa, rng):
     tokens, hidden, head_dim, window = 300, 50, 40, 280
     shapes = [(6 * head_dim, hidden), (2 * head_dim, hidden), (2 * head_dim, hidden), (12, hidden)]
@@ -148,6 +158,7 @@ def check_all(command, rng):
     isas = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).split()
     for isa in isas:
         check_experts(command, isa, rng)
+        check_rows(command, isa, rng)
         check_layer(command, isa, rng)
     check_pool(command, 4)
     return isas

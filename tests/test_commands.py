@@ -88,8 +88,14 @@ def test_variables_meant_for_others_are_left_alone(services, tiny):
     assert health(services.serve(tiny.gguf, **variables)[0].address) == 200
 
 
+def test_the_instruction_set_can_be_chosen_and_is_logged(services, tiny):
+    serve, _ = services.serve(tiny.gguf, "--device", "cpu", "--threads", 3, MOESPLIT_ISA="portable")
+
+    assert serve.log.count("portable kernels on 3 threads") == 2
+
+
 def test_bench_times_the_cases_that_fit(tiny):
-    result = run("bench", tiny.gguf, "--rounds", 1, "--cases", "short,batch8,long")
+    result = run("bench", tiny.gguf, "--rounds", 2, "--cases", "short,batch8,long")
 
     assert re.search(
         r"short .* \d+\.\d to .*\nbatch8 .* \d+\.\d to .*\nlong .* does not fit", result.stdout

@@ -92,13 +92,13 @@ def test_the_largest_codes_do_not_saturate(isa, kind, first, end, byte, rng):
     np.testing.assert_allclose(actual, oracle_matmul(x, weights, kind), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", TYPES)
-def test_embedding_rows_are_exactly_what_gguf_reads(kind, rng, tmp_path):
+@every_kernel
+def test_embedding_rows_are_exactly_what_gguf_reads(isa, kind, rng, tmp_path):
     columns = ragged_columns(kind)[-1]
     data, values = random_weights(rng, kind, 50, columns)
     (tmp_path / "table").write_bytes(b"head" + data.tobytes())
     with (tmp_path / "table").open("rb") as file:
-        reader = _kernels.RowReader(kind, file.fileno(), 4, 50, columns, grid_of(kind))
+        reader = _kernels.RowReader(isa, kind, file.fileno(), 4, 50, columns, grid_of(kind))
 
     for count in (1, 70):
         ids, rows = rng.integers(0, 50, count, np.int32), np.empty((count, columns), np.float32)

@@ -5,7 +5,7 @@ import numpy as np
 from moesplit._kernels import RowReader
 from moesplit.arrays import Floats, Ints
 from moesplit.checkpoint import Tensor
-from moesplit.cpu import grid_of
+from moesplit.cpu import chosen_isa, grid_of
 from moesplit.errors import MoesplitError
 
 
@@ -16,7 +16,7 @@ class Embeddings:
         with table.path.open("rb") as file:
             grid = grid_of(table.type)
             self._reader = RowReader(
-                table.type, file.fileno(), table.offset, rows, self._width, grid
+                chosen_isa(), table.type, file.fileno(), table.offset, rows, self._width, grid
             )
 
     def __call__(self, token_ids: Ints) -> Floats:

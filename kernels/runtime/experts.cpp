@@ -98,10 +98,13 @@ void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
 
 // A token is quantised by the first thread that needs it, which saves the pool a join.
 void Experts::QuantizeInputs(const Layer& layer, const std::byte* hidden,
-                             std::span<const int32_t> tokens) {
+                             std::span<const int32_t> tokens, int thread) {
   const int width = layer.gate.columns();
   const auto state = [&](int token) { return std::atomic_ref(input_states_.data()[token]); };
-  for (const size_t token : tokens) {
+  // Threads start at different tokens, rather than all race for the same one.
+  const size_t start = tokens.size() * thread / cpu_->pool.threads();
+  for (size_t i = start; i < start + tokens.size(); ++i) {
+    const size_t token = tokens[i < tokens.size() ? i : i - tokens.size()];
     uint8_t raw = kRaw;
     if (state(token) != kRaw || !state(token).compare_exchange_strong(raw, kClaimed)) continue;
     const auto quantize = [&](const Matrix& matrix, std::byte* inputs) {
@@ -149,7 +152,7 @@ void Experts::GateAndUp(const Layer& layer, const std::byte* hidden, int tokens)
         activations_.data() + kStripRows * (whole_strips ? size_t{1} * largest_share_ * thread
                                                          : tokens_.size() * strip + share.first);
 
-    QuantizeInputs(layer, hidden, ids);
+    QuantizeInputs(layer, hidden, ids, thread);
     for (int panel = first; panel < end; ++panel) {
       const std::byte* next = panel + 1 < gate.panels() ? gate.Panel(share.expert, panel + 1)
                               : index + 1 < shares      ? gate.Panel(shares_[index + 1].expert, 0)
@@ -173,6 +176,14 @@ void Experts::GateAndUp(const Layer& layer, const std::byte* hidden, int tokens)
   });
 }
 
+// The part of a share whose tokens lie in [first, end). Its tokens are in order.
+Experts::Share Experts::Within(const Share& share, int first, int end) const {
+  const auto all = tokens_.begin() + share.first;
+  const auto low = std::lower_bound(all, all + share.count, first);
+  const auto high = std::lower_bound(low, all + share.count, end);
+  return {share.expert, static_cast<int>(low - tokens_.begin()), static_cast<int>(high - low)};
+}
+
 // A task is some output columns of every expert. It finishes their sums itself, so the experts'
 // separate outputs are never stored.
 void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out) {
@@ -180,19 +191,31 @@ void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* o
   const int threads = cpu_->pool.threads();
   // Neighbouring panels reuse an expert's inputs from the cache, as long as their sums fit it too.
   const int task_panels = std::clamp(std::min(down.panels() / (8 * threads), 1024 / tokens), 1, 4);
+  const int band_tasks = CeilDiv(down.panels(), task_panels);
+  // Each band of tokens reads the weights again, so there are several only to feed many threads.
+  const int bands =
+      std::clamp(CeilDiv(4 * threads, band_tasks), 1, CeilDiv(largest_share_ + 1, 12));
+  const int band_tokens = CeilDiv(tokens, bands);
   const size_t product_size = static_cast<size_t>(largest_share_) * kPanelRows;
   const size_t panel_sums = static_cast<size_t>(tokens) * kPanelRows;
   sums_.Fit(panel_sums * task_panels * threads);
 
-  cpu_->pool.Run(CeilDiv(down.panels(), task_panels), [&](int task, int thread) {
-    const int first = task * task_panels, end = std::min(first + task_panels, down.panels());
+  cpu_->pool.Run(CeilDiv(tokens, band_tokens) * band_tasks, [&](int task, int thread) {
+    const int first = task % band_tasks * task_panels;
+    const int end = std::min(first + task_panels, down.panels());
+    const size_t low = task / band_tasks * band_tokens;
+    const int count = std::min<int>(band_tokens, tokens - low);
     float* products = products_.data() + 2 * product_size * thread;
-    double* sums = sums_.data() + panel_sums * task_panels * thread;  // [panel][token][32]
-    std::fill_n(sums, panel_sums * (end - first), 0.0);
+    const auto sums = [&](int panel) {  // [token][32]
+      return sums_.data() + panel_sums * (task_panels * thread + panel - first);
+    };
+    for (int panel = first; panel < end; ++panel) {
+      std::fill_n(sums(panel) + low * kPanelRows, count * kPanelRows, 0.0);
+    }
 
     for (size_t index = 0; index < shares_.size(); ++index) {
-      const Share& share = shares_[index];
-      for (int panel = first; panel < end; ++panel) {
+      const Share share = bands > 1 ? Within(shares_[index], low, low + count) : shares_[index];
+      for (int panel = first; panel < end && share.count > 0; ++panel) {
         const std::byte* next = panel + 1 < end ? down.Panel(share.expert, panel + 1)
                                 : index + 1 < shares_.size()
                                     ? down.Panel(shares_[index + 1].expert, first)
@@ -200,16 +223,18 @@ void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* o
         down.Multiply(down.Panel(share.expert, panel), next, down_inputs_.data(),
                       std::span(counting_).subspan(share.first, share.count), products, kPanelRows);
         cpu_->kernels.add_weighted(products, &weights_[share.first], &tokens_[share.first],
-                                   share.count, sums + (panel - first) * panel_sums);
+                                   share.count, sums(panel));
       }
     }
 
-    for (int panel = first; panel < end; ++panel, sums += panel_sums) {
-      const int row = panel * kPanelRows, count = std::min(kPanelRows, down.rows() - row);
+    for (int panel = first; panel < end; ++panel) {
+      const size_t at = low * down.rows() + panel * kPanelRows;
+      const int columns = std::min(kPanelRows, down.rows() - panel * kPanelRows);
+      const double* from = sums(panel) + low * kPanelRows;
       if (wide) {
-        WriteSums<double>(sums, tokens, count, out + row * sizeof(double), down.rows());
+        WriteSums<double>(from, count, columns, out + at * sizeof(double), down.rows());
       } else {
-        WriteSums<float>(sums, tokens, count, out + row * sizeof(float), down.rows());
+        WriteSums<float>(from, count, columns, out + at * sizeof(float), down.rows());
       }
     }
   });

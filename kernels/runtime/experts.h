@@ -48,7 +48,9 @@ class Experts {
 
   const Layer& Check(const ExpertRequest& request) const;
   void GroupByExpert(const ExpertRequest& request, int experts);
-  void QuantizeInputs(const Layer& layer, const std::byte* hidden, std::span<const int32_t> tokens);
+  void QuantizeInputs(const Layer& layer, const std::byte* hidden, std::span<const int32_t> tokens,
+                      int thread);
+  Share Within(const Share& share, int first, int end) const;
   void GateAndUp(const Layer& layer, const std::byte* hidden, int tokens);
   void DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out);
 

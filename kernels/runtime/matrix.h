@@ -36,8 +36,9 @@ class Matrix {
   // See PanelProduct.
   void Multiply(const std::byte* panel, const std::byte* next_panel, const std::byte* inputs,
                 std::span<const int32_t> ids, float* out, size_t out_stride) const {
-    kernel_->multiply({panel, next_panel, reinterpret_cast<const uint16_t*>(grid_.get()), columns_, inputs, input_bytes(),
-                       ids.data(), static_cast<int>(ids.size()), out, out_stride});
+    kernel_->multiply({panel, next_panel, reinterpret_cast<const uint16_t*>(grid_.get()), columns_,
+                       inputs, input_bytes(), ids.data(), static_cast<int>(ids.size()), out,
+                       out_stride});
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "runtime/pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace moesplit {
@@ -46,10 +47,10 @@ void Pool::Stop() {
 void Pool::Launch(int tasks, const void* body, Call call) {
   body_ = body;
   call_ = call;
-  const auto edge = [&](int thread) {
-    return (int64_t{tasks} * thread + threads() - 1) / threads();
-  };
-  for (int thread = 0; thread < threads(); ++thread) {
+  const int crew = std::min(tasks, threads());
+  crew_ = crew;
+  const auto edge = [&](int thread) { return (int64_t{tasks} * thread + crew - 1) / crew; };
+  for (int thread = 0; thread < crew; ++thread) {
     stretches_[thread].bounds.store(Bounds(edge(thread), edge(thread + 1)),
                                     std::memory_order_relaxed);
   }
@@ -76,8 +77,8 @@ void Pool::Work(int thread) {
 }
 
 bool Pool::Steal(int thread) {
-  for (int step = 1; step < threads(); ++step) {
-    std::atomic<uint64_t>& other = stretches_[(thread + step) % threads()].bounds;
+  for (int step = 1, crew = crew_; step < crew; ++step) {
+    std::atomic<uint64_t>& other = stretches_[(thread + step) % crew].bounds;
     for (uint64_t bounds = other; First(bounds) < End(bounds);) {
       const int middle = First(bounds) + (End(bounds) - First(bounds)) / 2;
       if (other.compare_exchange_weak(bounds, Bounds(First(bounds), middle))) {
@@ -92,7 +93,7 @@ bool Pool::Steal(int thread) {
 void Pool::Serve(int thread) {
   for (uint64_t seen = 0; !stopping_; AwaitChange(seen)) {
     seen = epoch_;
-    if (seen % 2 == 0) continue;
+    if (seen % 2 == 0 || thread >= crew_) continue;
     ++working_;
     if (epoch_ == seen) Work(thread);  // else the caller may already be preparing another job
     --working_;

@@ -52,6 +52,7 @@ class Pool {
 
   std::vector<Stretch> stretches_;
   alignas(64) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
+  std::atomic<int> crew_{0};  // the threads that may take part: a small job troubles few
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};

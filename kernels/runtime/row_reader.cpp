@@ -7,15 +7,13 @@
 #include <cstring>
 
 #include "runtime/check.h"
-#include "runtime/cpu.h"
 
 namespace moesplit {
 
-// Every instruction set decodes to the same bits, so this takes the fastest.
-RowReader::RowReader(const std::string& type, int file, int64_t offset, int rows, int columns,
-                     std::span<const std::byte> grid)
+RowReader::RowReader(const Kernels& kernels, const std::string& type, int file, int64_t offset,
+                     int rows, int columns, std::span<const std::byte> grid)
     : format_(Format::Of(type, columns)),
-      kernels_(FindKernels(AvailableIsas()[0]).formats[format_.index()]),
+      kernels_(kernels.formats[format_.index()]),
       grid_(format_.pack_grid(grid)),
       offset_(offset),
       rows_(rows),

@@ -17,8 +17,8 @@ namespace moesplit {
 class RowReader {
  public:
   // Keeps a descriptor of its own. `grid` is as for a Matrix.
-  RowReader(const std::string& type, int file, int64_t offset, int rows, int columns,
-            std::span<const std::byte> grid);
+  RowReader(const Kernels& kernels, const std::string& type, int file, int64_t offset, int rows,
+            int columns, std::span<const std::byte> grid);
   RowReader(const RowReader&) = delete;
   ~RowReader();
 

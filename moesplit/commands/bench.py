@@ -17,6 +17,8 @@ def run(model: str, cases: list[str], rounds: int, threads: int | None, **settin
     workload = Workload(Checkpoint.open_supported(path))
     cpu = Cpu.start(threads)
     ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it
+    # Work on other machines or on a GPU says nothing about this CPU's limits.
+    all_here = not settings["experts"] and settings["device"] in ("auto", "cpu")
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     with (
         supervisor.running(str(path), settings | {"threads": threads}),
@@ -26,7 +28,7 @@ def run(model: str, cases: list[str], rounds: int, threads: int | None, **settin
         stopwatch = Stopwatch(client)
         stopwatch.tokens_per_second(Case("warm-up", min(128, context - 1)))
         print(f"\nThis machine, with {cpu}: {ceilings}\n")
-        print(f"{'case':<41}{'tokens/s':>9}  range of {rounds}")
+        print(f"{'case':<41}{'tokens/s':>9}", f" range of {rounds}" * (rounds > 1))
         for name in cases:
             case = CASES[name]
             print(f"{name:<9}{case.description:<32}", end="", flush=True)
@@ -35,6 +37,9 @@ def run(model: str, cases: list[str], rounds: int, threads: int | None, **settin
                 continue
             speeds = [stopwatch.tokens_per_second(case) for _ in range(rounds)]
             median, spread = statistics.median(speeds), f"{min(speeds):.1f} to {max(speeds):.1f}"
-            # Other machines' work says nothing about this one's limits.
-            shares = "" if settings["experts"] else workload.shares(case, median, ceilings)
-            print(f"{median:>9.1f}  {spread:<18}{shares}")
+            shares = workload.shares(case, median, ceilings) if all_here else ""
+            print(f"{median:>9.1f}  {spread * (rounds > 1):<18}{shares}")
+        if all_here:
+            print(
+                "\nThe shares count the model's matrices, and leave out attention over the cache."
+            )

@@ -4,6 +4,7 @@
 // a list of commands with their arguments. test_builds.py writes it, and judges the output.
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <iostream>
 #include <numeric>
 #include <span>
@@ -12,6 +13,7 @@
 
 #include "runtime/experts.h"
 #include "runtime/graph.h"
+#include "runtime/row_reader.h"
 
 using namespace moesplit;
 
@@ -103,6 +105,20 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   }
 }
 
+void RunRows(const Cpu& cpu) {
+  const std::string type = ReadText();
+  const auto shape = Read<int32_t>();
+  const auto data = Read<std::byte>(), grid = Read<std::byte>();
+  const auto ids = Read<int32_t>();
+  std::FILE* file = std::tmpfile();
+  std::fwrite(data.data(), 1, data.size(), file);
+  std::fflush(file);
+  std::vector<std::byte> out(ids.size() * shape[2] * sizeof(float));
+  RowReader(cpu.kernels, type, fileno(file), 0, shape[1], shape[2], grid).Read(ids, 1, out);
+  std::fclose(file);
+  Write(out.data(), out.size());
+}
+
 // Many small jobs, with pauses in which the workers fall asleep. Counts how often each task ran.
 void RunPool(Pool& pool) {
   const int jobs = Read<int32_t>()[0];
@@ -126,6 +142,7 @@ int main(int count, char** arguments) {
   for (std::string command; !(command = ReadText()).empty();) {
     if (command == "experts") RunExperts(cpu);
     if (command == "layer") RunLayer(cpu);
+    if (command == "rows") RunRows(*cpu);
     if (command == "pool") RunPool(cpu->pool);
   }
 }
