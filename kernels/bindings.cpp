@@ -12,6 +12,7 @@
 #include "runtime/format.h"
 #include "runtime/graph.h"
 #include "runtime/matrix.h"
+#include "runtime/protobuf.h"
 #include "runtime/row_reader.h"
 
 namespace nb = nanobind;
@@ -41,6 +42,19 @@ class Buffer {
  private:
   Py_buffer view_;
 };
+
+nb::dict ProtobufFields(nb::handle message) {
+  nb::dict fields;
+  ForEachField(
+      Buffer(message).bytes(),
+      [&](uint64_t key, uint64_t value) { fields[nb::int_(key)] = static_cast<uint32_t>(value); },
+      [&](uint64_t key, size_t first, size_t end) {
+        PyObject* slice = PySequence_GetSlice(message.ptr(), first, end);
+        if (slice == nullptr) throw nb::python_error();
+        fields[nb::int_(key)] = nb::steal(slice);
+      });
+  return fields;
+}
 
 void BindWeights(nb::module_& module) {
   nb::class_<Cpu>(module, "Cpu")
@@ -139,6 +153,7 @@ NB_MODULE(_kernels, module) {
   module.attr("MAX_TOP_K") = Experts::kMaxTopK;
   module.def("available_isas", AvailableIsas);
   module.def("tensor_types", TensorTypes);
+  module.def("protobuf_fields", ProtobufFields);
   BindWeights(module);
   BindExperts(module);
   BindGraph(module);

@@ -1,6 +1,7 @@
 """The native module. kernels/bindings.cpp defines it; the headers there describe each call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ MAX_TOP_K: int
 
 def available_isas() -> list[str]: ...
 def tensor_types() -> list[str]: ...
+def protobuf_fields(message: memoryview, /) -> dict[int, Any]: ...
 
 class Cpu:
     def __init__(self, isa: str, threads: int, cores: Sequence[Sequence[int]]) -> None: ...

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from moesplit._kernels import protobuf_fields
 from moesplit.arrays import Bytes
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded
 from moesplit.v1 import experts_pb2 as pb
 
 METHOD = "/moesplit.v1.Experts/Exchange"
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, _BYTES = 0, 1, 2
 # A key is a field's number and its wire type.
 _LAYER, _TOP_K, _DTYPE, _SUM_DTYPE = (number << 3 | _VARINT for number in (1, 2, 3, 4))
 _EXPERT_IDS, _WEIGHTS, _HIDDEN = (number << 3 | _BYTES for number in (5, 6, 7))
@@ -44,49 +45,12 @@ def _keyed(*keys_and_values: int) -> bytes:
     return bytes(encoded)
 
 
-def _long_varint(message: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = message[at]
-        at += 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
-    raise InvalidRequest("the message is not valid protobuf: a number is too long")
-
-
 def _fields(message: memoryview) -> dict[int, Any]:
-    """Numbers and views by key. Fields may come in any order, and the last of a key counts."""
-    fields: dict[int, Any] = {}
-    at, end = 0, len(message)
+    """uint32 numbers and views by key. Fields come in any order, and the last of a key counts."""
     try:
-        while at < end:
-            key = message[at]
-            at += 1
-            if key > 127:
-                key, at = _long_varint(message, at - 1)
-            wire_type = key & 7
-            if wire_type in (_VARINT, _BYTES):
-                value = message[at]
-                at += 1
-                if value > 127:
-                    value, at = _long_varint(message, at - 1)
-                if wire_type == _VARINT:
-                    fields[key] = value & 0xFFFFFFFF
-                    continue
-            elif wire_type in (_FIXED64, _FIXED32):
-                value = 8 if wire_type == _FIXED64 else 4
-            else:
-                raise InvalidRequest(f"the message is not valid protobuf: wire type {wire_type}")
-            fields[key] = message[at : at + value]
-            at += value
-            if len(fields) > 64:
-                raise InvalidRequest("the message has too many unknown fields")
-    except IndexError:
-        at = end + 1
-    if at > end:
-        raise InvalidRequest("the message is not valid protobuf: it ends inside a field")
-    return fields
+        return protobuf_fields(message)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def encode_request(request: Request) -> tuple[Bytes, ...]:

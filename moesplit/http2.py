@@ -137,6 +137,12 @@ class Connection:
             stream.owed = 0
         return stream.buffer[stream.start - size : stream.start]
 
+    def put_back(self, stream: Stream, data: memoryview) -> None:
+        """Makes what `receive` returned unread again."""
+        stream.room(len(data))[:] = data
+        stream.end += len(data)
+        stream.owed -= len(data)
+
     def finish(self, stream: Stream, trailers: dict[str, str]) -> None:
         """Ends a server's stream, whether or not the client has finished sending."""
         if self.stream is stream:
@@ -146,13 +152,32 @@ class Connection:
                 self._replies.append(_frame(RST_STREAM, 0, stream.id, _WORD.pack(NO_ERROR)))
             self.send_headers(stream, trailers, end=True)
 
-    def receive(self) -> None:
-        """Waits for the peer, and handles whatever it sent."""
+    def receive(self, direct: Stream | None = None) -> memoryview | None:
+        """Waits for the peer, and handles whatever it sent.
+
+        Usually that is one small DATA frame. If it is for `direct`, which must have nothing unread,
+        it is returned as if consumed. Python runs from cold caches here, so every call saved shows.
+        """
         if (self._outbox or self._replies) and self._flush():
-            return
+            return None
         if self.deadline is not None:
             self._wait(select.POLLIN)
-        self._read(patient=self.deadline is None)
+        if direct is None or self._filled or self._rest or self._block:
+            self._read(patient=self.deadline is None)
+            return None
+        received = self._sock.recv_into(self._inbox, _READ_BYTES)
+        size = received - 9
+        if (
+            size > 0
+            and _FRAME.unpack_from(self._inbox) == (size << 8 | DATA, 0, direct.id)
+            and self._owed + size < _CREDIT_BYTES > direct.owed + size
+        ):
+            self._owed += size
+            direct.owed += size
+            direct.receive_window -= size
+            return self._inbox[9:received]
+        self._parse(received)
+        return None
 
     def await_hangup(self, timeout_s: float) -> bool:
         """Whether the peer has left by then. It reads nothing, so any thread may call it."""
@@ -204,8 +229,10 @@ class Connection:
         if self._rest:
             self._read_rest(*self._rest, patient)
             return
+        self._parse(self._sock.recv_into(self._inbox[self._filled : self._filled + _READ_BYTES]))
+
+    def _parse(self, received: int) -> None:
         inbox = self._inbox
-        received = self._sock.recv_into(inbox[self._filled : self._filled + _READ_BYTES])
         if not received:
             raise ConnectionError("the connection was closed")
         start, end = 0, self._filled + received

@@ -56,7 +56,10 @@ def _receive(connection: http2.Connection, stream: http2.Stream) -> memoryview |
             if unread and not stream.reset:
                 raise CallError(INTERNAL, "the stream ended inside a message")
             return None
-        connection.receive()
+        if data := connection.receive(None if unread else stream):
+            if len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
+                return data[5:]
+            connection.put_back(stream, data)
 
 
 class ThinCall:

@@ -3,6 +3,7 @@
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -100,6 +101,28 @@ def test_windows_reopen_beyond_their_first_size(thin_server):
     for _ in range(11):  # 352 MiB in all
         call.send([message])
         assert len(call.receive()) == len(message)
+
+
+def test_windows_reopen_for_small_messages_too(thin_server):
+    call, message = thin.ThinCall(thin_server, METHOD, 10), bytes(60_000)
+
+    for _ in range(5500):  # 330 MB in all
+        call.send([message])
+        assert len(call.receive()) == len(message)
+
+
+def test_messages_need_not_line_up_with_frames(thin_server):
+    client = StrictClient(thin_server)
+    client.until(h2.events.ResponseReceived)
+    data = b"".join(struct.pack(">BI", 0, 2) + message for message in (b"ab", b"cd", b"ef"))
+
+    for frame in (data[:3], data[3:7], data[7:]):
+        client.sock.sendall(client.h2.data_to_send())
+        time.sleep(0.02)  # so that each frame is read alone
+        client.h2.send_data(1, frame)
+
+    replies = [client.until(h2.events.DataReceived).data[5:] for _ in range(3)]
+    assert replies == [b"ba", b"dc", b"fe"]
 
 
 def test_the_thin_client_reads_a_status_from_trailers(grpcio_server):
