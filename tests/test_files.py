@@ -59,12 +59,14 @@ def test_a_file_that_is_no_model_is_told_apart(data, message, tmp_path):
 
 
 @given(
-    changes=st.lists(st.tuples(st.integers(0, 9000), st.integers(0, 255)), min_size=1, max_size=4)
+    changes=st.lists(st.tuples(st.integers(0, 9000), st.integers(0, 255)), min_size=1, max_size=4),
+    cut=st.integers(0, 100_000),
 )
-def test_a_damaged_header_is_refused_or_stays_inside_the_file(changes, tiny):
+def test_a_damaged_header_is_refused_or_stays_inside_the_file(changes, cut, tiny):
     data = bytearray(tiny.gguf.read_bytes())
     for position, byte in changes:
         data[position] = byte
+    del data[len(data) - cut :]
 
     with suppress(BadHeader):
         assert all(t.offset + t.nbytes <= len(data) for t in parse_header(bytes(data)).tensors)
