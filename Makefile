@@ -7,6 +7,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
+# The tests' second reference. Without micromamba, the tests that need it look on PATH, or skip.
+LLAMA := $(if $(shell command -v micromamba),$(VENV)/llama.cpp/bin/llama-quantize)
 CPP := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
@@ -25,10 +27,10 @@ serve: build
 
 build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(LLAMA)
 	$(BIN)/pytest $(ARGS)
 
-test-full: $(VENV)/.test
+test-full: $(VENV)/.test $(LLAMA)
 	$(BIN)/pytest -m '' $(ARGS)
 
 lint: $(VENV)/.lint
@@ -80,6 +82,11 @@ $(VENV)/.test: pyproject.toml $(TORCH_STAMP) | $(VENV)/.built
 	@echo "Installing the test tools."
 	@$(call EXTRA,test)
 	@touch $@
+
+$(VENV)/llama.cpp/bin/llama-quantize: | $(BIN)/pip
+	@echo "Installing llama.cpp from conda-forge, for the tests to compare with."
+	@micromamba create --yes --quiet --prefix "$(abspath $(VENV))/llama.cpp" \
+		--override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/.test
 	@echo "Installing the linters."

@@ -31,8 +31,7 @@ class Fleet:
         addresses: Sequence[Address],
         on_health: Callable[[bool], None] = lambda healthy: None,
     ) -> None:
-        layers = range(checkpoint.size("block_count"))
-        self._model = {index: ExpertLayer.find(checkpoint, index).describe() for index in layers}
+        self._model = {i: ExpertLayer.find(checkpoint, i).outline() for i in checkpoint.moe_layers}
         self.nodes = [Node(address) for address in addresses]
         self._on_health = on_health
         self._lock = threading.Lock()  # for the descriptions and the health

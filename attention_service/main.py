@@ -8,7 +8,7 @@ from attention_service.backends import start_backend
 from attention_service.batch import Limits
 from attention_service.engine import MAX_REQUESTS, Engine
 from attention_service.fleet import Fleet
-from attention_service.models import load_model
+from attention_service.models import check_model, load_model
 from attention_service.runner import GraphRunner
 from attention_service.scheduler import Scheduler
 from attention_service.tokenizer import Tokenizer
@@ -48,7 +48,8 @@ def run(
 ) -> None:
     # Room for health checks beside a full queue of Generate calls.
     main = rpc.Server(listen, server.SERVICE, MAX_REQUESTS + 64, server.MAX_REQUEST_BYTES)
-    checkpoint = Checkpoint.open_supported(resolve_model(model))
+    checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
+    survey = check_model(checkpoint)
     context, kv_tokens = _sizes(checkpoint, context, kv_tokens)
     tokenizer = Tokenizer(checkpoint)
     info = server.model_info(checkpoint, tokenizer, context)
@@ -68,7 +69,8 @@ def run(
             if isinstance(error, RuntimeError) and "memory" not in str(error):
                 raise
             raise MoesplitError(
-                f"{compute} has no room for the model and {kv_tokens} tokens of KV cache; "
+                f"{compute} has no room for {survey.weight_bytes / 1e9:.1f} GB of weights and a KV "
+                f"cache of {kv_tokens} tokens, each of {survey.cache_values} values; "
                 "lower --kv-tokens"
             ) from None
         cleanup.callback(runner.close)

@@ -7,7 +7,7 @@ value on the host, which is what lets the runner record a step once and replay i
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from moesplit import checkpoint
+from moesplit import tensors
 from moesplit.arrays import Floats
 
 Tensor: TypeAlias = Any
@@ -32,8 +32,9 @@ class Routing:
     weights: Tensor  # [rows, top_k]
 
 
-class Ops(Protocol):
-    def load_matrix(self, tensor: checkpoint.Tensor) -> Weights: ...
+class Loading(Protocol):
+    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
+        """One matrix, or a stack with one for each head. `transposed` swaps rows and columns."""
 
     def load_vector(self, values: Floats) -> Weights: ...
 
@@ -42,11 +43,26 @@ class Ops(Protocol):
     def new_cache(self, kv_heads: int, head_dim: int) -> Weights:
         """One layer's KV pages."""
 
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> Weights: ...
+
+
+class Ops(Loading, Protocol):
     def rms_norm(self, x: Tensor, vector: Weights, epsilon: float) -> Tensor:
         """Normalises each run of as many values as the vector has: a whole row, or each head."""
 
     def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
         """x times the transpose of each matrix."""
+
+    def project_heads(self, x: Tensor, stack: Weights) -> Tensor:
+        """Each head of x times the transpose of its own matrix."""
+
+    def add_bias(self, x: Tensor, vector: Weights) -> Tensor: ...
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """SiLU(gate) * up."""
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Each row times the sigmoid of its one logit."""
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         """x + scale * y."""
@@ -54,19 +70,38 @@ class Ops(Protocol):
     def select_outputs(self, x: Tensor) -> Tensor:
         """Keeps the rows of the tokens that need logits."""
 
-    def rope_angles(self, frequencies: Weights) -> Tensor:
-        """Cosines, then sines, of each token's position times the frequencies."""
+    def rope_angles(self, frequencies: Weights, magnitude: float) -> Tensor:
+        """Cosines, then sines, of each position times the frequencies, all times `magnitude`."""
 
-    def rope(self, x: Tensor, angles: Tensor, adjacent: bool) -> Tensor:
-        """Rotates each head's pairs: (2i, 2i + 1) if adjacent, else (i, i + head_dim / 2)."""
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool) -> Tensor:
+        """Rotates the first n pairs of each head: (2i, 2i + 1) if adjacent, else (i, i + n)."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Weights, scale: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Weights,
+        scale: float,
+        window: int,
+        sinks: Weights | None,
     ) -> Tensor:
         """Stores k and v in their pages, then attends causally within each sequence.
 
-        A token sees `window` positions, its own included, or all if that is 0.
+        A token sees `window` positions, its own included, or all if that is 0. A head's sink is one
+        more logit in its softmax, which is not scaled and has no value.
         """
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        rotary_q: Tensor,
+        latent: Tensor,
+        rotary_k: Tensor,
+        cache: Weights,
+        scale: float,
+    ) -> Tensor:
+        """The same, where all heads share the key (latent, rotary_k) and the value `latent`."""
 
     def route(self, logits: Tensor, router: Weights) -> Routing: ...
 

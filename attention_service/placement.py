@@ -9,7 +9,14 @@ from moesplit.arrays import Ints
 from moesplit.errors import MoesplitError
 from moesplit.v1 import experts_pb2 as pb
 
-_MODEL_FIELDS = ("expert_count", "hidden_size", "expert_width", "activation", "router_hash")
+_MODEL_FIELDS = (
+    "expert_count",
+    "hidden_size",
+    "expert_width",
+    "activation",
+    "biased",
+    "router_hash",
+)
 
 
 def check_weights(

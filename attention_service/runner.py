@@ -7,7 +7,7 @@ from typing import Protocol
 
 from attention_service.backends.base import Action, Backend, CaptureError
 from attention_service.batch import StepBatch
-from attention_service.models.layers import Decoder
+from attention_service.layers.decoder import Decoder
 from attention_service.ops import Routing, Tensor
 from moesplit.arrays import Floats, Ints
 

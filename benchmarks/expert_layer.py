@@ -26,7 +26,7 @@ class Layers:
         self.expert_bytes = sum(part.nbytes for part in data) / _EXPERTS
         for layer in range(_LAYERS):
             matrices = [cpu.matrix(kind, d, *shape) for d, shape in zip(data, shapes, strict=True)]
-            self._experts.add_layer(layer, *matrices)
+            self._experts.add_layer(layer, matrices[0], matrices[1], matrices[2], False, [])
 
     def ops_per_s(self, per_expert: int) -> float:
         ids = np.tile(np.arange(_EXPERTS, dtype=np.int32), per_expert).reshape(-1, _TOP_K)

@@ -38,7 +38,9 @@ def run(
         if stream_listen.path:
             cleanup.callback(Path(stream_listen.path).unlink, missing_ok=True)
 
-        checkpoint = Checkpoint.open_supported(resolve_model(model))
+        checkpoint = Checkpoint.open_supported(
+            resolve_model(model, layers is None), lazily=bool(layers)
+        )
         cpu = Cpu.start(threads)
         store = ExpertStore(checkpoint, cpu, layers)
         # Clients know this host by the name that they used for the first listener.

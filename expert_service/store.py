@@ -11,21 +11,28 @@ from moesplit.expert_layers import ExpertLayer
 from moesplit.v1 import experts_pb2 as pb
 
 
+def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
+    """Those with experts. `wanted` may also name the model's others."""
+    held, count = checkpoint.moe_layers, checkpoint.size("block_count")
+    wanted = wanted or held
+    if wanted[-1] >= count:
+        raise checkpoint.error(f"has layers 0-{count - 1}, so --layers cannot reach {wanted[-1]}")
+    if not (chosen := range(max(wanted.start, held.start), min(wanted.stop, held.stop))):
+        raise checkpoint.error(f"has experts only in layers {held[0]}-{held[-1]}; change --layers")
+    return chosen
+
+
 class ExpertStore:
     def __init__(self, checkpoint: Checkpoint, cpu: Cpu, layers: range | None) -> None:
-        count = checkpoint.size("block_count")
-        self.layers = layers or range(count)
-        if self.layers[-1] >= count:
-            raise checkpoint.error(
-                f"has layers 0-{count - 1}, so --layers cannot reach {self.layers[-1]}"
-            )
+        self.layers = _chosen_layers(checkpoint, layers)
         found = [ExpertLayer.find(checkpoint, index) for index in self.layers]
         self.descriptions = [layer.describe() for layer in found]
         self.native = _kernels.Experts(cpu.native)
         self.resident_bytes = 0
         for layer in found:
             gate, up, down = map(cpu.repack, (layer.gate, layer.up, layer.down))
-            self.native.add_layer(layer.index, gate, up, down)
+            biases = [bias.floats() for bias in layer.biases]
+            self.native.add_layer(layer.index, gate, up, down, layer.clamped, biases)
             self.resident_bytes += gate.nbytes + up.nbytes + down.nbytes
 
 

@@ -22,9 +22,16 @@ namespace moesplit {
 namespace {
 
 using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+// [count][rows][bytes in a row]. Only its matrices may lie apart.
+using Stack = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
+
+std::vector<float> CopyOf(const Floats& array) {
+  return {array.data(), array.data() + array.size()};
+}
 
 // The bytes of any contiguous Python buffer. Far cheaper than nb::ndarray, which matters per layer.
 class Buffer {
@@ -66,13 +73,19 @@ void BindWeights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Cpu& cpu, const std::string& type, nb::handle data, int count, int rows,
-             int columns, nb::handle grid) {
-            const Buffer buffer(data), table(grid);
+          [](Matrix* self, Cpu& cpu, const std::string& type, const Stack& data, int columns,
+             nb::handle grid) {
+            const int64_t count = data.shape(0), rows = data.shape(1), row_bytes = data.shape(2);
+            const int64_t gap = count > 1 ? data.stride(0) - rows * row_bytes : 0;
+            Require(data.stride(2) == 1 && (rows == 1 || data.stride(1) == row_bytes) && gap >= 0,
+                    "a matrix must be contiguous");
+            const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
+            const Buffer table(grid);
             nb::gil_scoped_release unlocked;
-            new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns, table.bytes());
+            new (self) Matrix(cpu, type, std::span(bytes, data.size() + gap * (count - 1)), count,
+                              rows, columns, table.bytes(), gap);
           },
-          "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a, "grid"_a)
+          "cpu"_a, "type"_a, "data"_a.noconvert(), "columns"_a, "grid"_a)
       .def_prop_ro("nbytes", &Matrix::bytes);
 
   nb::class_<RowReader>(module, "RowReader")
@@ -90,7 +103,17 @@ void BindWeights(nb::module_& module) {
 void BindExperts(nb::module_& module) {
   nb::class_<Experts>(module, "Experts")
       .def(nb::init<std::shared_ptr<Cpu>>(), "cpu"_a)
-      .def("add_layer", &Experts::AddLayer, WithoutGil())
+      .def("add_layer",
+           [](Experts& self, int index, const Matrix& gate, const Matrix& up, const Matrix& down,
+              bool clamped, const std::vector<Floats>& biases) {
+             Require(biases.empty() || biases.size() == 3, "give three biases, or none");
+             const auto bias = [&](int i) {
+               return biases.empty() ? std::vector<float>() : CopyOf(biases[i]);
+             };
+             self.AddLayer(
+                 index, {gate, up, down, clamped ? Activation::kClampedSwiGlu : Activation::kSwiGlu,
+                         bias(0), bias(1), bias(2)});
+           })
       .def("run", [](Experts& self, int64_t layer, int64_t top_k, nb::handle hidden, nb::handle ids,
                      nb::handle weights, bool wide, nb::handle out) {
         const Buffer h(hidden), i(ids), w(weights), o(out, PyBUF_WRITABLE);
@@ -104,7 +127,7 @@ void BindGraph(nb::module_& module) {
       .def_ro("width", &Tensor::width)
       .def_ro("per_output", &Tensor::per_output);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int>(), "pages"_a, "kv_heads"_a, "head_dim"_a);
+      .def(nb::init<int, int, int, int>(), "pages"_a, "kv_heads"_a, "head_dim"_a, "rotary_dim"_a);
   nb::class_<Router>(module, "Router")
       .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), "experts"_a,
            "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a, "renormalize"_a,
@@ -135,11 +158,16 @@ void BindGraph(nb::module_& module) {
       .def("empty", &Graph::Empty)
       .def("rms_norm", &Graph::RmsNorm)
       .def("project", &Graph::Project)
+      .def("project_heads", &Graph::ProjectHeads)
+      .def("add_bias", &Graph::AddBias)
+      .def("swiglu", &Graph::SwiGlu)
+      .def("gate", &Graph::Gate)
       .def("add_scaled", &Graph::AddScaled)
       .def("select_outputs", &Graph::SelectOutputs)
       .def("rope_angles", &Graph::RopeAngles)
       .def("rope", &Graph::Rope)
       .def("attend", &Graph::Attend)
+      .def("attend_latents", &Graph::AttendLatents)
       .def("route", &Graph::Route);
 }
 

@@ -35,6 +35,8 @@ struct FormatKernels {
 
 // A page holds, for one KV head, keys as [head_dim][32 tokens], and then values as
 // [padded head_dim / 32][32 tokens][32]. Both are thus panels of F16 weights.
+// A page of latents holds only keys, [head_dim + rotary_dim][32 tokens]. Their first part is also
+// the values.
 inline constexpr int kPageTokens = kPanelRows;
 
 // Softmax runs over spans of keys that start at multiples of this, and spans are merged in order.
@@ -49,14 +51,21 @@ struct alignas(64) PartialAttention {
 
 struct Query {
   const float* values;  // [head_dim]
+  const float* rotary;  // [rotary_dim]
   int first, end;       // the keys that it sees, counted from the span's start
   PartialAttention* out;
 };
 
 struct Span {
-  const Half* pages[2 * kSpanPages];  // its own, then the next span's, which are only prefetched
-  int head_dim, padded_dim;
+  const Half* keys[2 * kSpanPages];  // its own, then the next span's, which are only prefetched
+  const Half* values[kSpanPages];
+  int head_dim, rotary_dim, padded_dim;
   float scale;
+};
+
+enum class Activation {
+  kSwiGlu,         // SiLU(gate) * up
+  kClampedSwiGlu,  // (u + 1) * g * sigmoid(1.702 g), with g = min(gate, 7) and u = up within ±7
 };
 
 struct Kernels {
@@ -64,7 +73,10 @@ struct Kernels {
   // `values` is f32 and need not be aligned.
   void (*quantize)(const ActivationForm&, const std::byte* values, int columns, std::byte* out);
 
-  void (*store_key_value)(const float* key, const float* value, int head_dim, int slot, Half* page);
+  void (*store_key)(const float* key, int dim, int slot, Half* keys);
+  void (*store_value)(const float* value, int dim, int slot, Half* values);
+  // Lays a page's first `padded_dim` key dimensions out as values.
+  void (*keys_to_values)(const Half* keys, int padded_dim, Half* values);
   void (*attend)(const Span&, const Query* queries, int count);
   void (*merge)(PartialAttention* total, const PartialAttention* next, int padded_dim);
 
@@ -72,8 +84,11 @@ struct Kernels {
   // `angles` is [pairs] cosines, then [pairs] sines.
   void (*rotate)(const float* x, const float* angles, int pairs, bool adjacent, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int width, float* out);
-  // out[i][0..32) = SiLU(gate[i]) * up[i], where gate and up are [count][32].
-  void (*swiglu)(const float* gate, const float* up, int count, float* out, size_t out_stride);
+  // out[i][0..32) from gate[i] and up[i], which are [count][32].
+  void (*activate)(Activation, const float* gate, const float* up, int count, float* out,
+                   size_t out_stride);
+  // values[i] += bias, where values is [count][32].
+  void (*add_bias)(const float* bias, int count, float* values);
   // sums[ids[i]][0..32) += weights[i] * values[i], rounded to f32. `values` is [count][32].
   void (*add_weighted)(const float* values, const float* weights, const int32_t* ids, int count,
                        double* sums);

@@ -43,12 +43,13 @@ class Workload:
         share = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
         head = "output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight"
         # In the last layer, prompt tokens that need no logits get no further than attention.
-        last = f"blk.{checkpoint.size('block_count') - 1}."
+        last = f"blk.{checkpoint.layers[-1]}."
+        blocks = tuple(f"blk.{layer}." for layer in checkpoint.layers)
         self._prompt_ops = self._decode_ops = self._decode_bytes = 0.0
         for name, tensor in checkpoint.tensors.items():
-            if len(tensor.shape) == 1 or not (name == head or name.startswith("blk.")):
+            if len(tensor.shape) == 1 or not (name == head or name.startswith(blocks)):
                 continue
-            used = share if len(tensor.shape) == 3 else 1
+            used = share if "_exps." in name else 1
             ops = 2 * math.prod(tensor.shape) * used
             self._decode_ops += ops
             self._decode_bytes += tensor.data.nbytes * used

@@ -2,46 +2,29 @@
 
 import math
 import mmap
-import re
-from dataclasses import dataclass
+import stat
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from moesplit import _kernels
-from moesplit.arrays import Floats
+from moesplit.architectures import why_unsupported
 from moesplit.errors import MoesplitError
 from moesplit.gguf_header import BadHeader, Header, parse_header
+from moesplit.gguf_names import parts_of
+from moesplit.tensors import Tensor
 
-ARCHITECTURES = ("granitemoe", "qwen3moe")
+_MAX_LAYERS = 1024
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    path: Path
-    name: str
-    type: str
-    shape: tuple[int, ...]  # slowest dimension first
-    offset: int
-    data: NDArray[np.uint8]  # [rows, bytes in a row], a view of the file
-    mapping: mmap.mmap
-
-    def floats(self) -> Floats:
-        values = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
-        return np.array(values).reshape(self.shape)
-
-    def release(self) -> None:
-        """Takes the file's pages out of this process's memory. They come back if read again."""
-        self.mapping.madvise(mmap.MADV_DONTNEED)
-
-
 def _map(path: Path) -> tuple[mmap.mmap, Header]:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadHeader("is not a regular file; name a GGUF file")
         with path.open("rb") as file:
             if not file.read(1):
                 parse_header(b"")
@@ -53,48 +36,91 @@ def _map(path: Path) -> tuple[mmap.mmap, Header]:
         raise MoesplitError(f"{path} {error}") from None
 
 
-def parts_of(path: Path) -> list[Path]:
-    """All the files of a model, given any of them."""
-    if match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
-        stem, count = match.groups()
-        names = [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
-        return [path.with_name(name) for name in names] or [path]
-    return [path]
-
-
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lazily: bool = False) -> None:
+        """`lazily` opens the parts after the first only as `seek` needs them."""
         self.path = path
-        self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, Tensor] = {}
-        for part in parts_of(path):
-            mapping, header = _map(part)
-            self.metadata = header.metadata | self.metadata
-            for record in header.tensors:
-                data = np.frombuffer(mapping, np.uint8, record.nbytes, record.offset)
-                rows = data.reshape(math.prod(record.shape[:-1]), -1)
-                self.tensors[record.name] = Tensor(
-                    part, record.name, record.type, record.shape, record.offset, rows, mapping
-                )
-        self.architecture = self.get("general.architecture", str)
+        self._parts = parts_of(path)
+        self._unopened = set(range(1, len(self._parts)))
+        self._failures: list[MoesplitError] = []
+        self.metadata: dict[str, Any] = self._open_part(0)
+        while self._unopened and not lazily:
+            self._open_part(min(self._unopened))
+        self.architecture = self.get("general.architecture", str, "")
 
     @classmethod
-    def open_supported(cls, path: Path) -> "Checkpoint":
+    def open_supported(cls, path: Path, lazily: bool = False) -> "Checkpoint":
         """Opens a model, or says at once why it cannot be served."""
-        self = cls(path)
-        if self.architecture not in ARCHITECTURES:
-            raise self.error(
-                f"has the unsupported architecture {self.architecture!r}; "
-                f"moesplit runs {', '.join(ARCHITECTURES)}"
+        self = cls(path, lazily)
+        if problem := why_unsupported(self.metadata, self.tensors):
+            raise self.error(problem)
+        return self
+
+    def _open_part(self, index: int) -> dict[str, Any]:
+        self._unopened.discard(index)
+        path, count = self._parts[index], len(self._parts)
+        if count > 1 and not path.exists():
+            raise MoesplitError(
+                f"{path} is missing; download all {count} parts of the model into one folder"
+            )
+        mapping, header = _map(path)
+        claim = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if claim != (index, count):
+            raise MoesplitError(
+                f"{path} says that it is split number {claim[0]!r:.10} (from 0) of "
+                f"{claim[1]!r:.10}, which its name does not; give each part its original name, "
+                "such as NAME-00001-of-00003.gguf"
             )
         types = _kernels.tensor_types()
-        for tensor in self.tensors.values():
-            if tensor.type not in types:
-                raise self.error(
-                    f"stores {tensor.name!r} in the unsupported tensor type {tensor.type}; "
-                    f"moesplit reads {', '.join(types)}"
+        for record in header.tensors:
+            if record.type not in types:
+                raise MoesplitError(
+                    f"{path} stores {record.name!r} in the unsupported tensor type {record.type}; "
+                    f"use a quantisation made of {', '.join(types)}"
                 )
-        return self
+            if record.name in self.tensors:
+                raise MoesplitError(
+                    f"{path} repeats the tensor {record.name!r}; download the model again"
+                )
+            data = np.frombuffer(mapping, np.uint8, record.nbytes, record.offset)
+            rows = data.reshape(math.prod(record.shape[:-1]), -1)
+            self.tensors[record.name] = Tensor(
+                path, record.name, record.type, record.shape, record.offset, rows, mapping
+            )
+        return header.metadata
+
+    def seek(self, layer: int, *names: str) -> None:
+        """Opens parts, the likeliest first, until one of these tensors of a layer is known.
+
+        Only a tensor that is in none of the others makes a missing or damaged part an error.
+        """
+        guess = (layer + 0.5) / self.size("block_count") * len(self._parts) - 0.5
+        while self.tensors.keys().isdisjoint(names):
+            if not self._unopened:
+                if self._failures:
+                    raise MoesplitError(
+                        f"no part that can be read has {names[0]}: {self._failures[0]}"
+                    )
+                return
+            try:
+                self._open_part(min(self._unopened, key=lambda index: abs(index - guess)))
+            except MoesplitError as error:
+                self._failures.append(error)
+
+    @property
+    def layers(self) -> range:
+        """Without the trailing ones, which serve only multi-token prediction."""
+        count = self.size("block_count") - self.count("nextn_predict_layers")
+        if not 0 < count <= _MAX_LAYERS:
+            raise self.error(f"has {count} layers; moesplit runs 1 to {_MAX_LAYERS}")
+        return range(count)
+
+    @property
+    def moe_layers(self) -> range:
+        if not (layers := self.layers[self.count("leading_dense_block_count") :]):
+            raise self.error("has only dense layers; moesplit serves Mixture-of-Experts models")
+        return layers
 
     def error(self, problem: str) -> MoesplitError:
         return MoesplitError(f"{self.path} {problem}")
@@ -116,11 +142,24 @@ class Checkpoint:
             raise self.error(f"has {values[0]!r:.40} in {key}, which must hold {kind.__name__}")
         return values
 
-    def size(self, key: str, default: int | None = None) -> int:
-        """A positive whole number under the architecture's prefix."""
+    def count(self, key: str, default: int = 0) -> int:
+        """A whole number under the architecture's prefix, which may be 0."""
         value = self.get(f"{self.architecture}.{key}", int, default)
+        if value < 0:
+            raise self.error(f"has {value} for {self.architecture}.{key}, which is negative")
+        return value
+
+    def size(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+        """A positive whole number under the prefix. With a layer, it may come from an array."""
+        key = f"{self.architecture}.{key}"
+        if layer is not None and isinstance(self.metadata.get(key), list):
+            if layer >= len(values := self.get_list(key, int)):
+                raise self.error(f"has no entry for layer {layer} in {key}")
+            value = values[layer]
+        else:
+            value = self.get(key, int, default)
         if value < 1:
-            raise self.error(f"has {value} for {self.architecture}.{key}, which must be positive")
+            raise self.error(f"has {value} for {key}, which must be positive")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -134,9 +173,18 @@ class Checkpoint:
         """A tensor that must have this shape. None stands for any size."""
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise self.error(f"lacks the tensor {name}")
-        if len(shape) != len(tensor.shape) or any(
-            wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+            raise self.error(f"lacks the tensor {name}, so it is not a whole model")
+        actual = (1,) * len(shape) + tensor.shape  # writers keep or drop leading sizes of 1
+        extra, actual = actual[: -len(shape)], actual[-len(shape) :]
+        if math.prod(extra) != 1 or any(
+            wanted not in (None, size) for wanted, size in zip(shape, actual, strict=True)
         ):
             raise self.error(f"has {name} in the shape {tensor.shape}, where {shape} is expected")
-        return tensor
+        return replace(tensor, shape=actual)
+
+    def unknown_tensor(self, name: str) -> MoesplitError:
+        """Ignoring a tensor, such as a scale, would give wrong answers without a sign."""
+        return self.error(
+            f"has the tensor {name!r}, which moesplit does not know in a {self.architecture} "
+            "model; use a standard quantisation such as Q4_K_M"
+        )

@@ -20,7 +20,7 @@ class Command:
     is_service: bool = False  # it runs until it is stopped, so stopping it is no failure
 
 
-_MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name"}
+_MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"}
 _HTTP = (flags.HOST, flags.PORT, flags.API_KEY)
 
 COMMANDS = {

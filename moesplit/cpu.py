@@ -6,11 +6,11 @@ from functools import cache
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from moesplit import _kernels, system
-from moesplit.arrays import Buffer
-from moesplit.checkpoint import Tensor
 from moesplit.errors import MoesplitError
+from moesplit.tensors import Tensor
 
 
 def chosen_isa() -> str:
@@ -58,10 +58,11 @@ class Cpu:
         if self.cores:
             system.pin_thread(self.cores[0])
 
-    def matrix(self, kind: str, data: Buffer, *shape: int) -> _kernels.Matrix:
+    def matrix(self, kind: str, data: NDArray[np.uint8], *shape: int) -> _kernels.Matrix:
         """`shape` is [rows, columns], or [count, rows, columns]. Raises ValueError."""
         count, rows, columns = (1, *shape)[-3:]
-        return _kernels.Matrix(self.native, kind, data, count, rows, columns, grid_of(kind))
+        stack = data.reshape(count, rows, -1)  # copies only if a matrix is not contiguous
+        return _kernels.Matrix(self.native, kind, stack, columns, grid_of(kind))
 
     def repack(self, tensor: Tensor) -> _kernels.Matrix:
         try:

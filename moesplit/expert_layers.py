@@ -3,7 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
-from moesplit.checkpoint import Checkpoint, Tensor
+from moesplit.checkpoint import Checkpoint
+from moesplit.tensors import Tensor
 from moesplit.v1 import experts_pb2 as pb
 
 _HASHED_BYTES = 4096
@@ -16,35 +17,57 @@ class ExpertLayer:
     gate: Tensor  # [experts, width, hidden]
     up: Tensor  # [experts, width, hidden]
     down: Tensor  # [experts, hidden, width]
+    biases: tuple[Tensor, ...]  # none, or one for each of the three: [experts, rows]
+    clamped: bool  # gpt-oss's activation
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, index: int) -> "ExpertLayer":
         experts, hidden = checkpoint.size("expert_count"), checkpoint.size("embedding_length")
-        gate = checkpoint.tensor(f"blk.{index}.ffn_gate_exps.weight", experts, None, hidden)
-        return cls(
-            index,
-            checkpoint.tensor(f"blk.{index}.ffn_gate_inp.weight", experts, hidden),
-            gate,
-            checkpoint.tensor(f"blk.{index}.ffn_up_exps.weight", *gate.shape),
-            checkpoint.tensor(f"blk.{index}.ffn_down_exps.weight", experts, hidden, gate.shape[1]),
-        )
+        prefix, clamped = f"blk.{index}.ffn_", checkpoint.architecture == "gpt-oss"
 
-    def describe(self) -> pb.ExpertLayer:
-        """Reads the router and a few KiB of the experts."""
+        def tensor(name: str, *shape: int | None) -> Tensor:
+            checkpoint.seek(index, prefix + name)
+            return checkpoint.tensor(prefix + name, experts, *shape)
+
+        down = tensor("down_exps.weight", hidden, None)
+        width, fused = down.shape[2], "gate_up_exps.weight"
+        checkpoint.seek(index, f"{prefix}gate_exps.weight", prefix + fused)
+        if prefix + fused in checkpoint.tensors:
+            both = tensor(fused, 2 * width, hidden)
+            gate, up = (both.rows(row, width, 2 * width).stacked(experts) for row in (0, width))
+        else:
+            gate, up = (tensor(f"{role}_exps.weight", width, hidden) for role in ("gate", "up"))
+        biases: tuple[Tensor, ...] = ()
+        if clamped or f"{prefix}down_exps.bias" in checkpoint.tensors:
+            rows = {"gate": width, "up": width, "down": hidden}
+            biases = tuple(tensor(f"{role}_exps.bias", rows[role]) for role in rows)
+        self = cls(index, tensor("gate_inp.weight", hidden), gate, up, down, biases, clamped)
+        for name in checkpoint.tensors:
+            if name.startswith(prefix) and "_exps." in name and name not in self.names:
+                raise checkpoint.unknown_tensor(name)
+        return self
+
+    @property
+    def names(self) -> set[str]:
+        return {t.name for t in (self.router, self.gate, self.up, self.down, *self.biases)}
+
+    def outline(self) -> pb.ExpertLayer:
+        """What every quantisation of the model has in common. Reads only the router."""
         experts, width, hidden = self.gate.shape
         return pb.ExpertLayer(
             layer=self.index,
             expert_count=experts,
             hidden_size=hidden,
             expert_width=width,
-            activation=pb.ACTIVATION_SWIGLU,
+            activation=pb.ACTIVATION_CLAMPED_SWIGLU if self.clamped else pb.ACTIVATION_SWIGLU,
+            biased=bool(self.biases),
             router_hash=hashlib.sha256(self.router.floats().tobytes()).digest(),
-            gate=_describe_tensor(self.gate),
-            up=_describe_tensor(self.up),
-            down=_describe_tensor(self.down),
         )
 
-
-def _describe_tensor(tensor: Tensor) -> pb.ExpertTensor:
-    head = tensor.data.reshape(-1)[:_HASHED_BYTES].tobytes()
-    return pb.ExpertTensor(type=tensor.type, head_hash=hashlib.sha256(head).digest())
+    def describe(self) -> pb.ExpertLayer:
+        """Also reads a few KiB of the experts."""
+        layer = self.outline()
+        for entry, tensor in (layer.gate, self.gate), (layer.up, self.up), (layer.down, self.down):
+            entry.type = tensor.type
+            entry.head_hash = hashlib.sha256(tensor.data.flat[:_HASHED_BYTES].tobytes()).digest()
+        return layer

@@ -11,7 +11,7 @@ from typing import Any
 from moesplit.address import LOOPBACK, Address
 from moesplit.errors import MoesplitError
 
-FILE_TYPES = ("Q8_0", "BF16", "F16", "F32")
+FILE_TYPES = ("Q8_0", "Q4_0", "BF16", "F16", "F32")
 BENCH_CASES = ("prefill", "short", "decode", "batch8", "batch32", "long", "deep")
 
 

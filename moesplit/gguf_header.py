@@ -15,8 +15,11 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_MAX_ENTRIES = 1 << 20  # keys, or tensors
-_MAX_ARRAY = 1 << 24
+# Several times what any model needs, and little enough to walk through at once.
+_MAX_ENTRIES = 1 << 16  # keys, or tensors
+_MAX_VALUES = 1 << 22  # in all arrays together
+_MAX_HEADER_BYTES = 1 << 28
+_CUT_SHORT = "ends inside its header: it is truncated or damaged; download it again"
 
 
 class BadHeader(Exception):
@@ -41,12 +44,14 @@ class Header:
 class _Reader:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
+        self._end = min(len(data), _MAX_HEADER_BYTES)
+        self._values_left = _MAX_VALUES
         self.position = 0
 
     def _take(self, size: int) -> int:
         start = self.position
-        if size > len(self._data) - start:
-            raise BadHeader("ends inside its header: it is truncated or damaged; download it again")
+        if size > self._end - start:
+            raise BadHeader(_CUT_SHORT)
         self.position += size
         return start
 
@@ -56,12 +61,21 @@ class _Reader:
     def count(self, what: str, limit: int) -> int:
         count: int = self.scalar("Q")
         if count > limit:
-            raise BadHeader(f"is damaged: it claims {count} {what}")
+            raise BadHeader(f"is damaged: it claims {count} {what}; download it again")
         return count
 
     def string(self) -> str:
-        start = self._take(_LENGTH.unpack_from(self._data, self._take(8))[0])
-        return self._data[start : self.position].decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        data, end, unpack, values = self._data, self.position, _LENGTH.unpack_from, []
+        for _ in range(count):
+            start = end + 8
+            if start > self._end or (end := start + unpack(data, end)[0]) > self._end:
+                raise BadHeader(_CUT_SHORT)
+            values.append(data[start:end].decode("utf-8", "replace"))
+        self.position = end
+        return values
 
     def value(self, kind: int) -> Any:
         if kind in _SCALARS:
@@ -69,14 +83,15 @@ class _Reader:
         if kind == _STRING:
             return self.string()
         if kind == _ARRAY:
-            kind, count = self.scalar("I"), self.count("values in an array", _MAX_ARRAY)
+            kind, count = self.scalar("I"), self.count("values in an array", self._values_left)
+            self._values_left -= count
             if kind == _STRING:
-                return [self.string() for _ in range(count)]
+                return self.strings(count)
             if kind in _SCALARS:
                 dtype = np.dtype(f"<{_SCALARS[kind]}")
                 start = self._take(count * dtype.itemsize)
                 return np.frombuffer(self._data[start : self.position], dtype).tolist()
-        raise BadHeader(f"is damaged: it has a value of the unknown type {kind}")
+        raise BadHeader(f"is damaged: it has a value of the unknown type {kind}; download it again")
 
 
 def _check_magic(start: bytes) -> None:
@@ -88,7 +103,7 @@ def _check_magic(start: bytes) -> None:
         raise BadHeader("is a web page, not a GGUF file; download it again from the direct link")
     if start[8:9] == b"{":
         raise BadHeader("is a safetensors file, not a GGUF file; name its folder instead")
-    raise BadHeader("is not a GGUF file" if start else "is empty, not a GGUF file")
+    raise BadHeader(f"is {'not' if start else 'empty, not'} a GGUF file; download the model again")
 
 
 def _tensor_bytes(name: str, shape: tuple[int, ...], type_id: int) -> tuple[str, int]:
@@ -134,8 +149,12 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
         TensorRecord(name, kind, shape, start + offset, nbytes)
         for name, shape, kind, nbytes, offset in entries
     ]
-    needed = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
-    if needed > len(data):
+    needed = start
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        if tensor.offset < needed or tensor.offset % alignment:
+            raise BadHeader(f"is damaged: {tensor.name!r} is out of place; download it again")
+        needed = tensor.offset + tensor.nbytes
+    if tensors and needed > len(data):
         raise BadHeader(
             f"is truncated: it has {len(data):,} of {needed:,} bytes; download it again"
         )

@@ -8,7 +8,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from moesplit.errors import MoesplitError
+from moesplit.errors import MoesplitError, Unavailable
+from moesplit.flags import FILE_TYPES
+from moesplit.gguf_names import models_among
 
 log = logging.getLogger(__name__)
 
@@ -22,54 +24,86 @@ def cache_folder() -> Path:
 
 
 def _is_hub_name(model: str) -> bool:
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII)
-    return bool(looks_like_one) and not model.lower().endswith(".gguf")
+    name = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(:[\w./+-]+)?", model, re.ASCII)
+    return name is not None and not name[1].lower().endswith(".gguf")
 
 
-def _local(model: str) -> Path | None:
+def local_path(model: str) -> Path | None:
     """None for a Hugging Face name."""
     path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111, as Path's raises on ~nobody
     if model and os.path.exists(path):  # noqa: PTH110, as Path's raises on a name too long
         return path
     if _is_hub_name(model):
         return None
-    if _is_hub_name(model.partition(":")[0]):
-        raise MoesplitError(
-            f"cannot pick a quantisation by name, as in {model}; "
-            "download the GGUF file and name that"
-        )
+    if model and os.path.islink(path):  # noqa: PTH114, likewise
+        raise MoesplitError(f"{path} is a link to {path.readlink()}, which does not exist")
     raise MoesplitError(
         f"{model!r} does not exist; give a GGUF file, a folder, or a Hugging Face name"
     )
 
 
-def checkpoint_folder(source: str) -> Path:
-    """The folder of a safetensors checkpoint."""
-    from moesplit.conversion.download import download
-
-    return _local(source) or download(source)
-
-
-def resolve_model(model: str) -> Path:
-    path = _local(model)
+def resolve_model(model: str, holds_experts: bool = True) -> Path:
+    """`holds_experts` says that this machine's memory must have room for all of a download."""
+    path = local_path(model)
     if path is None:
-        return _converted(model.replace("/", "--"), model, lambda: checkpoint_folder(model))
-    if not path.is_dir():
+        return _from_hub(*model.partition(":")[::2], holds_experts)
+    return _from_folder(path) if path.is_dir() else path
+
+
+def _from_hub(name: str, quant: str, holds_experts: bool) -> Path:
+    stem, kind = name.replace("/", "--"), quant.upper() or _CACHED_TYPE
+    if kind in FILE_TYPES and (target := _cached(stem, kind)).exists():
+        log.info("using %s, converted to %s, from %s", name, kind, target)
+        return target
+
+    from moesplit.conversion.download import download_checkpoint, has_checkpoint
+    from moesplit.hub import Repository
+    from moesplit.quantizations import download_quantization, find_downloaded
+
+    if quant and (path := find_downloaded(name, quant)):
         return path
-    files = sorted(file for file in path.glob("*.gguf") if not file.name.startswith("."))
-    if len({re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", file.name) for file in files}) > 1:
-        names = ", ".join(file.name for file in files)
+    try:
+        repository = Repository.open(name)
+    except Unavailable:
+        if quant or not (path := find_downloaded(name, "")):
+            raise
+        log.warning("cannot reach Hugging Face, so using %s", path)
+        return path
+    if models_among(repository.sizes) and (quant or not has_checkpoint(repository)):
+        return download_quantization(repository, quant, holds_experts)
+    if not has_checkpoint(repository):
+        raise MoesplitError(f"{name} holds neither GGUF files nor a safetensors checkpoint")
+    if kind not in FILE_TYPES:
+        raise MoesplitError(
+            f"{name} has no GGUF files, and its checkpoint converts only to "
+            f"{', '.join(FILE_TYPES)}; name one of those, or a repository that has {quant}"
+        )
+    return _converted(
+        _cached(stem, kind),
+        kind,
+        name,
+        lambda: download_checkpoint(repository, kind, cache_folder(), holds_experts),
+    )
+
+
+def _from_folder(path: Path) -> Path:
+    models = models_among(file.name for file in path.glob("*"))
+    if not models and not any(path.glob("*.safetensors")):  # a clone has a folder for each model
+        models = models_among(str(file.relative_to(path)) for file in path.glob("[!.]*/*"))
+    if len(models) > 1:
+        names = ", ".join(files[0] for files in models.values())
         raise MoesplitError(f"{path} holds several models; name one of {names}")
-    if files:
-        return files[0]
+    for files in models.values():
+        return path / files[0]
     if not any(path.glob("*.safetensors")):
-        raise MoesplitError(f"{path} holds neither a .gguf file nor a .safetensors file")
+        raise MoesplitError(f"{path} holds neither a GGUF model nor a .safetensors file")
     # A changed checkpoint gets a new name, and so is converted again in place of the old one.
     stamps = [
         (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in path.iterdir() if f.is_file()
     ]
     stem = f"{path.name[:40]}-{_digest(path.resolve())}"
-    current = _converted(f"{stem}-{_digest(sorted(stamps))}", path.name, lambda: path)
+    current = _cached(f"{stem}-{_digest(sorted(stamps))}", _CACHED_TYPE)
+    _converted(current, _CACHED_TYPE, path.name, lambda: path)
     for older in current.parent.glob(f"{glob.escape(stem)}-*"):
         if older.stem != current.stem:
             older.unlink(missing_ok=True)
@@ -80,8 +114,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:10]
 
 
-def _converted(stem: str, name: str, find_folder: Callable[[], Path]) -> Path:
-    target = cache_folder() / f"{stem}-{_CACHED_TYPE}.gguf"
+def _cached(stem: str, kind: str) -> Path:
+    return cache_folder() / f"{stem}-{kind}.gguf"
+
+
+def _converted(target: Path, kind: str, name: str, find_folder: Callable[[], Path]) -> Path:
     if not target.exists():
         from filelock import FileLock, Timeout
 
@@ -101,8 +138,8 @@ def _converted(stem: str, name: str, find_folder: Callable[[], Path]) -> Path:
             ) from None
         try:
             if not target.exists():
-                convert(find_folder(), target, _CACHED_TYPE, name.rpartition("/")[2])
+                convert(find_folder(), target, kind, name.rpartition("/")[2])
         finally:
             lock.release()
-    log.info("using %s, converted to %s, from %s", name, _CACHED_TYPE, target)
+    log.info("using %s, converted to %s, from %s", name, kind, target)
     return target

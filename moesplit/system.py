@@ -26,20 +26,33 @@ def usable_cores(root: Path = Path("/")) -> list[list[int]]:
     return list(cores.values())
 
 
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the cgroups around this process, in either version."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            for ancestor in (Path(group), *Path(group).parents):
+                yield root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/")
+
+
 def cpu_quota(root: Path = Path("/")) -> float:
     """How many CPUs' worth of time the cgroups around this process allow it."""
     quota = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        for ancestor in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/")
-            version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            match _read(folder / "cpu.max").split() or version_1:
-                case [allowed, period] if allowed.isdigit() and period.isdigit():
-                    quota = min(quota, int(allowed) / int(period))
+    for folder in _cgroups(root, "cpu"):
+        version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+        match _read(folder / "cpu.max").split() or version_1:
+            case [allowed, period] if allowed.isdigit() and period.isdigit():
+                quota = min(quota, int(allowed) / int(period))
     return quota
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, or less if the cgroups around this process say so."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroups(root, "memory"):
+        texts = _read(folder / "memory.max"), _read(folder / "memory.limit_in_bytes")
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def pin_thread(cpus: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from attention_service.fleet import Fleet
 from moesplit import InferenceClient
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
+from tests.support.llama import Llama, find_prefix
 from tests.support.services import Services
 from tests.support.tiny import make_tiny
 
@@ -33,10 +34,17 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    if (prefix := find_prefix()) is None:
+        pytest.skip("needs llama.cpp with its headers; `make test` installs it with micromamba")
+    return Llama(prefix, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     @functools.cache
-    def make(family="granitemoe", seed=0, kind="F32"):
-        return make_tiny(tmp_path_factory.mktemp(family), family, seed, kind)
+    def make(family="granitemoe", seed=0, kind="F32", **changes):
+        return make_tiny(tmp_path_factory.mktemp(family), family, seed, kind, **changes)
 
     return make
 

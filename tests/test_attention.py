@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,8 +15,9 @@ SCALE = 0.3
 class Paged:
     """Attention whose queries, keys and values are the columns of one input."""
 
-    def __init__(self, name, heads, kv_heads, head_dim, window, threads=2):
+    def __init__(self, name, heads, kv_heads, head_dim, window, threads=2, sinks=None):
         self.shape, self.window = (heads, kv_heads, head_dim), window
+        self.sinks = sinks
         self.widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
         self.backend = make_backend(name, Limits(64, 800, 8), sum(self.widths), threads)
         self.cache = self.backend.ops.new_cache(kv_heads, head_dim)
@@ -28,13 +30,16 @@ class Paged:
         """Each part is a sequence's rows, the range of them to feed, and its pages."""
         batch = StepBatch.pack([Chunk([0] * (b - a), a, pages, 0) for _, a, b, pages in parts])
         x = np.concatenate([rows[a:b] for rows, a, b, _ in parts])
-        columns = np.split(x, np.cumsum(self.widths)[:-1], axis=1)
+        columns = self.columns(x)
 
         def body(_):
-            qkv = [self._tensor(values) for values in columns]
-            return {"out": self.backend.ops.attention(*qkv, self.cache, SCALE, self.window)}
+            return {"out": self.attend(self.backend.ops, [self._tensor(c) for c in columns])}
 
         return np.split(run_ops(self.backend, batch, x, body)["out"], batch.seq_starts[1:-1])
+
+    def attend(self, ops, inputs):
+        sinks = None if self.sinks is None else ops.load_vector(self.sinks)
+        return ops.attention(*inputs, self.cache, SCALE, self.window, sinks)
 
     def _tensor(self, values):
         if not hasattr(self.backend, "_graph"):
@@ -43,26 +48,64 @@ class Paged:
         self.backend.to_host("", tensor)[: len(values)] = values
         return tensor
 
-    def plain(self, rows):
+    def heads_of(self, rows):
+        """Queries, keys and values, each [tokens, heads, size]."""
         heads, kv_heads, head_dim = self.shape
-        q, k, v = (
-            part.reshape(len(rows), -1, head_dim).astype(np.float64)
-            for part in np.split(rows, np.cumsum(self.widths)[:-1], axis=1)
-        )
-        k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
+        q, k, v = (part.reshape(len(rows), -1, head_dim) for part in self.columns(rows))
+        return q, k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
+
+    def columns(self, rows):
+        return np.split(rows, np.cumsum(self.widths)[:-1], axis=1)
+
+    def plain(self, rows):
+        q, k, v = self.heads_of(rows.astype(np.float64))
         ages = np.subtract.outer(np.arange(len(rows)), np.arange(len(rows)))
         visible = (ages >= 0) & (ages < (self.window or len(rows)))
         scores = np.where(visible, q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * SCALE, -np.inf)
-        weights = np.exp(scores - scores.max(2, keepdims=True))
-        out = weights / weights.sum(2, keepdims=True) @ v.swapaxes(0, 1)
+        weights = np.exp(scores)
+        sinks = 0 if self.sinks is None else np.exp(self.sinks)[:, None, None]
+        out = weights / (weights.sum(2, keepdims=True) + sinks) @ v.swapaxes(0, 1)
         return out.swapaxes(0, 1).reshape(len(rows), -1)
+
+
+class Latent(Paged):
+    def __init__(self, name, heads, latent_dim, rotary_dim, threads=2):
+        self.heads, self.window, self.sinks = heads, 0, None
+        self.widths = [heads * latent_dim, heads * rotary_dim, latent_dim, rotary_dim]
+        self.backend = make_backend(name, Limits(64, 800, 8), sum(self.widths), threads)
+        self.cache = self.backend.ops.new_latent_cache(latent_dim, rotary_dim)
+
+    def attend(self, ops, inputs):
+        return ops.latent_attention(*inputs, self.cache, SCALE)
+
+    def heads_of(self, rows):
+        q, rotary_q, latent, rotary_k = self.columns(rows)
+        q = np.concatenate([x.reshape(len(rows), self.heads, -1) for x in (q, rotary_q)], axis=2)
+        return q, np.hstack([latent, rotary_k])[:, None], latent[:, None]
 
 
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("shape", [(4, 2, 64), (7, 1, 40), (2, 2, 128)])
 @pytest.mark.parametrize("window", [0, 1, 50, 300])
 def test_prefill_and_decode_in_one_step_match_plain_attention(name, shape, window, rng):
-    paged = Paged(name, *shape, window)
+    check_against_plain(Paged(name, *shape, window), rng)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("window", [0, 50])
+def test_a_sink_takes_its_share_of_every_softmax(name, window, rng):
+    sinks = np.float32([-30, 0, 1, 2, 4, 9])
+
+    check_against_plain(Paged(name, 6, 2, 64, window, sinks=sinks), rng)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("shape", [(5, 40, 6), (20, 64, 16), (2, 512, 64)])
+def test_latent_attention_matches_plain_attention(name, shape, rng):
+    check_against_plain(Latent(name, *shape), rng, 6e-6)  # its sums are longer
+
+
+def check_against_plain(paged, rng, tolerance=2e-6):
     long, short, fresh = (paged.random(rng, length) for length in (600, 70, 33))
     order = rng.permutation(64).tolist()
     pages = order[:19], order[19:22], order[22:24]
@@ -77,17 +120,25 @@ def test_prefill_and_decode_in_one_step_match_plain_attention(name, shape, windo
         ((first[1], second[0]), short),
         (second[2:], fresh),
     ]:
-        assert relative_error(np.concatenate(parts), paged.plain(rows)) < 2e-6
+        assert relative_error(np.concatenate(parts), paged.plain(rows)) < tolerance
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("window", [0, 270])
-def test_the_bits_depend_on_neither_chunks_nor_threads(isa, window, rng):
-    whole = Paged(isa, 6, 2, 64, window, threads=1)
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(Paged, heads=6, kv_heads=2, head_dim=64, window=0),
+        partial(Paged, heads=6, kv_heads=2, head_dim=64, window=270),
+        partial(Paged, heads=32, kv_heads=1, head_dim=8, window=0, sinks=np.arange(32.0) / 8),
+        partial(Latent, heads=128, latent_dim=16, rotary_dim=4),
+    ],
+)
+def test_the_bits_depend_on_neither_chunks_nor_threads(isa, make, rng):
+    whole = make(isa, threads=1)
     rows, pages = whole.random(rng, 790), list(range(25))
     [expected] = whole.step((rows, 0, 790, pages))
-    # With this many threads, a decode step shares out the spans of one sequence.
-    chunked = Paged(isa, 6, 2, 64, window, threads=9)
+    # With this many threads, a decode step shares out the spans and the heads of one sequence.
+    chunked = make(isa, threads=9)
     edges = [0, 1, 30, 255, 256, 257, 520, 521, 523, 789, 790]
 
     parts = [chunked.step((rows, a, b, pages[::-1]))[0] for a, b in pairwise(edges)]

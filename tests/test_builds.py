@@ -22,6 +22,7 @@ from tests.support.blocks import (
     agrees_with_the_expert_oracle,
     block_size,
     oracle_experts,
+    random_biases,
     random_weights,
     relative_error,
 )
@@ -94,8 +95,9 @@ def check_experts(command, isa, rng):
             "experts",
             *(a for pair in zip(data, shapes, strict=True) for a in matrix(kind, *pair)),
         ]
-        script += [x, ids, weights, ints(*counts)]
-        expected.append(oracle_experts(x, ids, weights, values, [kind] * 3))
+        biases = random_biases(rng, shapes) if kind in ("F16", "MXFP4") else []
+        script += [*(biases or [""] * 3), x, ids, weights, ints(*counts)]
+        expected.append(oracle_experts(x, ids, weights, values, [kind] * 3, biases))
 
     outputs = iter(drive(command, isa, 5, script))
 
@@ -118,33 +120,42 @@ def check_rows(command, isa, rng):
 def check_layer(command, isa, rng):
     tokens, hidden, head_dim, window = 300, 50, 40, 280
     shapes = [(6 * head_dim, hidden), (2 * head_dim, hidden), (2 * head_dim, hidden), (12, hidden)]
-    *qkv, scores = (rng.standard_normal(shape, np.float32) / 5 for shape in shapes)
+    shapes += [(3, hidden, 2 * head_dim), (1, hidden)]
+    *qkv, scores, stack, share = (rng.standard_normal(shape, np.float32) / 5 for shape in shapes)
     x, norm = rng.standard_normal((tokens, hidden), np.float32), rng.random(hidden, np.float32)
-    frequencies = rng.random(head_dim // 2, np.float32)
+    frequencies, sinks = rng.random(head_dim // 4, np.float32), rng.random(6, np.float32)
     script = ["layer", ints(2, head_dim, window, 3)]
-    script += [a for values in (*qkv, scores) for a in matrix("F32", values, values.shape)]
-    script += [norm, frequencies, x]
+    script += [
+        a for values in (*qkv, scores, stack, share) for a in matrix("F32", values, values.shape)
+    ]
+    script += [sinks, norm, frequencies, x]
     backend = make_backend("torch", Limits(10), hidden)
 
     def reference(x, ops=backend.ops):
         h, angles = (
             ops.rms_norm(x, torch.tensor(norm), 1e-6),
-            ops.rope_angles(torch.tensor(frequencies)),
+            ops.rope_angles(torch.tensor(frequencies), 1.1),
         )
         q, k, v = ops.project(h, *map(torch.tensor, qkv))
-        q, k = ops.rope(q, angles, False), ops.rope(k, angles, True)
+        q, k = ops.rope(q, angles, head_dim, False), ops.rope(k, angles, head_dim, True)
         router = ops.load_router(RouterSpec(12, 3, sigmoid=True, groups=4, groups_used=2))
         routing = ops.route(ops.add(x, h, 0.5) @ torch.tensor(scores).T, router)
-        heads = ops.attention(q, k, v, ops.new_cache(2, head_dim), 0.2, window)
-        return {"heads": heads, "weights": routing.weights}
+        heads = ops.attention(q, k, v, ops.new_cache(2, head_dim), 0.2, window, torch.tensor(sinks))
+        latents = ops.gate(ops.swiglu(h + torch.tensor(norm), x), h @ torch.tensor(share).T)
+        cache = ops.new_latent_cache(hidden, 2 * head_dim)
+        mixed = ops.latent_attention(
+            ops.project_heads(q, torch.tensor(stack)), q, latents, v, cache, 0.1
+        )
+        return {"heads": heads, "mixed": mixed, "weights": routing.weights}
 
     whole = drive(command, isa, 1, [*script, ints(tokens)])
     chunked = drive(command, isa, 5, [*script, ints(33, 2, 263, 1, 1)])
 
     expected = run_ops(backend, one_sequence(tokens), x, reference)
-    assert relative_error(whole[0], expected["heads"].reshape(-1)) < 1e-3  # the cache is f16
-    np.testing.assert_allclose(whole[1], expected["weights"][-1], rtol=1e-5)
-    np.testing.assert_array_equal(np.concatenate(chunked[::2]), whole[0])
+    for index, name in enumerate(["heads", "mixed"]):
+        assert relative_error(whole[index], expected[name].reshape(-1)) < 1e-3  # the cache is f16
+        np.testing.assert_array_equal(np.concatenate(chunked[index::3]), whole[index])
+    np.testing.assert_allclose(whole[2], expected["weights"][-1], rtol=1e-5)
 
 
 def check_pool(command, threads):

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from benchmarks.rewrite import rewrite
+from tests.support.families import HIDDEN
 from tests.support.services import environment, health, run, wait_until
-from tests.support.tiny import HIDDEN
 
 ROOT = Path(__file__).parents[1]
 
@@ -142,7 +142,7 @@ def test_a_bad_file_is_named(command, content, message, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gpt2"}, {}, "unsupported architecture 'gpt2'"),
+        ({"general.architecture": "dbrx", "dbrx.expert_count": 8}, {}, "architecture 'dbrx'"),
         (
             {},
             {"output_norm.weight": ("TQ2_0", np.zeros(66, np.uint8))},
@@ -150,14 +150,14 @@ def test_a_bad_file_is_named(command, content, message, tiny, tmp_path):
         ),
         (
             {},
-            {"blk.1.attn_q.bias": ("F32", np.ones(HIDDEN, np.float32))},
-            "tensor 'blk.1.attn_q.bias'",
+            {"blk.1.attn_q.scale": ("F32", np.ones(HIDDEN, np.float32))},
+            "tensor 'blk.1.attn_q.scale'",
         ),
         ({}, {"blk.2.attn_v.weight": None}, "lacks the tensor blk.2.attn_v.weight"),
         ({"granitemoe.attention.head_count_kv": 3}, {}, "attn_k.weight in the shape"),
         ({"granitemoe.expert_used_count": 9}, {}, "uses 9 experts"),
         ({"granitemoe.block_count": "many"}, {}, "must be of type int"),
-        ({"granitemoe.rope.scaling.factor": 4.0}, {}, "RoPE scaling"),
+        ({"granitemoe.rope.scaling.type": "longrope"}, {}, "RoPE scaling"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
     ],
 )

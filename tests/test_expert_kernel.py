@@ -11,6 +11,7 @@ from tests.support.blocks import (
     ISAS,
     agrees_with_the_expert_oracle,
     oracle_experts,
+    random_biases,
     random_weights,
     relative_error,
 )
@@ -21,6 +22,7 @@ MIXES = {
     "Q4_K_M": (("Q4_K", "Q4_K", "Q6_K"), 256, 512),
     "mixed": (("Q6_K", "Q8_0", "Q5_1"), 256, 352),
     "grids": (("IQ1_M", "IQ2_XXS", "IQ3_S"), 768, 256),
+    "biased": (("F32", "F16", "BF16"), 50, 300),
     "gpt-oss": (("MXFP4", "MXFP4", "IQ4_NL"), 96, 2880),
 }
 
@@ -31,6 +33,7 @@ class Layer:
         self.shapes = [(EXPERTS, width, self.hidden)] * 2 + [(EXPERTS, self.hidden, width)]
         pairs = [random_weights(rng, k, *s) for k, s in zip(self.kinds, self.shapes, strict=True)]
         self.data, self.values = zip(*pairs, strict=True)
+        self.biases = random_biases(rng, self.shapes) if mix in ("biased", "gpt-oss") else []
 
     def inputs(self, rng, tokens):
         ids = np.array([rng.permutation(EXPERTS)[:TOP_K] for _ in range(tokens)], np.int32)
@@ -41,7 +44,8 @@ class Layer:
         cpu = Cpu.start(threads, isa)
         experts = _kernels.Experts(cpu.native)
         parts = zip(self.kinds, self.data, self.shapes, strict=True)
-        experts.add_layer(5, *(cpu.matrix(kind, data, *shape) for kind, data, shape in parts))
+        matrices = [cpu.matrix(kind, data, *shape) for kind, data, shape in parts]
+        experts.add_layer(5, *matrices, bool(self.biases), self.biases)
         out = np.full(x.shape, np.nan, dtype)
         assert experts.run(5, ids.shape[1], x, ids, weights, dtype == np.float64, out) > 0
         return out
@@ -56,7 +60,7 @@ def test_matches_the_oracle(isa, mix, tokens, rng):
 
     actual = layer.run(x, ids, weights, isa)
 
-    expected = oracle_experts(x, ids, weights, layer.values, layer.kinds)
+    expected = oracle_experts(x, ids, weights, layer.values, layer.kinds, layer.biases)
     assert agrees_with_the_expert_oracle(actual, expected)
 
 

@@ -20,7 +20,7 @@ from moesplit.thin import ThinCall
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.experts_pb2_grpc import ExpertsStub
 from tests.support.blocks import oracle_experts, relative_error
-from tests.support.tiny import EXPERTS, HIDDEN
+from tests.support.families import EXPERTS, HIDDEN
 
 
 @pytest.fixture(scope="module")

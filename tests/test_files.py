@@ -1,26 +1,29 @@
-"""GGUF headers, and conversion."""
+"""Opening GGUF files: their headers, their parts, and those that must be refused."""
 
-import json
+import os
 import shutil
-import signal
 import struct
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
 
-from moesplit import MoesplitError
+from attention_service.batch import Limits
+from attention_service.fleet import Fleet
+from attention_service.models import check_model, load_model
+from attention_service.tokenizer import Tokenizer
+from benchmarks.rewrite import rewrite
+from moesplit import ExpertClient, MoesplitError
 from moesplit.checkpoint import Checkpoint
-from moesplit.conversion.writer import convert
-from moesplit.gguf_header import BadHeader, parse_header
 from moesplit.sources import resolve_model
+from moesplit.v1.inference_pb2 import Piece
+from tests.support.backends import make_backend
+from tests.support.blocks import ISAS
+from tests.support.families import EXPERTS, HIDDEN, ONE_OF_EACH
 from tests.support.services import run
 
 
@@ -58,122 +61,145 @@ def test_a_file_that_is_no_model_is_told_apart(data, message, tmp_path):
         Checkpoint(tmp_path / "x.gguf")
 
 
-@given(
-    changes=st.lists(st.tuples(st.integers(0, 9000), st.integers(0, 255)), min_size=1, max_size=4),
-    cut=st.integers(0, 100_000),
+def open_whole(path):
+    """All that the attention service does with a file before it loads a matrix."""
+    checkpoint = Checkpoint.open_supported(path)
+    check_model(checkpoint)
+    Tokenizer(checkpoint).encode([Piece(markup="the <s> héllo")], add_bos=True)
+    return checkpoint
+
+
+ONE = ("F32", np.ones(1, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"llama.expert_count": None}, {}, "is a dense model .* another engine"),
+        ({"general.architecture": "gemma3"}, {}, "is a dense model"),
+        ({"general.architecture": "clip"}, {}, "projector, not a model; name the model's file"),
+        ({"general.type": "adapter"}, {}, "is an adapter"),
+        ({}, {"blk.0.ffn_gate.0.weight": ONE}, "old Mixtral file.* download a newer"),
+        ({}, {"blk.1.ffn_up_exps.scale": ONE}, "'blk.1.ffn_up_exps.scale'.* standard quantisation"),
+        ({}, {"blk.3.attn_norm.weight": ONE}, "'blk.3.attn_norm.weight'"),
+        ({"llama.attention.temperature_scale": 0.1}, {}, "sets llama.attention.temperature_scale"),
+        ({"llama.attention.head_count": [6, 6]}, {}, "no entry for layer 2"),
+        ({"llama.rope.dimension_count": 18}, {}, "cannot rotate 18 of 16"),
+        ({"tokenizer.ggml.model": "bert"}, {}, "unsupported tokenizer 'bert'"),
+    ],
 )
-def test_a_damaged_header_is_refused_or_stays_inside_the_file(changes, cut, tiny):
-    data = bytearray(tiny.gguf.read_bytes())
-    for position, byte in changes:
-        data[position] = byte
-    del data[len(data) - cut :]
+def test_a_file_that_cannot_be_served_is_refused_before_loading(
+    metadata, tensors, message, tiny_model, tmp_path
+):
+    path = rewrite(tiny_model("mixtral").gguf, tmp_path / "x.gguf", metadata, tensors)
 
-    with suppress(BadHeader):
-        assert all(t.offset + t.nbytes <= len(data) for t in parse_header(bytes(data)).tensors)
+    with pytest.raises(MoesplitError, match=f"x.gguf .*{message}"):
+        open_whole(path)
 
 
-def test_a_split_file_opens_from_any_part(tmp_path):
-    writer = gguf.GGUFWriter(
-        tmp_path / "m.gguf", "granitemoe", split_max_tensors=1, small_first_shard=True
+def fuzz(examples):
+    @settings(max_examples=examples)
+    @given(
+        variant=st.sampled_from(ONE_OF_EACH),
+        random=st.randoms(use_true_random=True),
+        seed=st.integers(),
     )
-    for index in range(2):
-        writer.add_tensor(f"t{index}", np.full(8, index, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def test(variant, random, seed, tiny_model, tmp_path_factory):
+        random.seed(seed)
+        path = tmp_path_factory.getbasetemp() / "damaged.gguf"
+        data = bytearray(tiny_model(variant, kind="Q4_0").gguf.read_bytes())
+        # Most of a header is its vocabulary, so aim at the sizes before it and the shapes after.
+        tokens, tensors = data.index(b"tokenizer.ggml.tokens"), data.index(b"token_embd.weight")
+        regions = [(0, tokens + 50), (tokens, tensors), (tensors, tensors + 2500)]
+        for _ in range(random.randint(1, 2)):
+            at = random.randrange(*random.choice(regions))
+            data[at] = random.choice([0, 1, 0x7F, 0x80, 0xFF, random.randrange(256)])
+        if random.random() < 0.1:
+            del data[random.randrange(len(data)) :]
+        path.unlink(missing_ok=True)
+        path.write_bytes(data)
 
-    for path in (tmp_path / "m-00003-of-00003.gguf", resolve_model(str(tmp_path))):
-        assert {n: t.floats()[0] for n, t in Checkpoint(path).tensors.items()} == {"t0": 0, "t1": 1}
-    (tmp_path / "m-00002-of-00003.gguf").unlink()
-    with pytest.raises(MoesplitError, match=r"cannot read .*m-00002-of-00003"):
-        Checkpoint(path)
+        with suppress(MoesplitError):
+            tensors = open_whole(path).tensors.values()
+            assert all(t.offset + t.data.size <= len(data) for t in tensors)
+
+    return test
+
+
+test_a_damaged_header_is_refused_or_stays_inside_the_file = fuzz(400)
+test_many_more_damaged_headers = pytest.mark.full(fuzz(15_000))
 
 
 @pytest.fixture
-def folder(tiny, tmp_path):
-    return shutil.copytree(tiny.folder, tmp_path / "my model")
+def parts(tiny_model, llama, tmp_path):
+    """The first has no tensors, and layers straddle the others."""
+    options = "--split-max-tensors", 7, "--no-tensor-first-split"
+    return llama.split(tiny_model("gpt-oss").gguf, tmp_path / "mes modèles", *options)
 
 
-def test_convert_writes_the_type_asked_for_and_overwrites_nothing(folder, tmp_path):
-    out = tmp_path / "out.gguf"
-
-    first = run("convert", folder, out, "--type", "bf16")
-    second = run("convert", folder, out)
-
-    assert (first.returncode, second.returncode) == (0, 1)
-    assert "exists already" in second.stderr
-    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out).tensors}
-    assert types["blk.0.ffn_up_exps.weight"] == "BF16"
-    assert types["blk.0.ffn_gate_inp.weight"] == types["output_norm.weight"] == "F32"
+def contents(path):
+    return {name: tensor.data.tobytes() for name, tensor in open_whole(path).tensors.items()}
 
 
-def test_a_checkpoint_is_converted_once_however_many_ask(folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("MOESPLIT_CACHE", str(tmp_path / "cache"))
-    caplog.set_level("INFO")
+def test_a_split_file_opens_from_any_part_its_folder_or_a_link(parts, tiny_model, llama, tmp_path):
+    folder = parts[0].parent
+    (folder / "mmproj-F16.gguf").write_text("not the model")
+    (tmp_path / "current").symlink_to(parts[2])
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "clone/Q8_0").mkdir(parents=True)
+    for index, part in enumerate(parts):  # as Hugging Face's cache has them
+        os.link(part, tmp_path / f"blobs/{index}")
+        (tmp_path / "clone/Q8_0" / part.name).symlink_to(tmp_path / f"blobs/{index}")
+    merged = llama.merge(parts[0], tmp_path / "merged.gguf")
 
-    with ThreadPoolExecutor(3) as pool:
-        [path] = set(pool.map(resolve_model, [str(folder)] * 3))
-
-    assert caplog.text.count("converting my model to Q8_0") == 1
-    assert Checkpoint(path).tensors["blk.0.attn_q.weight"].type == "Q8_0"
-    (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
-    assert resolve_model(str(folder)).exists() and not path.exists()
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_conversion_leaves_no_file(stop, folder, tmp_path):
-    if stop == signal.SIGKILL and sys.platform != "linux":
-        pytest.skip("needs files without a name")
-    out = tmp_path / "out"
-    out.mkdir()
-    program = f"""
-import os, sys, gguf
-from moesplit.cli import main
-write = gguf.GGUFWriter.write_tensor_data
-gguf.GGUFWriter.write_tensor_data = lambda *a: (write(*a), os.kill(os.getpid(), {stop.value}))
-sys.exit(main())
-"""
-
-    result = subprocess.run([sys.executable, "-c", program, "convert", folder, out / "m.gguf"])
-
-    assert result.returncode == (130 if stop == signal.SIGINT else -stop)
-    assert not list(out.iterdir())
-
-
-def edit_config(**changes):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
-
-
-def add_bias(folder):
-    path = folder / "model.safetensors"
-    save_file(load_file(path) | {"lm_head.bias": np.ones(3, np.float32)}, path)
+    for model in (parts[0], parts[-1], folder, tmp_path / "current", tmp_path / "clone", merged):
+        assert contents(resolve_model(str(model))) == contents(tiny_model("gpt-oss").gguf)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_config(model_type="llama"), "unsupported architecture 'llama'"),
-        (edit_config(hidden_size=None), "type int for 'hidden_size'"),
-        (edit_config(num_local_experts=9), "config.json implies"),
-        (edit_config(rope_parameters={"rope_type": "yarn"}), "'yarn' RoPE scaling"),
-        (add_bias, "tensor 'lm_head.bias'"),
-        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), "cannot read .*tokenizer.json"),
+        (lambda parts: parts[2].unlink(), "00003-of-.* is missing; download all"),
+        (lambda parts: os.truncate(parts[2], 5000), "00003-of-.* is truncated.* download it again"),
         (
-            lambda folder: (folder / "model.safetensors").write_bytes(bytes(99)),
-            "truncated or damaged",
+            lambda parts: shutil.copy(parts[1], parts[2]),
+            "00003-of-.* says that it is split number 1",
         ),
     ],
 )
-def test_a_checkpoint_that_cannot_be_converted_says_why(damage, message, folder, tmp_path):
-    damage(folder)
+def test_a_bad_part_is_named(damage, message, parts):
+    damage(parts)
 
     with pytest.raises(MoesplitError, match=message):
-        convert(folder, tmp_path / "out.gguf", "Q8_0", "x")
+        Checkpoint(parts[0])
 
-    assert [path.name for path in tmp_path.iterdir()] == ["my model"]
+
+def test_a_node_needs_only_the_first_part_and_those_with_its_experts(
+    parts, tiny_model, services, rng
+):
+    tensors = Checkpoint(parts[0]).tensors
+    needed = {parts[0]} | {t.path for name, t in tensors.items() if name.startswith("blk.1.ffn")}
+    for part in set(parts) - needed:
+        part.unlink()
+    request = 1, rng.standard_normal((2, HIDDEN), np.float32), [[0], [EXPERTS - 1]], [[1.0], [1.0]]
+
+    sums = []
+    for path in (parts[0], tiny_model("gpt-oss").gguf):
+        with ExpertClient(services.expert(path, "--layers", "1-1").address) as client:
+            sums.append(client.exchange(*request))
+    refused = run("expert", parts[0], "--layers", "1-2", "--listen", ":0")
+
+    assert len(needed) <= len(parts) / 2
+    np.testing.assert_array_equal(*sums)
+    assert refused.returncode == 1 and "is missing" in refused.stderr
+
+
+def test_the_attention_service_reads_no_expert(tiny_model):
+    checkpoint = Checkpoint.open_supported(tiny_model("gpt-oss").gguf)
+    experts = [name for name in checkpoint.tensors if "_exps" in name]
+    checkpoint.tensors |= {name: replace(checkpoint.tensors[name], data=None) for name in experts}
+
+    model = load_model(checkpoint, make_backend(ISAS[0], Limits(1), HIDDEN).ops)
+    Fleet(checkpoint, []).close()
+
+    assert len(experts) == 6 * len(model.blocks)

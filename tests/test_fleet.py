@@ -12,9 +12,9 @@ from moesplit import InferenceClient, Unavailable
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.v1 import experts_pb2 as pb
+from tests.support.families import HIDDEN
 from tests.support.generating import complete
 from tests.support.services import health, run, wait_until
-from tests.support.tiny import HIDDEN
 
 PROMPT = list(range(10, 60))
 NATIVE = ("--device", "cpu", "--threads", 1)

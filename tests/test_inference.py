@@ -14,9 +14,10 @@ import pytest
 from moesplit import ContextOverflow, InferenceClient, InvalidRequest, MoesplitError, Overloaded
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
+from tests.support.families import CONTEXT, VOCABULARY
 from tests.support.generating import complete, request_for
 from tests.support.services import wait_until
-from tests.support.tiny import CONTEXT, CONTROLS, TEMPLATE, VOCABULARY
+from tests.support.tiny import CONTROLS, TEMPLATE
 
 Start = pb.GenerateManyRequest.Start
 

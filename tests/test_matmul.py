@@ -134,9 +134,9 @@ def test_repacking_adds_at_most_five_percent(kind, rng):
         ("Q9_Z", 34, (1, 1, 32), "no kernel for the tensor type Q9_Z"),
         ("Q8_0", 33, (1, 1, 32), "takes 34 bytes, not 33"),
         ("Q8_0", 34, (1, 1, 33), "not whole blocks"),
-        ("Q8_0", 34, (1, -1, -32), "cannot have the shape"),
+        ("Q8_0", 34 << 13, (1 << 13, 1, 32), "cannot have the shape"),
     ],
 )
 def test_bytes_that_do_not_fit_their_shape_are_refused(kind, size, shape, message):
     with pytest.raises(ValueError, match=message):
-        Cpu.start(1).matrix(kind, bytes(size), *shape)
+        Cpu.start(1).matrix(kind, np.zeros(size, np.uint8), *shape)

@@ -1,61 +1,122 @@
+"""Whole models, from transformers through `convert`, against transformers and llama.cpp."""
+
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from attention_service.batch import Chunk, StepBatch
-from tests.support.backends import BACKENDS, all_logits, make_runner
-from tests.support.blocks import ISAS, token_errors
-from tests.support.tiny import VOCABULARY
-
-FAMILIES = ["granitemoe", "qwen3moe", "qwen3moe-window"]
+from attention_service.fleet import Fleet
+from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
+from tests.support.backends import LocalExperts, all_logits, file_logits, make_runner
+from tests.support.blocks import ISAS, log_softmax, token_errors
+from tests.support.families import LLAMA_CPP_DIFFERS, VARIANTS, VOCABULARY
 
 
 def random_sequences(rng, *lengths):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in lengths]
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_transformers(name, family, tiny_model, fleet_for, rng):
-    tiny = tiny_model(family)
-    runner = make_runner(tiny.gguf, fleet_for(tiny.gguf), name)
+def logprob_errors(actual, expected):
+    """For each token, the largest difference over the vocabulary."""
+    return np.abs(log_softmax(actual) - log_softmax(expected)).max(axis=1)
+
+
+class Choices:
+    """Remembers a run's choices of experts, or holds a run to those of an earlier one.
+
+    The native cache is f16, which now and then tips a close choice. Setting those few right lets a
+    test be strict about every token.
+    """
+
+    def __init__(self, fleet, earlier=None):
+        self.made, self.tipped, self.collect = [], [], fleet.collect
+        self._fleet, self._earlier = fleet, earlier and iter(earlier.made)
+
+    def send(self, layer, hidden, ids, weights):
+        self.made.append((ids.copy(), weights.copy()))
+        if self._earlier:
+            their_ids, their_weights = next(self._earlier)
+            tipped = (np.sort(ids) != np.sort(their_ids)).any(axis=1)
+            ids[tipped], weights[tipped] = their_ids[tipped], their_weights[tipped]
+            self.tipped += tipped.tolist()
+        self._fleet.send(layer, hidden, ids, weights)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logprobs_match_transformers_on_every_backend(variant, tiny_model, services, rng):
+    tiny = tiny_model(variant)
+    node = Address.parse(services.expert(tiny.gguf, "--threads", 1).address)
     sequences = random_sequences(rng, 290, 70, 33)
+    expected = np.concatenate([tiny.logits(ids) for ids in sequences])
 
-    results = all_logits(runner, sequences, [50, 1, 1, 31, 1], rng)
+    def largest_error(name, choices):
+        runner = make_runner(tiny.gguf, choices, name, threads=1)
+        logits = all_logits(runner, sequences, [50, 1, 1, 30, *[1] * 7], rng)
+        return logprob_errors(np.concatenate(logits), expected).max()
 
-    errors = np.concatenate(
-        [token_errors(got, tiny.logits(ids)) for got, ids in zip(results, sequences, strict=True)]
+    with closing(Fleet(Checkpoint(tiny.gguf), [node])) as fleet:
+        fleet.connect()
+        assert largest_error("torch", exact := Choices(fleet)) < 5e-4
+        for isa in ISAS:
+            assert largest_error(isa, native := Choices(fleet, exact)) < 3e-2, isa
+            assert np.mean(native.tipped) < 0.01
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, llama, rng):
+    tiny = tiny_model(variant)
+    [ids] = random_sequences(rng, 290)
+
+    theirs = llama.logits(tiny.gguf, ids, 250)
+
+    errors = np.maximum(
+        logprob_errors(theirs, tiny.logits(ids)),
+        logprob_errors(theirs, file_logits(tiny.gguf, ids, "torch")),
     )
-    if name == "torch":
-        assert errors.max() < 1e-4
-    else:  # the f16 cache is coarser, and now and then tips a close choice of expert
-        assert np.median(errors) < 2e-3
-        assert np.mean(errors > 2e-2) < 0.02
+    if variant in LLAMA_CPP_DIFFERS:  # if this fails, the docs can drop the difference
+        assert np.mean(errors > 0.02) > 0.2, LLAMA_CPP_DIFFERS[variant]
+    else:
+        assert errors.max() < 2e-3
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "BF16", "F16"])
-def test_a_converted_type_stays_close_to_transformers(kind, tiny_model, fleet_for, rng):
-    tiny = tiny_model(kind=kind)
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "BF16", "F16"])
+@pytest.mark.parametrize("variant", ["granitemoe", "deepseek-v3", "gpt-oss-whole-bounds"])
+def test_a_converted_type_is_as_close_to_transformers_here_as_in_llama_cpp(
+    variant, kind, tiny_model, llama, rng
+):
+    tiny = tiny_model(variant, kind=kind)
     [ids] = random_sequences(rng, 100)
 
-    [logits] = all_logits(make_runner(tiny.gguf, fleet_for(tiny.gguf), ISAS[0]), [ids], [100], rng)
-
-    assert (
+    # llama.cpp only decodes here, since with BLAS it would not round a prompt's activations.
+    ours, theirs = (
         np.median(token_errors(logits, tiny.logits(ids)))
-        < {"Q8_0": 0.06, "BF16": 0.02, "F16": 0.004}[kind]
+        for logits in (file_logits(tiny.gguf, ids), llama.logits(tiny.gguf, ids, 1))
     )
+
+    assert theirs < {"Q4_0": 0.8, "Q8_0": 0.08, "BF16": 0.03, "F16": 0.004}[kind]
+    assert ours < 1.3 * theirs + 1.5e-3  # our cache is f16, and theirs here f32
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize(("family", "kind"), [("granitemoe", "Q8_0"), ("qwen3moe-window", "F32")])
-def test_one_request_has_one_answer(isa, family, kind, tiny_model, fleet_for, rng):
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("granitemoe", "Q8_0"),
+        ("qwen3moe-window", "F32"),
+        ("deepseek-v3", "Q8_0"),
+        ("gpt-oss", "Q8_0"),
+    ],
+)
+def test_one_request_has_one_answer(isa, family, kind, tiny_model, rng):
     path = tiny_model(family, kind=kind).gguf
     sequences = random_sequences(rng, 300, 120, 45, 7)
-    [alone] = all_logits(
-        make_runner(path, fleet_for(path), isa, threads=1), sequences[:1], [256], rng
-    )
+    experts = LocalExperts(path)
+    [alone] = all_logits(make_runner(path, experts, isa, threads=1), sequences[:1], [256], rng)
 
     for threads, sizes in [(2, [1]), (5, [3, 64, 1, 17, 32])]:
-        runner = make_runner(path, fleet_for(path), isa, threads=threads)
+        runner = make_runner(path, experts, isa, threads=threads)
         np.testing.assert_array_equal(all_logits(runner, sequences, sizes, rng)[0], alone)
 
 

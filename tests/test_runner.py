@@ -2,6 +2,7 @@ import gc
 import sys
 import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +14,10 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
 from moesplit.checkpoint import Checkpoint
-from tests.support.backends import all_logits, make_runner
+from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.blocks import ISAS
+from tests.support.families import HIDDEN, LAYERS, VOCABULARY
 from tests.support.recording import HostRead, RecordingCapture
-from tests.support.tiny import HIDDEN, LAYERS, VOCABULARY
 
 LIMITS = Limits(pages=48, step_tokens=64, sequences=8)
 
@@ -35,11 +36,11 @@ def uneven_sequences(rng):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in (70, 40, 36, 9, 5, 3)]
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3moe-window"])
-def test_replay_equals_eager_as_sequences_grow(family, tiny_model, fleet_for, rng):
+@pytest.mark.parametrize("family", ["qwen2moe", "qwen3moe-window", "deepseek-v3", "gpt-oss"])
+def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     path, capture = tiny_model(family).gguf, RecordingCapture()
-    fleet, sequences = CountingFleet(fleet_for(path)), uneven_sequences(rng)
-    eager = all_logits(make_runner(path, fleet_for(path), "torch", LIMITS), sequences, [1], rng)
+    fleet, sequences = CountingFleet(LocalExperts(path)), uneven_sequences(rng)
+    eager = all_logits(make_runner(path, LocalExperts(path), "torch", LIMITS), sequences, [1], rng)
     runner = make_runner(path, fleet, "torch", LIMITS, capture=capture)
     runner._run_eagerly = None  # every step must be a replay
 
@@ -49,7 +50,22 @@ def test_replay_equals_eager_as_sequences_grow(family, tiny_model, fleet_for, rn
         # Padding changes the shapes, and with them the order in which torch sums.
         np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert capture.captures == 4  # one for each of 8, 4, 2 and 1 tokens, and none later
-    assert sum(fleet.rows) == LAYERS * sum(map(len, sequences))  # padding reached no expert
+    layers = LAYERS - (family == "deepseek-v3")  # its first is dense
+    assert sum(fleet.rows) == layers * sum(map(len, sequences))  # padding reached no expert
+
+
+def test_the_shared_expert_is_computed_while_the_exchange_is_in_flight(tiny_model):
+    path, events = tiny_model("qwen2moe").gguf, []
+    fleet = SimpleNamespace(
+        send=lambda *_: events.append("send"), collect=lambda _: events.append("collect")
+    )
+    runner = make_runner(path, fleet, "torch", LIMITS)
+    swiglu = runner._backend.ops.swiglu
+    runner._backend.ops.swiglu = lambda *x: events.append("shared") or swiglu(*x)
+
+    runner.step(StepBatch.pack([Chunk([1, 2], 0, [0], 1)]))
+
+    assert events == ["send", "shared", "collect"] * LAYERS
 
 
 def test_replayed_decode_and_eager_prefill_share_the_cache(tiny, fleet_for, rng):

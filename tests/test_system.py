@@ -40,6 +40,20 @@ def test_the_quota_is_the_tightest_of_the_enclosing_cgroups(groups, files, expec
     assert system.cpu_quota(write_tree(tmp_path, {"proc/self/cgroup": groups})) == expected
 
 
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000", "memory.max": "7000"}),
+        ("3:cpu:/\n2:memory:/x", {"memory/x/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_memory_is_limited_by_the_tightest_cgroup_or_the_machine(groups, files, tmp_path):
+    write_tree(tmp_path / "sys/fs/cgroup", files)
+    assert system.memory_limit(tmp_path) == psutil.virtual_memory().total
+
+    assert system.memory_limit(write_tree(tmp_path, {"proc/self/cgroup": groups})) == 5000
+
+
 @needs_affinity
 def test_sibling_threads_count_as_one_core(tmp_path, monkeypatch):
     siblings = {0: "0,2", 1: "1,3", 2: "0,2", 3: "1,3"}

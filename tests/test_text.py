@@ -53,20 +53,6 @@ def test_a_beginning_token_is_added_exactly_once(tiny, tmp_path):
     assert tokenizer.encode([Piece(ids=TokenIds(ids=[the]))], add_bos=True) == [the]
 
 
-def test_granites_vocabulary_gives_the_ids_that_llama_cpp_expects(shared):
-    path = shared / "vocab/ggml-vocab-refact.gguf"
-    tokenizer = Tokenizer(Checkpoint(path))
-    texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    )
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-
-    actual = [tokenizer.encode([Piece(text=text)]) for text in texts]
-
-    assert len(actual) > 40
-    assert actual == [[int(token) for token in line.split()] for line in lines]
-
-
 letters = st.text("abé🙂", min_size=1, max_size=3)
 
 

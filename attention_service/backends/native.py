@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
 from attention_service.ops import RouterSpec, Routing
-from moesplit import checkpoint
+from moesplit import tensors
 from moesplit._kernels import Graph, KvCache, Matrix, Router, Tensor
 from moesplit.arrays import Floats
 from moesplit.cpu import Cpu
@@ -24,8 +25,16 @@ class NativeOps:
     def __init__(self, cpu: Cpu, graph: Graph, pages: int) -> None:
         self._cpu, self._graph, self._pages = cpu, graph, pages
 
-    def load_matrix(self, tensor: checkpoint.Tensor) -> Matrix:
-        return self._cpu.repack(tensor)
+    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Matrix:
+        if not transposed:
+            return self._cpu.repack(tensor)
+        values = np.ascontiguousarray(tensor.floats().swapaxes(-1, -2))
+        tensor.release()
+        kind = tensor.type
+        if kind not in ("F32", "F16", "BF16"):  # blocks cannot be turned, so they are made anew
+            kind = "F16" if values.shape[-1] % 32 else "Q8_0"
+        data = gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)
+        return self._cpu.matrix(kind, data, *values.shape)
 
     def load_vector(self, values: Floats) -> Floats:
         return values
@@ -36,7 +45,10 @@ class NativeOps:
         return Router(**fields)
 
     def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
-        return KvCache(self._pages, kv_heads, head_dim)
+        return KvCache(self._pages, kv_heads, head_dim, 0)
+
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> KvCache:
+        return KvCache(self._pages, 1, latent_dim, rotary_dim)
 
     def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
         return self._graph.rms_norm(x, vector.tolist(), epsilon)
@@ -44,22 +56,53 @@ class NativeOps:
     def project(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         return self._graph.project(x, matrices)
 
+    def project_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        return self._graph.project_heads(x, stack)
+
+    def add_bias(self, x: Tensor, vector: Floats) -> Tensor:
+        return self._graph.add_bias(x, vector.tolist())
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self._graph.swiglu(gate, up)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return self._graph.gate(x, logits)
+
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
         return self._graph.add_scaled(x, y, scale)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._graph.select_outputs(x)
 
-    def rope_angles(self, frequencies: Floats) -> Tensor:
-        return self._graph.rope_angles(frequencies.tolist())
+    def rope_angles(self, frequencies: Floats, magnitude: float) -> Tensor:
+        return self._graph.rope_angles(frequencies.tolist(), magnitude)
 
-    def rope(self, x: Tensor, angles: Tensor, adjacent: bool) -> Tensor:
-        return self._graph.rope(x, angles, adjacent)
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool) -> Tensor:
+        return self._graph.rope(x, angles, head_dim, adjacent)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KvCache, scale: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KvCache,
+        scale: float,
+        window: int,
+        sinks: Floats | None,
     ) -> Tensor:
-        return self._graph.attend(q, k, v, cache, scale, window)
+        logits = [] if sinks is None else sinks.tolist()
+        return self._graph.attend(q, k, v, cache, scale, window, logits)
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        rotary_q: Tensor,
+        latent: Tensor,
+        rotary_k: Tensor,
+        cache: KvCache,
+        scale: float,
+    ) -> Tensor:
+        return self._graph.attend_latents(q, rotary_q, latent, rotary_k, cache, scale)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         return Routing(*self._graph.route(logits, router))

@@ -1,16 +1,44 @@
 """The model families, by GGUF architecture."""
 
-from attention_service.models import granitemoe, qwen3moe
-from attention_service.models.layers import Decoder
-from attention_service.models.loader import Loader
-from attention_service.ops import Ops
+from attention_service.layers.decoder import Decoder
+from attention_service.layers.loader import Loader
+from attention_service.models import (
+    deepseek2,
+    glm4moe,
+    gpt_oss,
+    granitemoe,
+    minimax_m2,
+    mixtral,
+    olmoe,
+    qwen2moe,
+    qwen3moe,
+)
+from attention_service.ops import Loading
+from attention_service.survey import Survey
 from moesplit.checkpoint import Checkpoint
 
-_FAMILIES = {"granitemoe": granitemoe.load, "qwen3moe": qwen3moe.load}
+_FAMILIES = {
+    "deepseek2": deepseek2.load,
+    "glm4moe": glm4moe.load,
+    "gpt-oss": gpt_oss.load,
+    "granitemoe": granitemoe.load,
+    "llama": mixtral.load,
+    "minimax-m2": minimax_m2.load,
+    "olmoe": olmoe.load,
+    "qwen2moe": qwen2moe.load,
+    "qwen3moe": qwen3moe.load,
+}
 
 
-def load_model(checkpoint: Checkpoint, ops: Ops) -> Decoder:
+def load_model(checkpoint: Checkpoint, ops: Loading) -> Decoder:
     loader = Loader(checkpoint, ops)
     model = _FAMILIES[checkpoint.architecture](loader)
     loader.refuse_leftovers()
     return model
+
+
+def check_model(checkpoint: Checkpoint) -> Survey:
+    """Finds whatever is wrong with the file's tensors and keys, without reading a matrix."""
+    survey = Survey()
+    load_model(checkpoint, survey)
+    return survey

@@ -1,17 +1,23 @@
-"""Granite 3 MoE: Llama's layout with four extra scales."""
+"""Granite 3 MoE: Llama's layout with four extra scales, and in some models a shared expert."""
 
-from attention_service.models.layers import Decoder
-from attention_service.models.loader import Loader
+from attention_service.layers.attention import Attention, head_size
+from attention_service.layers.decoder import Decoder
+from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.loader import Loader
 
 
 def load(loader: Loader) -> Decoder:
     number = loader.checkpoint.number
-    scale = number("attention.scale", loader.head_dim**-0.5)
+    scale = number("attention.scale", head_size(loader.checkpoint) ** -0.5)
     blocks = [
-        (loader.attention(layer, adjacent_rope=True, scale=scale), loader.moe(layer))
-        for layer in loader.layers
+        (
+            Attention.load(loader, layer, adjacent_rope=True, scale=scale),
+            load_feed_forward(loader, layer, Scoring()),
+        )
+        for layer in loader.checkpoint.layers
     ]
-    return loader.decoder(
+    return Decoder.load(
+        loader,
         blocks,
         embedding_scale=number("embedding_scale", 1.0),
         residual_scale=number("residual_scale", 1.0),

@@ -1,19 +1,18 @@
 """Qwen3 MoE: queries and keys are normalised head by head."""
 
-from attention_service.models.layers import Decoder
-from attention_service.models.loader import Loader
+from attention_service.layers.attention import Attention
+from attention_service.layers.decoder import Decoder
+from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.loader import Loader
 
 
 def load(loader: Loader) -> Decoder:
-    scale = loader.head_dim**-0.5
-    window = loader.checkpoint.get("qwen3moe.attention.sliding_window", int, 0)
+    window = loader.checkpoint.count("attention.sliding_window")
     blocks = [
         (
-            loader.attention(
-                layer, adjacent_rope=False, scale=scale, head_norms=True, window=window
-            ),
-            loader.moe(layer),
+            Attention.load(loader, layer, qk_norm="head", window=window),
+            load_feed_forward(loader, layer, Scoring()),
         )
-        for layer in loader.layers
+        for layer in loader.checkpoint.layers
     ]
-    return loader.decoder(blocks)
+    return Decoder.load(loader, blocks)

@@ -3,63 +3,104 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 namespace moesplit {
+namespace {
 
-KvCache::KvCache(int pages, int kv_heads, int head_dim)
-    : pages_(pages), kv_heads_(kv_heads), head_dim_(head_dim) {
-  Require(pages > 0 && kv_heads > 0 && kv_heads <= 1024 && head_dim > 0 && head_dim <= 4096,
+// Rows of queries in a tile. Latents take more, to share the cost of laying them out as values.
+constexpr int kTileRows = 48, kLatentTileRows = Attention::kMaxGroup;
+
+int FirstKey(int position, int window) {
+  return window > 0 ? std::max(0, position + 1 - window) : 0;
+}
+
+// Into how many parts to cut the heads that share keys, so that every thread has work.
+int GroupParts(int group, int tasks, int threads) {
+  int parts = 1;
+  while (tasks * parts < 2 * threads && threads > 1 && group % (2 * parts) == 0 &&
+         group / (2 * parts) >= 16) {
+    parts *= 2;
+  }
+  return parts;
+}
+
+}  // namespace
+
+KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim)
+    : pages_(pages), kv_heads_(kv_heads), head_dim_(head_dim), rotary_dim_(rotary_dim) {
+  Require(pages > 0 && kv_heads > 0 && kv_heads <= 1024 && head_dim > 0 && head_dim <= 4096 &&
+              rotary_dim >= 0 && rotary_dim <= 4096,
           "a KV cache cannot have ", pages, " pages of ", kv_heads, " heads of ", head_dim);
   memory_ = Reserve(PageHalves() * sizeof(Half) * kv_heads * pages);
 }
 
-// The arithmetic of one call, on one tile and KV head at a time.
+// The arithmetic of one call, on one tile and one group at a time. A group is the query heads of a
+// KV head, or one of `parts` equal parts of them.
 class Attention::Job {
  public:
-  Job(const Kernels& kernels, const Step& step, const AttentionCall& call)
-      : group(call.heads / call.cache.kv_heads()),
+  Job(const Kernels& kernels, const Step& step, const AttentionCall& call, int parts)
+      : group_heads(call.heads / call.cache.kv_heads() / parts),
         partial_bytes(sizeof(PartialAttention) + call.cache.padded_dim() * sizeof(float)),
         kernels_(kernels),
         step_(step),
         call_(call),
-        cache_(call.cache) {}
+        cache_(call.cache),
+        parts_(parts) {}
 
-  int FirstKey(int position) const {
-    return call_.window > 0 ? std::max(0, position + 1 - call_.window) : 0;
-  }
-
-  void Store(const Tile& tile, int head) const {
+  void Store(const Tile& tile, int kv_head) const {
+    const int dim = cache_.head_dim(), rotary_dim = cache_.rotary_dim();
     for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token) {
-      const int position = step_.positions[token];
-      const size_t at = (static_cast<size_t>(token) * cache_.kv_heads() + head) * cache_.head_dim();
-      kernels_.store_key_value(call_.keys + at, call_.values + at, cache_.head_dim(),
-                               position % kPageTokens, PageAt(tile, head, position / kPageTokens));
+      const int position = step_.positions[token], slot = position % kPageTokens;
+      const size_t at = static_cast<size_t>(token) * cache_.kv_heads() + kv_head;
+      Half* page = PageAt(tile, kv_head, position / kPageTokens);
+      kernels_.store_key(call_.keys + at * dim, dim, slot, page);
+      page += dim * kPageTokens;
+      if (cache_.latent()) {
+        kernels_.store_key(call_.rotary_keys + at * rotary_dim, rotary_dim, slot, page);
+      } else {
+        kernels_.store_value(call_.values + at * dim, dim, slot, page);
+      }
     }
   }
 
   // `partials` and `totals` hold one PartialAttention for each of the tile's tokens and heads.
-  void Attend(const Tile& tile, int head, int index, std::byte* partials) const {
-    Span span = {{}, cache_.head_dim(), cache_.padded_dim(), call_.scale};
+  // `spare` has room for a span of values.
+  void Attend(const Tile& tile, int group, int index, Half* spare, std::byte* partials) const {
+    Span span = {{}, {}, cache_.head_dim(), cache_.rotary_dim(), cache_.padded_dim(), call_.scale};
     const int last_page = step_.positions[tile.first_token + tile.tokens - 1] / kPageTokens;
     for (int i = 0; i < 2 * kSpanPages; ++i) {
-      span.pages[i] = PageAt(tile, head, std::min(index * kSpanPages + i, last_page));
+      span.keys[i] = PageAt(tile, group / parts_, std::min(index * kSpanPages + i, last_page));
+    }
+    for (int i = 0; i < kSpanPages && index * kSpanPages + i <= last_page; ++i) {
+      if (cache_.latent()) {
+        kernels_.keys_to_values(span.keys[i], span.padded_dim, spare);
+        span.values[i] = std::exchange(spare, spare + span.padded_dim * kPageTokens);
+      } else {
+        span.values[i] = span.keys[i] + span.head_dim * kPageTokens;
+      }
     }
     Query queries[kMaxGroup];
     const auto within = [&](int key) {
       return std::clamp(key - index * kSpanTokens, 0, kSpanTokens);
     };
     for (int row = 0; row < Rows(tile); ++row) {
-      const int position = step_.positions[tile.first_token + row / group];
-      queries[row] = {call_.queries + Offset(tile, head, row), within(FirstKey(position)),
-                      within(position + 1), At(partials, row)};
+      const int position = step_.positions[tile.first_token + row / group_heads];
+      const size_t at = QueryIndex(tile, group, row);
+      queries[row] = {
+          call_.queries + at * span.head_dim, call_.rotary_queries + at * span.rotary_dim,
+          within(FirstKey(position, call_.window)), within(position + 1), At(partials, row)};
     }
     kernels_.attend(span, queries, Rows(tile));
   }
 
-  void Clear(const Tile& tile, std::byte* totals) const {
+  // A sink is a key that comes before all others and whose value is zero.
+  void Start(const Tile& tile, int group, std::byte* totals) const {
     std::memset(totals, 0, Rows(tile) * partial_bytes);
     for (int row = 0; row < Rows(tile); ++row) {
-      At(totals, row)->max = -std::numeric_limits<float>::infinity();
+      *At(totals, row) = call_.sinks.empty()
+                             ? PartialAttention{-std::numeric_limits<float>::infinity(), 0}
+                             : PartialAttention{call_.sinks[HeadOf(group, row)], 1};
     }
   }
 
@@ -69,28 +110,30 @@ class Attention::Job {
     }
   }
 
-  void Finish(const Tile& tile, int head, std::byte* totals) const {
+  void Finish(const Tile& tile, int group, std::byte* totals) const {
+    const int dim = cache_.head_dim();
     for (int row = 0; row < Rows(tile); ++row) {
       const auto* values = reinterpret_cast<const float*>(At(totals, row) + 1);
       const float inverse = 1 / At(totals, row)->sum;
-      std::transform(values, values + cache_.head_dim(), call_.out + Offset(tile, head, row),
+      std::transform(values, values + dim, call_.out + QueryIndex(tile, group, row) * dim,
                      [=](float value) { return value * inverse; });
     }
   }
 
-  const int group;
+  const int group_heads;
   const size_t partial_bytes;
 
  private:
-  int Rows(const Tile& tile) const { return tile.tokens * group; }
+  int Rows(const Tile& tile) const { return tile.tokens * group_heads; }
+  int HeadOf(int group, int row) const { return group * group_heads + row % group_heads; }
 
-  size_t Offset(const Tile& tile, int head, int row) const {
-    const size_t token = tile.first_token + row / group;
-    return (token * call_.heads + head * group + row % group) * cache_.head_dim();
+  size_t QueryIndex(const Tile& tile, int group, int row) const {
+    const size_t token = tile.first_token + row / group_heads;
+    return token * call_.heads + HeadOf(group, row);
   }
 
-  Half* PageAt(const Tile& tile, int head, int index) const {
-    return cache_.Page(step_.PagesOf(tile.sequence)[index], head);
+  Half* PageAt(const Tile& tile, int kv_head, int index) const {
+    return cache_.Page(step_.PagesOf(tile.sequence)[index], kv_head);
   }
 
   PartialAttention* At(std::byte* partials, int row) const {
@@ -101,63 +144,73 @@ class Attention::Job {
   const Step& step_;
   const AttentionCall& call_;
   const KvCache& cache_;
+  const int parts_;
 };
 
-void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
-  const Job job(cpu.kernels, step, call);
-  const int tile_tokens = std::max(1, 48 / job.group);
-  int spans = 0, widest = 0;
+int Attention::CutTiles(const Step& step, int tile_tokens, int window) {
+  int spans = 0;
   tiles_.clear();
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
     const int end = step.seq_starts[sequence + 1];
     for (int first = step.seq_starts[sequence]; first < end; first += tile_tokens) {
       const int tokens = std::min(tile_tokens, end - first), position = step.positions[first];
-      const Tile& tile =
-          tiles_.emplace_back(Tile{sequence, first, tokens, job.FirstKey(position) / kSpanTokens,
-                                   CeilDiv(position + tokens, kSpanTokens), spans});
+      const Tile& tile = tiles_.emplace_back(Tile{sequence, first, tokens,
+                                                  FirstKey(position, window) / kSpanTokens,
+                                                  CeilDiv(position + tokens, kSpanTokens), spans});
       spans += tile.end_span - tile.first_span;
-      widest = std::max(widest, tokens);
     }
   }
+  return spans;
+}
 
-  // Tasks run head by head, which keeps a thread on the same keys.
-  const int heads = call.cache.kv_heads(), tiles = static_cast<int>(tiles_.size());
-  const int threads = cpu.pool.threads();
-  // A tile that is alone in its sequence reads nothing that another writes.
-  const bool lone_tiles = tiles == step.sequences();
+void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
+  const bool latent = call.cache.latent();
+  const int kv_heads = call.cache.kv_heads(), sharing = call.heads / kv_heads;
+  const int spans =
+      CutTiles(step, std::max(1, (latent ? kLatentTileRows : kTileRows) / sharing), call.window);
+  const int tiles = static_cast<int>(tiles_.size()), threads = cpu.pool.threads();
+  const int parts = GroupParts(sharing, kv_heads * spans, threads), groups = kv_heads * parts;
+  const Job job(cpu.kernels, step, call, parts);
+
   // Few long sequences would leave threads idle, so their spans become tasks of their own.
-  const bool split = heads * tiles < 4 * threads && spans > tiles && threads > 1;
-  if (split || !lone_tiles) {
-    cpu.pool.Run(heads * tiles,
+  const bool split = groups * tiles < 4 * threads && spans > tiles && threads > 1;
+  // A task that is alone with its keys reads nothing that another writes.
+  const bool stores_own = !split && parts == 1 && tiles == step.sequences();
+  if (!stores_own) {
+    cpu.pool.Run(kv_heads * tiles,
                  [&](int task, int) { job.Store(tiles_[task % tiles], task / tiles); });
   }
 
-  const size_t tile_bytes = widest * job.group * job.partial_bytes;
-  std::byte* own = partials_.Fit(tile_bytes * (2 * threads + (split ? heads * spans : 0)));
-  std::byte* shared = own + tile_bytes * 2 * threads;  // [head][span of a tile]
+  const int widest = std::ranges::max(tiles_, {}, &Tile::tokens).tokens;
+  const size_t tile_bytes = widest * job.group_heads * job.partial_bytes;
+  std::byte* own = partials_.Fit(tile_bytes * (2 * threads + (split ? groups * spans : 0)));
+  std::byte* shared = own + tile_bytes * 2 * threads;  // [group][span of a tile]
+  const size_t spare_halves = latent ? call.cache.padded_dim() * kSpanTokens : 0;
+  Half* spares = latent_values_.Fit(spare_halves * threads);
+  // Tasks run group by group, which keeps a thread on the same keys.
   if (split) {
-    cpu.pool.Run(heads * spans, [&](int task, int) {
+    cpu.pool.Run(groups * spans, [&](int task, int thread) {
       const Tile& tile = *--std::ranges::upper_bound(tiles_, task % spans, {}, &Tile::first_task);
       job.Attend(tile, task / spans, tile.first_span + task % spans - tile.first_task,
-                 shared + task * tile_bytes);
+                 spares + spare_halves * thread, shared + task * tile_bytes);
     });
   }
-  cpu.pool.Run(heads * tiles, [&](int task, int thread) {
+  cpu.pool.Run(groups * tiles, [&](int task, int thread) {
     const Tile& tile = tiles_[task % tiles];
-    const int head = task / tiles;
-    if (!split && lone_tiles) job.Store(tile, head);
+    const int group = task / tiles;
+    if (stores_own) job.Store(tile, group);
     std::byte* totals = own + tile_bytes * 2 * thread;
-    job.Clear(tile, totals);
+    job.Start(tile, group, totals);
     for (int span = tile.first_span; span < tile.end_span; ++span) {
       std::byte* partials = totals + tile_bytes;
       if (split) {
-        partials = shared + (head * spans + tile.first_task + span - tile.first_span) * tile_bytes;
+        partials = shared + (group * spans + tile.first_task + span - tile.first_span) * tile_bytes;
       } else {
-        job.Attend(tile, head, span, partials);
+        job.Attend(tile, group, span, spares + spare_halves * thread, partials);
       }
       job.Merge(tile, totals, partials);
     }
-    job.Finish(tile, head, totals);
+    job.Finish(tile, group, totals);
   });
 }
 

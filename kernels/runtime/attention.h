@@ -1,6 +1,7 @@
 // Paged attention: one layer's cache, and the sharing of its work among threads.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -16,21 +17,29 @@ namespace moesplit {
 // [page][KV head] pages of f16, laid out as kernels.h says. Copies share the memory.
 class KvCache {
  public:
-  KvCache(int pages, int kv_heads, int head_dim);
+  // With a `rotary_dim` it holds latents: `head_dim` values that are both key and value, and
+  // `rotary_dim` more that only the key has.
+  KvCache(int pages, int kv_heads, int head_dim, int rotary_dim);
 
   int pages() const { return pages_; }
   int kv_heads() const { return kv_heads_; }
   int head_dim() const { return head_dim_; }
+  int rotary_dim() const { return rotary_dim_; }
   int padded_dim() const { return CeilDiv(head_dim_, kPanelRows) * kPanelRows; }
+  bool latent() const { return rotary_dim_ > 0; }
 
   Half* Page(size_t page, int head) const {
     return reinterpret_cast<Half*>(memory_.get()) + (page * kv_heads_ + head) * PageHalves();
   }
 
  private:
-  size_t PageHalves() const { return static_cast<size_t>(head_dim_ + padded_dim()) * kPageTokens; }
+  size_t PageHalves() const {
+    const int columns =
+        latent() ? std::max(head_dim_ + rotary_dim_, padded_dim()) : head_dim_ + padded_dim();
+    return static_cast<size_t>(columns) * kPageTokens;
+  }
 
-  int pages_, kv_heads_, head_dim_;
+  int pages_, kv_heads_, head_dim_, rotary_dim_;
   std::shared_ptr<std::byte> memory_;
 };
 
@@ -38,10 +47,14 @@ struct AttentionCall {
   KvCache cache;
   int heads;
   float scale;
-  int window;                  // how many positions a token sees, its own included; 0 for all
-  const float* queries;        // [tokens][heads][head_dim]
-  const float *keys, *values;  // [tokens][KV heads][head_dim]
-  float* out;                  // like queries
+  int window = 0;                 // how many positions a token sees, its own included; 0 for all
+  std::vector<float> sinks = {};  // empty, or each head's extra logit, which has no value
+  const float* queries;           // [tokens][heads][head_dim]
+  const float* keys;              // [tokens][KV heads][head_dim]
+  const float* values = nullptr;  // like keys; a latent cache takes none
+  // Only a latent cache takes these. They are like queries and keys, but `rotary_dim` wide.
+  const float *rotary_queries = nullptr, *rotary_keys = nullptr;
+  float* out;  // like queries
 };
 
 // Working memory that all layers share.
@@ -63,8 +76,12 @@ class Attention {
 
   class Job;
 
+  // Returns how many spans they have together.
+  int CutTiles(const Step& step, int tile_tokens, int window);
+
   std::vector<Tile> tiles_;
   Scratch<std::byte> partials_;
+  Scratch<Half> latent_values_;  // a span for each thread
 };
 
 }  // namespace moesplit

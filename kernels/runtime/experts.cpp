@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 namespace moesplit {
@@ -30,15 +29,30 @@ void WriteSums(const double* sums, int tokens, int count, std::byte* out, size_t
   }
 }
 
+void PadToPanels(std::vector<float>& bias, const Matrix& matrix) {
+  if (bias.empty()) return;
+  const size_t rows = matrix.rows(), padded_rows = matrix.panels() * kPanelRows;
+  Require(bias.size() == rows * matrix.count(), "a bias does not fit its experts");
+  std::vector<float> padded(padded_rows * matrix.count());
+  for (int expert = 0; expert < matrix.count(); ++expert) {
+    std::copy_n(&bias[expert * rows], rows, &padded[expert * padded_rows]);
+  }
+  bias.swap(padded);
+}
+
 }  // namespace
 
-void Experts::AddLayer(int index, const Matrix& gate, const Matrix& up, const Matrix& down) {
+void Experts::AddLayer(int index, ExpertWeights weights) {
+  const Matrix &gate = weights.gate, &up = weights.up, &down = weights.down;
   Require(up.count() == gate.count() && down.count() == gate.count() && up.rows() == gate.rows() &&
               up.columns() == gate.columns() && down.rows() == gate.columns() &&
               down.columns() == gate.rows(),
           "the gate, up and down tensors of layer ", index, " do not fit together");
+  PadToPanels(weights.gate_bias, gate);
+  PadToPanels(weights.up_bias, up);
+  PadToPanels(weights.down_bias, down);
   std::lock_guard lock(cpu_->busy);
-  layers_.insert_or_assign(index, Layer{gate, up, down});
+  layers_.insert_or_assign(index, std::move(weights));
 }
 
 const Experts::Layer& Experts::Check(const ExpertRequest& request) const {
@@ -90,10 +104,7 @@ void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
     tokens_[pair] = slot / static_cast<int>(request.top_k);
     weights_[pair] = At<float>(request.weights, slot);
   }
-  if (counting_.size() < tokens_.size()) {
-    counting_.resize(pairs);
-    std::iota(counting_.begin(), counting_.end(), 0);
-  }
+  counting_.Fit(pairs);
 }
 
 // A token is quantised by the first thread that needs it, which saves the pool a join.
@@ -116,6 +127,13 @@ void Experts::QuantizeInputs(const Layer& layer, const std::byte* hidden,
     state(token).store(kQuantized, std::memory_order_release);
   }
   for (const int token : tokens) SpinUntil([&] { return state(token) == kQuantized; });
+}
+
+void Experts::AddBias(const std::vector<float>& bias, const Matrix& matrix, const Share& share,
+                      int panel, float* products) const {
+  if (bias.empty()) return;
+  const size_t at = (static_cast<size_t>(share.expert) * matrix.panels() + panel) * kPanelRows;
+  cpu_->kernels.add_bias(&bias[at], share.count, products);
 }
 
 // A task is a strip of one expert's rows, or one panel of it when strips are too few to go round.
@@ -160,8 +178,10 @@ void Experts::GateAndUp(const Layer& layer, const std::byte* hidden, int tokens)
       const std::byte* up_panel = up.Panel(share.expert, panel);
       gate.Multiply(gate.Panel(share.expert, panel), up_panel, gate_inputs, ids, gates, kPanelRows);
       up.Multiply(up_panel, next, up_inputs, ids, ups, kPanelRows);
-      cpu_->kernels.swiglu(gates, ups, share.count, activations + panel % kStripPanels * kPanelRows,
-                           kStripRows);
+      AddBias(layer.gate_bias, gate, share, panel, gates);
+      AddBias(layer.up_bias, up, share, panel, ups);
+      cpu_->kernels.activate(layer.activation, gates, ups, share.count,
+                             activations + panel % kStripPanels * kPanelRows, kStripRows);
     }
 
     // Whoever completes a strip quantises it.
@@ -221,7 +241,8 @@ void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* o
                                     ? down.Panel(shares_[index + 1].expert, first)
                                     : down.Panel(shares_[0].expert, end);
         down.Multiply(down.Panel(share.expert, panel), next, down_inputs_.data(),
-                      std::span(counting_).subspan(share.first, share.count), products, kPanelRows);
+                      counting_.From(share.first, share.count), products, kPanelRows);
+        AddBias(layer.down_bias, down, share, panel, products);
         cpu_->kernels.add_weighted(products, &weights_[share.first], &tokens_[share.first],
                                    share.count, sums(panel));
       }

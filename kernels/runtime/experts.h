@@ -23,6 +23,13 @@ struct ExpertRequest {
   std::span<const std::byte> weights;  // f32 [tokens][top_k]
 };
 
+struct ExpertWeights {
+  Matrix gate, up, down;
+  Activation activation = Activation::kSwiGlu;
+  // Each is empty, or [experts][rows] of its matrix.
+  std::vector<float> gate_bias = {}, up_bias = {}, down_bias = {};
+};
+
 // A node's layers, and the working memory that they share.
 class Experts {
  public:
@@ -30,16 +37,14 @@ class Experts {
 
   explicit Experts(std::shared_ptr<Cpu> cpu) : cpu_(std::move(cpu)) {}
 
-  void AddLayer(int index, const Matrix& gate, const Matrix& up, const Matrix& down);
+  void AddLayer(int index, ExpertWeights weights);
 
   // Writes [tokens][hidden] sums, as f64 if `wide` and else as f32. Returns the nanoseconds that it
   // computed for. Callers on several threads take turns.
   int64_t Run(const ExpertRequest& request, bool wide, std::span<std::byte> out);
 
  private:
-  struct Layer {
-    Matrix gate, up, down;
-  };
+  using Layer = ExpertWeights;  // with each expert's biases padded to whole panels
 
   // One expert's pairs of a token and a weight, as a range of `tokens_` and `weights_`.
   struct Share {
@@ -51,6 +56,8 @@ class Experts {
   void QuantizeInputs(const Layer& layer, const std::byte* hidden, std::span<const int32_t> tokens,
                       int thread);
   Share Within(const Share& share, int first, int end) const;
+  void AddBias(const std::vector<float>& bias, const Matrix& matrix, const Share& share, int panel,
+               float* products) const;
   void GateAndUp(const Layer& layer, const std::byte* hidden, int tokens);
   void DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out);
 
@@ -59,7 +66,8 @@ class Experts {
 
   std::vector<Share> shares_;
   int largest_share_ = 0;
-  std::vector<int32_t> cursors_, tokens_, counting_;
+  std::vector<int32_t> cursors_, tokens_;
+  Counting counting_;
   std::vector<float> weights_;
   Scratch<uint8_t> input_states_;
   Scratch<int32_t> panels_done_;

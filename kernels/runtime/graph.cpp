@@ -74,6 +74,55 @@ std::vector<Tensor> Graph::Project(const Tensor& x, const std::vector<Matrix>& w
   return outputs;
 }
 
+Tensor Graph::ProjectHeads(const Tensor& x, const Matrix& weights) {
+  Require(weights.count() * weights.columns() == x.width, weights.count(), " matrices of ",
+          weights.columns(), " columns cannot take rows of ", x.width);
+  const Tensor y = Empty(weights.count() * weights.rows(), x.per_output);
+  recorded_.push_back([=, this, in = x.data(), out = y.data(), per_output = x.per_output] {
+    projection_.RunHeads(*cpu_, in, Rows(per_output), {weights, out});
+  });
+  return y;
+}
+
+Tensor Graph::AddBias(const Tensor& x, std::vector<float> bias) {
+  Require(std::ssize(bias) == x.width, "a bias of ", bias.size(), " cannot join rows of ", x.width);
+  const int width = x.width;
+  const Tensor y = Empty(width, x.per_output);
+  RecordRows(x, width, [=, this, in = x.data(), out = y.data()](size_t row) {
+    cpu_->kernels.add_scaled(in + row * width, bias.data(), 1, width, out + row * width);
+  });
+  return y;
+}
+
+Tensor Graph::SwiGlu(const Tensor& gate, const Tensor& up) {
+  Require(gate.width == up.width && gate.per_output == up.per_output,
+          "gate and up differ in shape");
+  const int width = gate.width, runs = width / kPanelRows, left = width % kPanelRows;
+  const Tensor y = Empty(width, gate.per_output);
+  RecordRows(y, 4 * width, [=, this, g = gate.data(), u = up.data(), out = y.data()](size_t row) {
+    const size_t at = row * width, tail = at + width - left;
+    cpu_->kernels.activate(Activation::kSwiGlu, g + at, u + at, runs, out + at, kPanelRows);
+    if (left == 0) return;
+    float padded[3][kPanelRows] = {};
+    std::copy_n(g + tail, left, padded[0]);
+    std::copy_n(u + tail, left, padded[1]);
+    cpu_->kernels.activate(Activation::kSwiGlu, padded[0], padded[1], 1, padded[2], kPanelRows);
+    std::copy_n(padded[2], left, out + tail);
+  });
+  return y;
+}
+
+Tensor Graph::Gate(const Tensor& x, const Tensor& logits) {
+  Require(logits.width == 1 && logits.per_output == x.per_output, "a gate takes one logit a row");
+  const size_t width = x.width;
+  const Tensor y = Empty(x.width, x.per_output);
+  RecordRows(x, x.width, [=, in = x.data(), by = logits.data(), out = y.data()](size_t row) {
+    const float share = 1 / (1 + std::exp(-by[row]));
+    for (size_t at = row * width; at < (row + 1) * width; ++at) out[at] = in[at] * share;
+  });
+  return y;
+}
+
 Tensor Graph::AddScaled(const Tensor& x, const Tensor& y, float scale) {
   Require(x.width == y.width && x.per_output == y.per_output, "cannot add tensors of two shapes");
   const int width = x.width;
@@ -94,48 +143,82 @@ Tensor Graph::SelectOutputs(const Tensor& x) {
   return y;
 }
 
-Tensor Graph::RopeAngles(std::vector<float> frequencies) {
+Tensor Graph::RopeAngles(std::vector<float> frequencies, float magnitude) {
   const int pairs = static_cast<int>(frequencies.size());
   const Tensor angles = Empty(2 * pairs, false);
   RecordRows(angles, 64 * pairs, [=, this, out = angles.data()](size_t row) {
     for (int i = 0; i < pairs; ++i) {
       const float angle = static_cast<float>(step_.positions[row]) * frequencies[i];
-      out[2 * row * pairs + i] = std::cos(angle);
-      out[(2 * row + 1) * pairs + i] = std::sin(angle);
+      out[2 * row * pairs + i] = std::cos(angle) * magnitude;
+      out[(2 * row + 1) * pairs + i] = std::sin(angle) * magnitude;
     }
   });
   return angles;
 }
 
-Tensor Graph::Rope(const Tensor& x, const Tensor& angles, bool adjacent) {
-  const int width = x.width, head_dim = angles.width;
-  Require(width % head_dim == 0 && head_dim % 2 == 0 && !x.per_output && !angles.per_output,
-          "cannot rotate rows of ", width, " in heads of ", head_dim);
+Tensor Graph::Rope(const Tensor& x, const Tensor& angles, int head_dim, bool adjacent) {
+  const int width = x.width, rotated = angles.width;
+  Require(rotated <= head_dim && width % head_dim == 0 && rotated % 2 == 0 && !x.per_output &&
+              !angles.per_output,
+          "cannot rotate ", rotated, " values in heads of ", head_dim, " in rows of ", width);
   const Tensor y = Empty(width, false);
   RecordRows(x, width, [=, this, in = x.data(), by = angles.data(), out = y.data()](size_t row) {
     for (size_t at = row * width; at < (row + 1) * width; at += head_dim) {
-      cpu_->kernels.rotate(in + at, by + row * head_dim, head_dim / 2, adjacent, out + at);
+      cpu_->kernels.rotate(in + at, by + row * rotated, rotated / 2, adjacent, out + at);
+      std::copy(in + at + rotated, in + at + head_dim, out + at + rotated);
     }
   });
   return y;
 }
 
+void Graph::RecordAttention(const AttentionCall& call) {
+  Require(call.cache.pages() == step_.page_count, "the cache belongs to another graph");
+  Require(call.heads / call.cache.kv_heads() <= Attention::kMaxGroup, "at most ",
+          Attention::kMaxGroup, " query heads can share a KV head");
+  Require(call.scale > 0 && call.window >= 0, "the attention scale and window must be positive");
+  Require(call.sinks.empty() || std::ssize(call.sinks) == call.heads, "each head needs one sink");
+  recorded_.push_back([=, this] { attention_.Run(*cpu_, step_, call); });
+}
+
 Tensor Graph::Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                     const KvCache& cache, float scale, int window) {
+                     const KvCache& cache, float scale, int window, std::vector<float> sinks) {
   const int kv_width = cache.kv_heads() * cache.head_dim();
-  Require(keys.width == kv_width && values.width == kv_width && queries.width % kv_width == 0 &&
-              cache.pages() == step_.page_count &&
+  Require(!cache.latent() && keys.width == kv_width && values.width == kv_width &&
+              queries.width % kv_width == 0 &&
               !(queries.per_output || keys.per_output || values.per_output),
           "the queries, keys and values do not fit the cache");
-  Require(queries.width / kv_width <= Attention::kMaxGroup, "at most ", Attention::kMaxGroup,
-          " query heads can share a KV head");
-  Require(scale > 0 && window >= 0, "the attention scale and window must be positive");
   const Tensor out = Empty(queries.width, false);
-  const AttentionCall call = {cache,          queries.width / cache.head_dim(),
-                              scale,          window,
-                              queries.data(), keys.data(),
-                              values.data(),  out.data()};
-  recorded_.push_back([=, this] { attention_.Run(*cpu_, step_, call); });
+  RecordAttention({.cache = cache,
+                   .heads = queries.width / cache.head_dim(),
+                   .scale = scale,
+                   .window = window,
+                   .sinks = std::move(sinks),
+                   .queries = queries.data(),
+                   .keys = keys.data(),
+                   .values = values.data(),
+                   .out = out.data()});
+  return out;
+}
+
+Tensor Graph::AttendLatents(const Tensor& queries, const Tensor& rotary_queries,
+                            const Tensor& latents, const Tensor& rotary_keys, const KvCache& cache,
+                            float scale) {
+  const int heads = queries.width / cache.head_dim();
+  Require(cache.kv_heads() == 1 && latents.width == cache.head_dim() &&
+              rotary_keys.width == cache.rotary_dim() && queries.width == heads * latents.width &&
+              rotary_queries.width == heads * rotary_keys.width &&
+              !(queries.per_output || rotary_queries.per_output || latents.per_output ||
+                rotary_keys.per_output),
+          "the queries and latents do not fit the cache");
+  const Tensor out = Empty(queries.width, false);
+  RecordAttention({.cache = cache,
+                   .heads = heads,
+                   .scale = scale,
+                   .queries = queries.data(),
+                   .keys = latents.data(),
+                   .rotary_queries = rotary_queries.data(),
+                   .rotary_keys = rotary_keys.data(),
+                   .out = out.data()});
   return out;
 }
 

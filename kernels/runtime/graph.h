@@ -53,13 +53,22 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Normalises each run of as many values as there are weights: a whole row, or each head.
   Tensor RmsNorm(const Tensor& x, std::vector<float> weights, float epsilon);
   std::vector<Tensor> Project(const Tensor& x, const std::vector<Matrix>& weights);
+  // Each head of x goes through its own matrix of the stack.
+  Tensor ProjectHeads(const Tensor& x, const Matrix& weights);
+  Tensor AddBias(const Tensor& x, std::vector<float> bias);
+  Tensor SwiGlu(const Tensor& gate, const Tensor& up);
+  // Each row times the sigmoid of its one logit.
+  Tensor Gate(const Tensor& x, const Tensor& logits);
   Tensor AddScaled(const Tensor& x, const Tensor& y, float scale);
   Tensor SelectOutputs(const Tensor& x);
-  // Cosines, then sines, of each token's position times the frequencies.
-  Tensor RopeAngles(std::vector<float> frequencies);
-  Tensor Rope(const Tensor& x, const Tensor& angles, bool adjacent);
+  // Cosines, then sines, of each token's position times the frequencies, all times `magnitude`.
+  Tensor RopeAngles(std::vector<float> frequencies, float magnitude);
+  // Rotates the start of each head, as far as there are angles.
+  Tensor Rope(const Tensor& x, const Tensor& angles, int head_dim, bool adjacent);
   Tensor Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                const KvCache& cache, float scale, int window);
+                const KvCache& cache, float scale, int window, std::vector<float> sinks);
+  Tensor AttendLatents(const Tensor& queries, const Tensor& rotary_queries, const Tensor& latents,
+                       const Tensor& rotary_keys, const KvCache& cache, float scale);
   // Expert ids, as int32, and their weights.
   std::pair<Tensor, Tensor> Route(const Tensor& logits, Router router);
 
@@ -76,6 +85,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
 
   template <class Body>
   void RecordRows(const Tensor& like, int cost_per_row, Body body);
+
+  void RecordAttention(const AttentionCall& call);
 
   std::shared_ptr<Cpu> cpu_;
   Step step_;

@@ -16,10 +16,11 @@ namespace moesplit {
 // `count` matrices of one shape, such as a layer's experts. Copies share the weights.
 class Matrix {
  public:
-  // `data` is [count][rows][columns] as the file has it, and is not needed afterwards. `grid`
-  // is the table of a type that has one, as [entries][width] int8.
+  // `data` is [count][rows][columns] as the file has it, and is not needed afterwards. `gap_bytes`
+  // of other data lie between one matrix and the next. `grid` is the table of a type that has one,
+  // as [entries][width] int8.
   Matrix(Cpu& cpu, const std::string& type, std::span<const std::byte> data, int count, int rows,
-         int columns, std::span<const std::byte> grid);
+         int columns, std::span<const std::byte> grid, size_t gap_bytes = 0);
 
   int count() const { return count_; }
   int rows() const { return rows_; }

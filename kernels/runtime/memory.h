@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "runtime/platform.h"
 
@@ -51,6 +54,21 @@ class Scratch {
  private:
   std::shared_ptr<std::byte> memory_;
   size_t capacity_ = 0;
+};
+
+// The numbers 0, 1, 2 and so on, for a matmul whose inputs lie in order.
+class Counting {
+ public:
+  void Fit(size_t count) {
+    while (numbers_.size() < count) numbers_.push_back(static_cast<int32_t>(numbers_.size()));
+  }
+
+  std::span<const int32_t> From(size_t first, size_t count) const {
+    return std::span(numbers_).subspan(first, count);
+  }
+
+ private:
+  std::vector<int32_t> numbers_;
 };
 
 }  // namespace moesplit

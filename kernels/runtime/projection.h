@@ -24,8 +24,11 @@ class Projection {
   // `x` is [tokens][columns].
   void Run(Cpu& cpu, const float* x, int tokens, const std::vector<Projected>& parts);
 
+  // `x` is [tokens][heads][columns], and `part.out` is [tokens][heads][rows].
+  void RunHeads(Cpu& cpu, const float* x, int tokens, const Projected& part);
+
  private:
-  std::vector<int32_t> counting_;
+  Counting counting_;
   Scratch<std::byte> inputs_[kMaxParts];
   Scratch<float> last_panels_;
 };

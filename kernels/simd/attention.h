@@ -5,36 +5,10 @@
 #include "kernels.h"
 #include "simd/math.h"
 #include "simd/matmul.h"
+#include "simd/pages.h"
 
 namespace moesplit {
 namespace {
-
-using HalfColumn = FloatColumn<Half>;
-
-// Only finite numbers enter the cache. A masked key then adds exactly zero whatever its slot holds,
-// so neither a faulty token nor an earlier request can reach others.
-MOESPLIT_INLINE void StoreFinite(Half* to, const float* from, int count) {
-  float padded[kPanelRows] = {};
-  if (count < kPanelRows) {
-    __builtin_memcpy(padded, from, count * sizeof(float));
-    from = padded;
-  }
-  for (int i = 0; i < kPanelRows; i += kLanes) {
-    const F32 x = Load<F32>(from + i);
-    StoreHalves(to + i, x == x ? Min(Max(x, Splat(-65504.0f)), Splat(65504.0f)) : F32{});
-  }
-}
-
-void StoreKeyValue(const float* key, const float* value, int head_dim, int slot, Half* page) {
-  auto* columns = reinterpret_cast<HalfColumn*>(page);
-  for (int first = 0; first < head_dim; first += kPanelRows) {
-    const int count = Min(kPanelRows, head_dim - first);
-    Half halves[kPanelRows];
-    StoreFinite(halves, key + first, count);
-    for (int i = 0; i < count; ++i) columns[first + i].rows[slot] = halves[i];
-    StoreFinite(columns[head_dim + first + slot].rows, value + first, count);
-  }
-}
 
 MOESPLIT_INLINE float* ValuesOf(PartialAttention* partial) {
   return reinterpret_cast<float*>(partial + 1);
@@ -65,23 +39,24 @@ template <int T>
 [[gnu::noinline]] void AttendTile(const Span& span, const Query* queries) {
   constexpr int R = kVectors<T>;
   int first_page = kSpanPages, end_page = 0;
-  const std::byte* x[T];
   MOESPLIT_EACH(t, T) {
-    x[t] = reinterpret_cast<const std::byte*>(queries[t].values);
     if (queries[t].first >= queries[t].end) continue;
     first_page = Min(first_page, queries[t].first / kPageTokens);
     end_page = Max(end_page, (queries[t].end + kPageTokens - 1) / kPageTokens);
   }
-  const auto columns = [&](int page) {
-    return reinterpret_cast<const HalfColumn*>(span.pages[page]);
-  };
+  const auto columns = [](const Half* page) { return reinterpret_cast<const HalfColumn*>(page); };
 
+  const std::byte* x[T];
   alignas(64) float scores[T][kSpanTokens];
   for (int page = first_page; page < end_page; ++page) {
-    Prefetcher values_ahead(columns(page) + span.head_dim, 1);
+    const HalfColumn* keys = columns(span.keys[page]);
+    Prefetcher values_ahead(span.values[page], 1);
     for (int row = 0; row < kPanelRows; row += R * kLanes) {
       F32 totals[T][R] = {};
-      AddBlocks(totals, columns(page), span.head_dim, row, x, values_ahead);
+      MOESPLIT_EACH(t, T) x[t] = reinterpret_cast<const std::byte*>(queries[t].values);
+      AddBlocks(totals, keys, span.head_dim, row, x, values_ahead);
+      MOESPLIT_EACH(t, T) x[t] = reinterpret_cast<const std::byte*>(queries[t].rotary);
+      AddBlocks(totals, keys + span.head_dim, span.rotary_dim, row, x, values_ahead);
       MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
         Store(scores[t] + page * kPageTokens + row + r * kLanes, totals[t][r]);
       }
@@ -96,9 +71,9 @@ template <int T>
     const int panel = dim / kPanelRows * kPanelRows;
     F32 totals[T][R] = {};
     for (int page = first_page; page < end_page; ++page) {
-      Prefetcher keys_ahead(columns(kSpanPages + page) + panel, 1);
+      Prefetcher keys_ahead(columns(span.keys[kSpanPages + page]) + panel, 1);
       MOESPLIT_EACH(t, T) x[t] = reinterpret_cast<const std::byte*>(scores[t] + page * kPageTokens);
-      AddBlocks(totals, columns(page) + span.head_dim + panel, kPageTokens, dim - panel, x,
+      AddBlocks(totals, columns(span.values[page]) + panel, kPageTokens, dim - panel, x,
                 keys_ahead);
     }
     MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {

@@ -1,6 +1,7 @@
 // Operations on single rows of f32.
 #pragma once
 
+#include "kernels.h"
 #include "simd/math.h"
 
 namespace moesplit {
@@ -34,12 +35,24 @@ void AddScaled(const float* x, const float* y, float scale, int width, float* ou
   for (int i = 0; i < width; ++i) out[i] = x[i] + scale * y[i];
 }
 
-void SwiGlu(const float* gate, const float* up, int count, float* out, size_t out_stride) {
+void Activate(Activation kind, const float* gate, const float* up, int count, float* out,
+              size_t out_stride) {
   for (int i = 0; i < count; ++i, gate += kPanelRows, up += kPanelRows, out += out_stride) {
     for (int r = 0; r < kPanelRows; r += kLanes) {
-      const F32 g = Load<F32>(gate + r);
-      Store(out + r, g / (1.0f + Exp(-g)) * Load<F32>(up + r));
+      F32 g = Load<F32>(gate + r), u = Load<F32>(up + r), slope = g;
+      if (kind == Activation::kClampedSwiGlu) {  // in this order, Min and Max pass a NaN on
+        g = Min(Splat(7.0f), g);
+        u = Max(Splat(-7.0f), Min(Splat(7.0f), u)) + 1.0f;
+        slope = g * 1.702f;
+      }
+      Store(out + r, g / (1.0f + Exp(-slope)) * u);
     }
+  }
+}
+
+void AddBias(const float* __restrict bias, int count, float* __restrict values) {
+  for (int i = 0; i < count; ++i, values += kPanelRows) {
+    for (int r = 0; r < kPanelRows; ++r) values[r] += bias[r];
   }
 }
 

@@ -6,6 +6,7 @@
 #include "simd/decode.h"
 #include "simd/grids.h"
 #include "simd/matmul.h"
+#include "simd/pages.h"
 #include "simd/probes.h"
 #include "simd/quantize.h"
 #include "simd/rows.h"
@@ -29,13 +30,16 @@ constexpr Kernels MakeKernels(formats::List<Formats...>) {
   return {
       .formats = {KernelsFor(static_cast<const typename Formats::Layout*>(nullptr))...},
       .quantize = Quantize,
-      .store_key_value = StoreKeyValue,
+      .store_key = StoreKey,
+      .store_value = StoreValue,
+      .keys_to_values = KeysToValues,
       .attend = Attend,
       .merge = Merge,
       .rms_norm = RmsNorm,
       .rotate = Rotate,
       .add_scaled = AddScaled,
-      .swiglu = SwiGlu,
+      .activate = Activate,
+      .add_bias = AddBias,
       .add_weighted = AddWeighted,
       .probe_reads = ProbeReads,
       .probe_dots = ProbeDots,

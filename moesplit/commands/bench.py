@@ -13,7 +13,7 @@ from moesplit.supervisor import Supervisor
 
 
 def run(model: str, cases: list[str], rounds: int, threads: int | None, **settings: object) -> None:
-    path = resolve_model(model)
+    path = resolve_model(model, not settings["experts"])
     workload = Workload(Checkpoint.open_supported(path))
     cpu = Cpu.start(threads)
     ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from moesplit.conversion.download import download_checkpoint
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
-from moesplit.sources import checkpoint_folder
+from moesplit.hub import Repository
+from moesplit.sources import local_path
 
 
 def run(source: str, out: str, type: str) -> None:
@@ -13,7 +15,11 @@ def run(source: str, out: str, type: str) -> None:
         raise MoesplitError(f"OUT must be a .gguf file in a folder that exists, not {out!r}")
     if target.exists():
         raise MoesplitError(f"{target} exists already; remove it, or choose another name")
-    folder = checkpoint_folder(source)
+    folder = local_path(source)
+    if folder is None:
+        if ":" in source:
+            raise MoesplitError("SOURCE takes no quantisation; choose one with --type")
+        folder = download_checkpoint(Repository.open(source), type, target.parent, False)
     if not folder.is_dir():
         raise MoesplitError(f"{folder} is a file; give the folder of a safetensors checkpoint")
     convert(folder, target, type, Path(source).resolve().name)

@@ -28,6 +28,6 @@ def run(model: str, host: str, port: int, grpc_port: int, **settings: object) ->
     # gRPC takes no key, so a key on the gateway keeps that port on loopback.
     has_key = bool(settings["api_key"])
     supervisor = Supervisor(Address(host, port), Address(LOOPBACK if has_key else host, grpc_port))
-    with supervisor.running(str(resolve_model(model)), settings):
+    with supervisor.running(str(resolve_model(model, not settings["experts"])), settings):
         print(_greeting(supervisor, has_key), flush=True)
         supervisor.watch()

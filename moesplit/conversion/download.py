@@ -1,33 +1,57 @@
-"""Fetches a safetensors checkpoint from Hugging Face."""
+"""Fetches a safetensors checkpoint from Hugging Face: its settings, and the files in its index."""
 
-import logging
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors
+import gguf
 
 from moesplit.conversion.families import family_of
-from moesplit.conversion.source import JsonFile
+from moesplit.conversion.settings import JsonFile
+from moesplit.conversion.shards import INDEX, indexed_files
 from moesplit.errors import MoesplitError
+from moesplit.hub import Needs, Repository
 
-log = logging.getLogger(__name__)
+_SMALL_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+)
 
 
-def download(name: str) -> Path:
-    try:
-        # The configuration comes first, so that an unsupported model costs no gigabytes.
-        family_of(JsonFile.read(Path(huggingface_hub.hf_hub_download(name, "config.json"))))
-        log.info("downloading %s", name)
-        patterns = ["*.json", "*.jinja", "model*.safetensors"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        cause = "it is gated; accept its terms on Hugging Face, and run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        cause = "there is no such file, folder or public repository"
-    except errors.RemoteEntryNotFoundError:
-        cause = "it has no config.json; if it holds GGUF files, download one and name that"
-    except MoesplitError:
-        raise
-    except Exception as error:  # the hub's client raises those of several HTTP libraries
-        cause = " ".join(str(error).split())[:300]
-    raise MoesplitError(f"cannot download {name}: {cause}")
+def has_checkpoint(repository: Repository) -> bool:
+    files = repository.sizes
+    return "config.json" in files and (INDEX in files or "model.safetensors" in files)
+
+
+def _growth(config: JsonFile, type_name: str) -> float:
+    """About how the converted file's size compares with the checkpoint's."""
+    method = config.get("quantization_config", dict, {}).get("quant_method")
+    if method == "mxfp4":  # the experts stay as they are
+        return 1.0
+    dtype = config.values.get("dtype") or config.values.get("torch_dtype")
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    return size / values / (1 if method else 4 if dtype == "float32" else 2)
+
+
+def download_checkpoint(
+    repository: Repository, type_name: str, output: Path, holds_experts: bool
+) -> Path:
+    """Returns its folder. `output` is the folder that the converted file will go to."""
+    if not has_checkpoint(repository):
+        raise MoesplitError(f"{repository.name} holds no safetensors checkpoint to convert")
+    # The configuration comes first, so that an unsupported model costs no gigabytes.
+    config = JsonFile.read(repository.fetch("config.json"))
+    family_of(config)
+    shards = ["model.safetensors"]
+    if INDEX in repository.sizes:
+        shards = indexed_files(JsonFile.read(repository.fetch(INDEX)))
+    converted = int(repository.size(shards) * _growth(config, type_name))
+    files = [file for file in _SMALL_FILES if file in repository.sizes] + shards
+    advice = (
+        "Name a repository of this model's GGUF files as NAME:QUANT instead, "
+        f"such as ORGANISATION/{repository.name.partition('/')[2]}-GGUF:Q4_K_M"
+    )
+    repository.check_room(files, Needs(converted * holds_experts, output, converted), advice)
+    repository.fetch_all(files)
+    return config.path.parent

@@ -1,25 +1,12 @@
 """Copies a checkpoint's tokenizer and chat template into GGUF metadata."""
 
 from pathlib import Path
-from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from moesplit.conversion.source import JsonFile, read_text
-from moesplit.pre_tokenizers import SPLIT_PATTERNS
-
-
-def _split_patterns(step: dict[str, Any]) -> tuple[str, ...]:
-    match step:
-        case {"type": "Sequence", "pretokenizers": steps}:
-            return tuple(pattern for inner in steps for pattern in _split_patterns(inner))
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return SPLIT_PATTERNS["gpt-2"] if step.get("use_regex", True) else ()
-        case {"type": "Digits", "individual_digits": True}:
-            return (r"\p{N}",)
-        case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
-            return (pattern,)
-    return ("unknown",)
+from moesplit.conversion.settings import JsonFile, read_text
+from moesplit.conversion.tokenizer_files import Vocabulary, read_vocabulary
+from moesplit.errors import MoesplitError
 
 
 def _chat_template(folder: Path, settings: JsonFile) -> str | None:
@@ -31,41 +18,55 @@ def _chat_template(folder: Path, settings: JsonFile) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def write_vocabulary(writer: GGUFWriter, folder: Path, config: JsonFile) -> None:
-    spec = JsonFile.read(folder / "tokenizer.json")
+def write_vocabulary(writer: GGUFWriter, folder: Path, config: JsonFile, usual_pre: str) -> None:
     settings = JsonFile.read(folder / "tokenizer_config.json")
     try:
-        _write(writer, spec, settings, config)
+        vocabulary = read_vocabulary(folder, settings, usual_pre)
+        if max(vocabulary.entries, default=0) >= (size := config.size("vocab_size")):
+            raise MoesplitError(f"{folder} has more than the {size} tokens that config.json gives")
+        _write_tokens(writer, vocabulary, size)
+        _write_roles(writer, vocabulary, settings, config)
         if template := _chat_template(folder, settings):
             writer.add_chat_template(template)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise spec.error(f"or its configuration is damaged: {error!r}") from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise settings.error(f"is damaged: {error!r}") from None
 
 
-def _write(writer: GGUFWriter, spec: JsonFile, settings: JsonFile, config: JsonFile) -> None:
-    model, patterns = spec.get("model", dict), _split_patterns(spec.get("pre_tokenizer", dict, {}))
-    pre = next((name for name, known in SPLIT_PATTERNS.items() if known == patterns), None)
-    if model["type"] != "BPE" or pre is None:
-        raise spec.error("describes a kind of tokenizer that is not supported")
-
-    entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    for added in spec.get("added_tokens", list, []):
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        entries[added["id"]] = added["content"], kind
-    size = config.size("vocab_size")
-    if max(entries, default=size) >= size:
-        raise spec.error(f"does not fit the {size} tokens that config.json gives")
-    rows = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
+def _write_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
+    rows = [vocabulary.entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
+    writer.add_tokenizer_model("gpt2" if vocabulary.pre else "llama")
+    writer.add_tokenizer_pre(vocabulary.pre or "default")
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in model["merges"]])
-    writer.add_add_bos_token(settings.get("add_bos_token", bool, False))
+    if vocabulary.pre:
+        writer.add_token_merges([" ".join(merge) for merge in vocabulary.merges])
+        return
+    # SentencePiece has scores instead: the earlier a token's first merge, the higher.
+    ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
+    writer.add_token_scores([-float(ranks.get(text, len(vocabulary.merges))) for text, _ in rows])
+    writer.add_add_space_prefix(vocabulary.adds_space)
 
-    ids = {text: index for index, (text, _) in entries.items()}
-    for role, add in (("bos", writer.add_bos_token_id), ("eos", writer.add_eos_token_id)):
+
+def _write_roles(
+    writer: GGUFWriter, vocabulary: Vocabulary, settings: JsonFile, config: JsonFile
+) -> None:
+    ids = {text: index for index, (text, _) in vocabulary.entries.items()}
+
+    def known(values: object) -> list[int]:
+        listed = values if isinstance(values, list) else [values]
+        return [index for index in listed if type(index) is int and index in vocabulary.entries]
+
+    def named(role: str) -> list[int]:
         token = settings.values.get(f"{role}_token")
         token = token["content"] if isinstance(token, dict) else token
-        if isinstance(index := ids.get(token, config.values.get(f"{role}_token_id")), int):
-            add(index)
+        return known(ids.get(token or "")) + known(config.values.get(f"{role}_token_id"))
+
+    starts, ends = vocabulary.leading_ids + named("bos"), named("eos")
+    if starts:
+        writer.add_bos_token_id(starts[0])
+    writer.add_add_bos_token(settings.get("add_bos_token", bool, bool(vocabulary.leading_ids)))
+    if (generation := config.path.with_name("generation_config.json")).exists():
+        ends += known(JsonFile.read(generation).values.get("eos_token_id"))
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, index in zip(adders, dict.fromkeys(ends), strict=False):
+        add(index)

@@ -1,8 +1,12 @@
-"""Writes the GGUF file, a tensor at a time."""
+"""Writes the GGUF file, a few rows at a time."""
 
 import logging
 import math
+import os
 import shutil
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -12,39 +16,60 @@ from gguf import GGMLQuantizationType as Type
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from moesplit.conversion.families import Planned, family_of
-from moesplit.conversion.source import JsonFile, Safetensors
+from moesplit.conversion.families import family_of
+from moesplit.conversion.plan import Planned
+from moesplit.conversion.settings import JsonFile
+from moesplit.conversion.shards import Shards
 from moesplit.conversion.vocabulary import write_vocabulary
 from moesplit.errors import MoesplitError
 from moesplit.system import whole_or_nothing
 
 log = logging.getLogger(__name__)
 
-_SLICE_VALUES = 1 << 22  # quantised at a time, which bounds numpy's temporaries
+# Together these bound the memory, most of which is numpy's temporaries.
+_SLICE_VALUES = 1 << 20
+_THREADS = min(8, os.cpu_count() or 1)
 
 
 def _stored_type(tensor: Planned, wanted: Type) -> Type:
-    if len(tensor.shape) == 1 or tensor.name.endswith("ffn_gate_inp.weight"):
+    if tensor.encoded:
+        return tensor.encoded
+    if len(tensor.shape) == 1 or tensor.name.endswith(("ffn_gate_inp.weight", ".bias")):
         return Type.F32
+    if wanted == Type.Q4_0 and not tensor.name.startswith("blk."):
+        wanted = Type.Q8_0  # the embeddings and the head are small, and their errors count most
     return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _encode(tensor: Planned, kind: Type) -> np.ndarray:
-    rows = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
-    flat, filled = rows.reshape(-1), 0
-    for read in tensor.parts:
-        values = read().reshape(-1, tensor.shape[-1])
-        for part in np.array_split(values, -(-values.size // _SLICE_VALUES)):
-            encoded = gguf.quantize(part, kind).view(np.uint8).reshape(-1)
-            flat[filled : filled + len(encoded)] = encoded
-            filled += len(encoded)
-    return rows
+def _encode(tensor: Planned, kind: Type, matrix: int, first: int, end: int) -> bytes:
+    rows = tensor.read(matrix, first, end)
+    if tensor.encoded:
+        return rows.tobytes()
+    parts = np.array_split(rows, min(len(rows), max(1, rows.size // _SLICE_VALUES)))
+    try:
+        with np.errstate(over="raise" if kind == Type.F16 else "ignore", invalid="ignore"):
+            return b"".join(gguf.quantize(np.ascontiguousarray(p), kind).tobytes() for p in parts)
+    except FloatingPointError:
+        raise MoesplitError(f"{tensor.name} has values beyond F16; use --type BF16") from None
+
+
+def _encoded_slices(tensor: Planned, kind: Type, pool: ThreadPoolExecutor) -> Iterator[bytes]:
+    """In order, with the threads only a little ahead."""
+    count, rows, columns = (1, 1, *tensor.shape)[-3:]
+    step = max(1, _SLICE_VALUES // (columns * tensor.run)) * tensor.run
+    ahead: deque[Future[bytes]] = deque()
+    for matrix in range(count):
+        for first in range(0, rows, step):
+            ahead.append(pool.submit(_encode, tensor, kind, matrix, first, min(first + step, rows)))
+            if len(ahead) > _THREADS:
+                yield ahead.popleft().result()
+    yield from (future.result() for future in ahead)
 
 
 def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
     """Checks everything before it reads a tensor. `target` appears whole or not at all."""
     config = JsonFile.read(folder / "config.json")
-    family, source = family_of(config), Safetensors(folder)
+    family, source = family_of(config), Shards(folder, config)
     tensors = [(tensor, _stored_type(tensor, Type[type_name])) for tensor in family.plan(source)]
     if source.unused:
         raise MoesplitError(
@@ -58,7 +83,7 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     family.write_metadata(writer)
-    write_vocabulary(writer, folder, config)
+    write_vocabulary(writer, folder, config, family.pre)
     total = 0
     for tensor, kind in tensors:
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
@@ -74,14 +99,22 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
                 f"{target} needs {total / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free"
             )
         log.info("converting %s to %s", name, type_name)
-        with whole_or_nothing(target) as path, closing(writer), progress:
+        with (
+            whole_or_nothing(target) as path,
+            closing(writer),
+            progress,
+            ThreadPoolExecutor(_THREADS) as pool,
+        ):
             bar = progress.add_task("Converting", total=total)
             writer.write_header_to_file(path)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+            assert writer.fout
+            [file] = writer.fout
+            writer.write_padding(file, file.tell())
             for tensor, kind in tensors:
-                data = _encode(tensor, kind)
-                writer.write_tensor_data(data)
-                progress.advance(bar, data.nbytes)
+                for data in _encoded_slices(tensor, kind, pool):
+                    progress.advance(bar, file.write(data))
+                writer.write_padding(file, file.tell())
     except OSError as error:
         raise MoesplitError(f"cannot write {target}: {error.strerror or error}") from None

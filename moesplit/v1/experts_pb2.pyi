@@ -49,12 +49,16 @@ class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Activation
     ACTIVATION_UNSPECIFIED: _Activation.ValueType  # 0
     ACTIVATION_SWIGLU: _Activation.ValueType  # 1
     """down(SiLU(gate(x)) * up(x))"""
+    ACTIVATION_CLAMPED_SWIGLU: _Activation.ValueType  # 2
+    """down((u + 1) * g * sigmoid(1.702 g)), with g = min(gate(x), 7) and u = clamp(up(x), -7, 7)"""
 
 class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
 
 ACTIVATION_UNSPECIFIED: Activation.ValueType  # 0
 ACTIVATION_SWIGLU: Activation.ValueType  # 1
 """down(SiLU(gate(x)) * up(x))"""
+ACTIVATION_CLAMPED_SWIGLU: Activation.ValueType  # 2
+"""down((u + 1) * g * sigmoid(1.702 g)), with g = min(gate(x), 7) and u = clamp(up(x), -7, 7)"""
 Global___Activation: _TypeAlias = Activation  # noqa: Y015
 
 @_typing.final
@@ -222,7 +226,7 @@ class DescribeResponse(_message.Message):
     """
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertLayer]:
-        """The layers that this node computes."""
+        """The layers that this node computes. Layers without experts are left out."""
 
     def __init__(
         self,
@@ -256,6 +260,7 @@ class ExpertLayer(_message.Message):
     GATE_FIELD_NUMBER: _builtins.int
     UP_FIELD_NUMBER: _builtins.int
     DOWN_FIELD_NUMBER: _builtins.int
+    BIASED_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     expert_count: _builtins.int
     hidden_size: _builtins.int
@@ -264,6 +269,8 @@ class ExpertLayer(_message.Message):
     activation: Global___Activation.ValueType
     router_hash: _builtins.bytes
     """SHA-256 of the router's weights as f32, which quantisation leaves alone. It tells models apart."""
+    biased: _builtins.bool
+    """Each of the three products has a bias added."""
     @_builtins.property
     def gate(self) -> Global___ExpertTensor: ...
     @_builtins.property
@@ -282,10 +289,11 @@ class ExpertLayer(_message.Message):
         gate: Global___ExpertTensor | None = ...,
         up: Global___ExpertTensor | None = ...,
         down: Global___ExpertTensor | None = ...,
+        biased: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "gate", b"gate", "up", b"up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "hidden_size", b"hidden_size", "layer", b"layer", "router_hash", b"router_hash", "up", b"up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "biased", b"biased", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "hidden_size", b"hidden_size", "layer", b"layer", "router_hash", b"router_hash", "up", b"up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,7 +52,9 @@ Matrix ReadMatrix(Cpu& cpu) {
 void RunExperts(const std::shared_ptr<Cpu>& cpu) {
   const Matrix gate = ReadMatrix(*cpu), up = ReadMatrix(*cpu), down = ReadMatrix(*cpu);
   Experts experts(cpu);
-  experts.AddLayer(0, gate, up, down);
+  const auto gate_bias = Read<float>(), up_bias = Read<float>(), down_bias = Read<float>();
+  const auto activation = gate_bias.empty() ? Activation::kSwiGlu : Activation::kClampedSwiGlu;
+  experts.AddLayer(0, {gate, up, down, activation, gate_bias, up_bias, down_bias});
   auto hidden = Read<std::byte>();
   const auto ids = Read<std::byte>(), weights = Read<std::byte>();
   const size_t row_bytes = gate.columns() * 4, top_k = ids.size() / 4 / (hidden.size() / row_bytes);
@@ -67,12 +69,13 @@ void RunExperts(const std::shared_ptr<Cpu>& cpu) {
   }
 }
 
-// Every op of the graph on one sequence. For each chunk, the attention's output and the routing.
+// Every op of the graph on one sequence. For each chunk, both attentions' outputs and the routing.
 void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const auto sizes = Read<int32_t>();
   const int kv_heads = sizes[0], head_dim = sizes[1], window = sizes[2], top_k = sizes[3];
   const std::vector<Matrix> matrices = {ReadMatrix(*cpu), ReadMatrix(*cpu), ReadMatrix(*cpu)};
-  const Matrix scores = ReadMatrix(*cpu);
+  const Matrix scores = ReadMatrix(*cpu), stack = ReadMatrix(*cpu), share = ReadMatrix(*cpu);
+  const auto sinks = Read<float>();
   const auto norm = Read<float>(), frequencies = Read<float>(), inputs = Read<float>();
   const auto chunks = Read<int32_t>();
   const int width = static_cast<int>(norm.size()), total = static_cast<int>(inputs.size()) / width;
@@ -83,10 +86,16 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const auto graph = std::make_shared<Graph>(cpu, most, 1, pages.size());
   const Tensor x = graph->Empty(width, false), h = graph->RmsNorm(x, norm, 1e-6f);
   const std::vector<Tensor> qkv = graph->Project(h, matrices);
-  const Tensor angles = graph->RopeAngles(frequencies);
+  const Tensor angles = graph->RopeAngles(frequencies, 1.1f);
+  const Tensor queries = graph->Rope(qkv[0], angles, head_dim, false);
   const Tensor heads =
-      graph->Attend(graph->Rope(qkv[0], angles, false), graph->Rope(qkv[1], angles, true), qkv[2],
-                    KvCache(pages.size(), kv_heads, head_dim), 0.2f, window);
+      graph->Attend(queries, graph->Rope(qkv[1], angles, head_dim, true), qkv[2],
+                    KvCache(pages.size(), kv_heads, head_dim, 0), 0.2f, window, sinks);
+  const Tensor latents =
+      graph->Gate(graph->SwiGlu(graph->AddBias(h, norm), x), graph->Project(h, {share})[0]);
+  const Tensor mixed =
+      graph->AttendLatents(graph->ProjectHeads(queries, stack), queries, latents, qkv[2],
+                           KvCache(pages.size(), 1, width, qkv[2].width), 0.1f);
   const Tensor logits =
       graph->Project(graph->SelectOutputs(graph->AddScaled(x, h, 0.5f)), {scores})[0];
   const auto [ids, weights] = graph->Route(logits, {scores.rows(), top_k, true, {}, 4, 2, true, 1});
@@ -100,6 +109,7 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
     std::copy_n(inputs.data() + start * width, count * width, x.data());
     segment.Run();
     Write(heads.data(), count * heads.width);
+    Write(mixed.data(), count * mixed.width);
     Write(weights.data(), top_k);
     start += count;
   }

@@ -8,6 +8,7 @@ from attention_service.backends.torch_backend import TorchBackend
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
+from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -39,6 +40,25 @@ def run_ops(backend, batch, x, body):
 def one_sequence(tokens):
     pages = range(-(-tokens // PAGE))
     return StepBatch.pack([Chunk([0] * tokens, 0, pages, 0)])
+
+
+class LocalExperts:
+    """A node's store without its process, which is quicker to start."""
+
+    def __init__(self, path):
+        self._store = ExpertStore(Checkpoint.open_supported(path), Cpu.start(1), None)
+
+    def send(self, layer, hidden, ids, weights):
+        self._request = layer, ids.shape[1], hidden.copy(), ids.copy(), weights.copy()
+
+    def collect(self, sums):
+        self._store.native.run(*self._request, False, sums)
+
+
+def file_logits(path, ids, name=ISAS[0]):
+    """Some in prefill, and then more than a page of them in decode."""
+    runner, rng = make_runner(path, LocalExperts(path), name, threads=1), np.random.default_rng(0)
+    return all_logits(runner, [ids], [1, max(1, len(ids) - 40), *[1] * 40], rng)[0]
 
 
 def make_runner(path, fleet, name, limits=None, **options):

@@ -34,17 +34,35 @@ def oracle_matmul(x, weights, kind):
     return rounded(x, kind) @ weights.T.astype(np.float64)
 
 
-def oracle_experts(x, ids, weights, tensors, kinds=("F32",) * 3):
-    """`tensors` are the gate, up and down values: [experts, rows, columns]."""
+def random_biases(rng, shapes):
+    """Wide enough to reach the clamps."""
+    return [5 * rng.standard_normal(shape[:2], np.float32) for shape in shapes]
+
+
+def oracle_experts(x, ids, weights, tensors, kinds=("F32",) * 3, biases=()):
+    """`tensors` are the gate, up and down values: [experts, rows, columns].
+
+    With biases, the activation is gpt-oss's.
+    """
+
+    def product(role, expert, values):
+        bias = biases[role][expert] if biases else 0
+        return oracle_matmul(values, tensors[role][expert], kinds[role]) + bias
+
     sums = np.zeros(x.shape)
     for (token, slot), expert in np.ndenumerate(ids):
         if expert >= 0:
-            gate, up = (oracle_matmul(x[[token]], tensors[i][expert], kinds[i]) for i in (0, 1))
-            middle = gate * (1 + np.tanh(gate / 2)) / 2 * up
-            sums[token] += (
-                weights[token, slot] * oracle_matmul(middle, tensors[2][expert], kinds[2])[0]
-            )
+            gate, up = (product(role, expert, x[[token]]) for role in (0, 1))
+            if biases:
+                gate, up = np.minimum(gate, 7), up.clip(-7, 7) + 1
+            middle = gate * (1 + np.tanh(gate * (1.702 if biases else 1) / 2)) / 2 * up
+            sums[token] += weights[token, slot] * product(2, expert, middle)[0]
     return sums
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 def token_errors(actual, expected):

@@ -1,5 +1,6 @@
 """Tiny seeded transformers models, saved as checkpoints and converted."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,57 +8,42 @@ import tokenizers
 import torch
 import transformers
 
-from moesplit.conversion.writer import convert
+from moesplit.commands import convert
+from tests.support.families import config_of
 
 CONTROLS = ["<|end_of_text|>", "<|role|>", "<|body|>"]
 TEMPLATE = (
     "{% for m in messages %}<|role|>{{ m.role }}<|body|>{{ m.content }}<|end_of_text|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|role|>assistant<|body|>{% endif %}"
 )
-VOCABULARY, CONTEXT, LAYERS, HIDDEN, EXPERTS = 333, 1024, 3, 96, 8
-
-_COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": HIDDEN,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 3,
-    "max_position_embeddings": CONTEXT,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
+_WORDS = "the cat sat on the mat and then the other cat ran there, héllo wörld 12 345"
 
 
-def _config(family):
-    if family == "granitemoe":
-        return transformers.GraniteMoeConfig(
-            **_COMMON,
-            intermediate_size=64,
-            num_local_experts=EXPERTS,
-            attention_multiplier=0.2,
-            embedding_multiplier=3.0,
-            residual_multiplier=0.7,
-            logits_scaling=0.8,
-            tie_word_embeddings=True,
-            rope_parameters={"rope_type": "default", "rope_theta": 500.0},
-        )
-    return transformers.Qwen3MoeConfig(
-        **_COMMON,
-        head_dim=40,
-        intermediate_size=128,
-        moe_intermediate_size=32,
-        num_experts=EXPERTS,
-        norm_topk_prob=True,
-        use_sliding_window=family.endswith("window"),
-        sliding_window=45,
+def _sentencepiece():
+    """As Mixtral's tokenizer.json has it."""
+    trained = tokenizers.SentencePieceBPETokenizer()
+    trained.train_from_iterator([_WORDS] * 4, 60, show_progress=False, special_tokens=[])
+    model = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    ids, merges = {piece: i for i, piece in enumerate(pieces)}, list(map(tuple, model["merges"]))
+    bpe = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    steps = tokenizers.normalizers
+    bpe.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    bpe.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template="{{ bos_token }}{% for m in messages %}[INST] {{ m.content }}{% endfor %}",
     )
 
 
 def _tokenizer():
     bpe = tokenizers.ByteLevelBPETokenizer()
-    words = "the cat sat on the mat and then the other cat ran there, héllo wörld 12 345"
-    bpe.train_from_iterator([words] * 4, 320, show_progress=False, special_tokens=CONTROLS)
+    bpe.train_from_iterator([_WORDS] * 4, 320, show_progress=False, special_tokens=CONTROLS)
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe._tokenizer, eos_token=CONTROLS[0], chat_template=TEMPLATE
     )
@@ -80,17 +66,34 @@ class Tiny:
         return torch.from_numpy(self.logits(ids)).log_softmax(1).numpy()
 
 
-def make_tiny(folder, family, seed=0, kind="F32"):
+def _randomize(name, values):
+    """Large enough that every weight matters, no norm is 1 and no bias is 0."""
+    if name.endswith("correction_bias"):  # every corrected score is negative
+        values.uniform_(-1.5, -1.0)
+    elif name.endswith("bias"):
+        values.normal_(0, 0.3)
+    elif name.endswith("sinks"):
+        values.normal_(2, 1)
+    elif values.ndim == 1:
+        values.uniform_(0.5, 1.5)
+    else:
+        values.normal_(
+            0, 0.15 if "embed" in name else 0.12 * (96 / max(96, values.shape[-1])) ** 0.5
+        )
+
+
+def make_tiny(folder, variant, seed=0, kind="F32", **changes):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(_config(family)).eval()
-    with torch.no_grad():  # large enough that every weight matters, and no norm is 1
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter.uniform_(0.5, 1.5)
-            else:
-                parameter.normal_(0, 0.15 if "embed" in name else 0.12)
-    tokenizer = _tokenizer()
-    model.save_pretrained(folder / "checkpoint")
-    tokenizer.save_pretrained(folder / "checkpoint")
-    convert(folder / "checkpoint", folder / "model.gguf", kind, f"tiny-{family}")
-    return Tiny(folder / "checkpoint", folder / "model.gguf", model, tokenizer)
+    model = transformers.AutoModelForCausalLM.from_config(config_of(variant, **changes)).eval()
+    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("bias")]
+    with torch.no_grad():
+        for name, values in [*model.named_parameters(), *biases]:
+            _randomize(name, values)
+            if variant.startswith("gpt-oss") and name.endswith("_proj"):  # to reach the clamps
+                values *= 4 if "gate_up" in name else 1 / 16
+    tokenizer = _sentencepiece() if variant == "mixtral" else _tokenizer()
+    checkpoint, target = folder / f"tiny-{variant}", folder / "model.gguf"
+    model.save_pretrained(checkpoint)
+    tokenizer.save_pretrained(checkpoint)
+    convert.run(str(checkpoint), str(target), kind)
+    return Tiny(checkpoint, target, model, tokenizer)

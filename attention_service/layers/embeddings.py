@@ -4,9 +4,9 @@ import numpy as np
 
 from moesplit._kernels import RowReader
 from moesplit.arrays import Floats, Ints
-from moesplit.checkpoint import Tensor
 from moesplit.cpu import chosen_isa, grid_of
 from moesplit.errors import MoesplitError
+from moesplit.tensors import Tensor
 
 
 class Embeddings:

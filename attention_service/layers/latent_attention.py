@@ -1,0 +1,122 @@
+"""Multi-head latent attention (MLA), whose cache holds one latent and one rotary key a token.
+
+The key projection is folded into the queries, and the value projection follows the softmax. That
+form is used for prompts too: switching to expanded keys would change the bits with the chunk size.
+"""
+
+from dataclasses import dataclass
+
+from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.loader import Loader
+from attention_service.ops import Ops, Tensor, Weights
+from moesplit.checkpoint import Checkpoint
+
+_LATENT_EPSILON = 1e-6  # as the models were trained, whatever their other norms use
+
+
+@dataclass(frozen=True, slots=True)
+class LatentSizes:
+    latent: int
+    plain: int  # the part of a head's key that is not rotated
+    rotary: int
+    value: int
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "LatentSizes":
+        # Where the `_mla` keys are present, the plain ones describe the cache instead.
+        key, value = (
+            checkpoint.count(f"attention.{role}_length_mla")
+            or checkpoint.size(f"attention.{role}_length")
+            for role in ("key", "value")
+        )
+        if (rotary := checkpoint.size("rope.dimension_count")) >= key:
+            raise checkpoint.error(f"rotates {rotary} values of keys that have only {key}")
+        return cls(checkpoint.size("attention.kv_lora_rank"), key - rotary, rotary, value)
+
+
+def _head_matrices(
+    loader: Loader, name: str, heads: int, sizes: LatentSizes
+) -> tuple[Weights, Weights]:
+    """[heads, latent, plain] for the queries, and [heads, value, latent] for the results."""
+    load, latent, plain, value = loader.ops.load_matrix, sizes.latent, sizes.plain, sizes.value
+    if not loader.has(f"{name}_k_b.weight"):  # the oldest layout, which is the checkpoint's own
+        period = plain + value
+        both = loader.tensor(f"{name}_kv_b.weight", heads * period, latent)
+        return (
+            load(both.rows(0, plain, period).stacked(heads), transposed=True),
+            load(both.rows(plain, value, period).stacked(heads)),
+        )
+
+    def stack(role: str, rows: int, columns: int) -> Weights:
+        """ik_llama.cpp writes these flat, and keeps the tensor that they were made from."""
+        tensor = loader.checkpoint.tensors.get(f"{name}_{role}.weight")
+        shape = (heads * rows,) if tensor and len(tensor.shape) == 2 else (heads, rows)
+        return load(loader.tensor(f"{name}_{role}.weight", *shape, columns).stacked(heads))
+
+    loader.skip([f"{name}_kv_b.weight"])
+    return stack("k_b", latent, plain), stack("v_b", value, latent)
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    norm: Norm
+    q_down: tuple[Linear, Norm] | None  # the smallest models project queries in one step
+    q: list[Linear]  # the plain and the rotary parts
+    kv_down: list[Linear]  # the latent and the rotary key
+    latent_norm: Norm
+    key_up: Weights
+    value_up: Weights
+    output: Linear
+    cache: Weights
+    rotary_dim: int
+    scale: float
+
+    @classmethod
+    def load(
+        cls, loader: Loader, layer: int, sizes: LatentSizes, scale: float
+    ) -> "LatentAttention":
+        name, hidden = f"blk.{layer}.attn", loader.hidden
+        heads = loader.checkpoint.size("attention.head_count", layer=layer)
+        q_down, q_name, q_columns = None, f"{name}_q", hidden
+        if not loader.has(f"{q_name}.weight"):
+            q_name, q_columns = (
+                f"{name}_q_b",
+                loader.tensor(f"{name}_q_a.weight", None, hidden).shape[0],
+            )
+            q_down = (
+                loader.linear(f"{name}_q_a", q_columns, hidden),
+                loader.norm(f"{name}_q_a_norm", q_columns, _LATENT_EPSILON),
+            )
+        key_up, value_up = _head_matrices(loader, name, heads, sizes)
+        return cls(
+            norm=loader.norm(f"{name}_norm", hidden),
+            q_down=q_down,
+            q=loader.linears(q_name, [sizes.plain, sizes.rotary], q_columns, heads),
+            kv_down=loader.linears(f"{name}_kv_a_mqa", [sizes.latent, sizes.rotary], hidden),
+            latent_norm=loader.norm(f"{name}_kv_a_norm", sizes.latent, _LATENT_EPSILON),
+            key_up=key_up,
+            value_up=value_up,
+            output=loader.linear(f"{name}_output", hidden, heads * sizes.value),
+            cache=loader.ops.new_latent_cache(sizes.latent, sizes.rotary),
+            rotary_dim=sizes.rotary,
+            scale=scale,
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor, outputs_only: bool) -> Tensor:
+        h = self.norm(ops, x)
+        if self.q_down:
+            down, norm = self.q_down
+            q, latent, rotary_k = project(ops, h, down, *self.kv_down)
+            q, rotary_q = project(ops, norm(ops, q), *self.q)
+        else:
+            q, rotary_q, latent, rotary_k = project(ops, h, *self.q, *self.kv_down)
+        heads = ops.latent_attention(  # [tokens, heads * latent]
+            ops.project_heads(q, self.key_up),
+            ops.rope(rotary_q, angles, self.rotary_dim, True),
+            self.latent_norm(ops, latent),
+            ops.rope(rotary_k, angles, self.rotary_dim, True),
+            self.cache,
+            self.scale,
+        )
+        heads = ops.select_outputs(heads) if outputs_only else heads
+        return self.output(ops, ops.project_heads(heads, self.value_up))

@@ -1,0 +1,68 @@
+"""Hands a checkpoint's tensors to a backend, checking every shape and missing none."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+import numpy as np
+
+from attention_service.layers.basic import Linear, Norm
+from attention_service.ops import Loading
+from moesplit.arrays import Floats
+from moesplit.checkpoint import Checkpoint
+from moesplit.tensors import Tensor
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, ops: Loading) -> None:
+        self.checkpoint, self.ops = checkpoint, ops
+        self.hidden = checkpoint.size("embedding_length")
+        self._epsilon = checkpoint.number("attention.layer_norm_rms_epsilon")
+        trailing = range(len(checkpoint.layers), checkpoint.size("block_count"))
+        self._unused = {name for name in checkpoint.tensors if _layer_of(name) not in trailing}
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint.tensors
+
+    def skip(self, names: Iterable[str]) -> None:
+        self._unused.difference_update(names)
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        self._unused.discard(name)
+        return self.checkpoint.tensor(name, *shape)
+
+    def optional_vector(self, name: str, size: int) -> Floats | None:
+        return self.tensor(name, size).floats() if self.has(name) else None
+
+    def norm(self, name: str, size: int, epsilon: float | None = None, divisor: float = 1) -> Norm:
+        vector = self.tensor(f"{name}.weight", size).floats() / np.float32(divisor)
+        return Norm(self.ops.load_vector(vector), epsilon or self._epsilon)
+
+    def linear(self, name: str, rows: int, columns: int) -> Linear:
+        return self.linears(name, [rows], columns)[0]
+
+    def linears(self, name: str, sizes: list[int], columns: int, heads: int = 1) -> list[Linear]:
+        """Takes apart a map whose rows are, for each head, runs of these sizes."""
+        period, load = sum(sizes), self.ops.load_vector
+        whole = self.tensor(f"{name}.weight", heads * period, columns)
+        bias = self.optional_vector(f"{name}.bias", heads * period)
+        return [
+            Linear(
+                self.ops.load_matrix(whole.rows(end - size, size, period)),
+                None
+                if bias is None
+                else load(bias.reshape(heads, -1)[:, end - size : end].ravel()),
+            )
+            for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
+
+    def refuse_leftovers(self) -> None:
+        if self._unused:
+            raise self.checkpoint.unknown_tensor(min(self._unused))
+
+
+def _layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    match name.split("."):
+        case ["blk", index, *_] if index.isdecimal() and len(index) < 10:
+            return int(index)
+    return -1

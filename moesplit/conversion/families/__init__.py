@@ -1,0 +1,37 @@
+"""For each model family, its GGUF metadata and where each tensor comes from."""
+
+from moesplit.conversion.families import deepseek, gpt_oss, granite, mixtral, qwen
+from moesplit.conversion.families.base import Family
+from moesplit.conversion.settings import JsonFile
+
+_BY_MODEL_TYPE: dict[str, type[Family]] = {
+    "deepseek_v2": deepseek.DeepseekV2,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "glm4_moe": deepseek.Glm4Moe,
+    "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "gpt_oss": gpt_oss.GptOss,
+    "granitemoe": granite.GraniteMoe,
+    "granitemoeshared": granite.GraniteMoe,
+    "kimi_k2": deepseek.KimiK2,
+    "minimax_m2": mixtral.MiniMaxM2,
+    "mixtral": mixtral.Mixtral,
+    "olmoe": qwen.Olmoe,
+    "qwen2_moe": qwen.Qwen2Moe,
+    "qwen3_moe": qwen.Qwen3Moe,
+}
+
+
+def family_of(config: JsonFile) -> Family:
+    kind = config.get("model_type", str)
+    if kind not in _BY_MODEL_TYPE:
+        raise config.error(
+            f"has the unsupported architecture {kind!r}; "
+            f"moesplit converts {', '.join(_BY_MODEL_TYPE)}"
+        )
+    method = config.get("quantization_config", dict, {}).get("quant_method")
+    if method not in (None, "fp8", "mxfp4"):
+        raise config.error(
+            f"is quantised with {method!r:.40}, which cannot be converted; use the model's BF16, "
+            "FP8 or MXFP4 checkpoint, or a GGUF file"
+        )
+    return _BY_MODEL_TYPE[kind](config)

@@ -1,0 +1,170 @@
+"""What decoders with Llama's tensor names have in common."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from gguf import GGUFWriter, RopeScalingType
+
+from moesplit.conversion.plan import Planned, copied, halves, linear, paired_for_rope, stacked
+from moesplit.conversion.settings import JsonFile
+from moesplit.conversion.shards import Shards
+
+_ROLES = ("gate", "up", "down")
+
+
+class Family:
+    architecture: ClassVar[str]
+    pre: ClassVar[str]  # its usual pre-tokenizer
+    defaults: ClassVar[dict[str, Any]] = {}  # for settings that config.json may leave out
+    # Settings that GGUF cannot record, and the values that its readers assume.
+    fixed: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    width_key = "intermediate_size"
+    moe_name, expert_names = "mlp", ("gate_proj", "up_proj", "down_proj")
+    ffn_norm = "ffn_norm"
+    adjacent_rope = False  # GGUF pairs rows otherwise than the checkpoint does
+    rounds_yarn_bounds = True
+
+    def __init__(self, config: JsonFile) -> None:
+        self.config = config = JsonFile(config.path, self.defaults | config.values)
+        for key, allowed in ({"hidden_act": ("silu",)} | self.fixed).items():
+            config.require(key, *allowed)
+        self.hidden, self.vocabulary = config.size("hidden_size"), config.size("vocab_size")
+        self.layers = config.size("num_hidden_layers")
+        self.heads = config.size("num_attention_heads")
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
+        self.head_dim = config.size("head_dim", self.hidden // self.heads)
+        count_keys = [key for key in ("num_experts", "n_routed_experts") if key in config.values]
+        self.experts = config.size([*count_keys, "num_local_experts"][0])
+        self.width = config.size(self.width_key)
+        scaling = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
+        self.rope = JsonFile(config.path, config.values | scaling)
+        self.scaling = self.rope.get("rope_type", str, self.rope.get("type", str, "default"))
+        if self.scaling not in ("default", "linear", "yarn"):
+            raise config.error(f"asks for {self.scaling!r} RoPE scaling, which is not supported")
+
+    def write_metadata(self, writer: GGUFWriter) -> None:
+        config = self.config
+        writer.add_block_count(self.layers)
+        writer.add_context_length(config.size("max_position_embeddings"))
+        writer.add_embedding_length(self.hidden)
+        writer.add_feed_forward_length(config.size("intermediate_size"))
+        writer.add_expert_feed_forward_length(self.width)
+        writer.add_head_count(self.heads)
+        writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", float, 1e-6))
+        writer.add_expert_count(self.experts)
+        writer.add_expert_used_count(config.size("num_experts_per_tok"))
+        writer.add_vocab_size(self.vocabulary)
+        self.write_heads(writer)
+        self._write_rope(writer)
+
+    def write_heads(self, writer: GGUFWriter) -> None:
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_dim)
+        writer.add_value_length(self.head_dim)
+        writer.add_rope_dimension_count(self.rotated_dims())
+
+    def rotated_dims(self) -> int:
+        return self.head_dim
+
+    def _write_rope(self, writer: GGUFWriter) -> None:
+        rope = self.rope
+        writer.add_rope_freq_base(rope.get("rope_theta", float, 10000.0))
+        if self.scaling != "default":
+            writer.add_rope_scaling_type(RopeScalingType(self.scaling))
+            writer.add_rope_scaling_factor(rope.get("factor", float))
+        if self.scaling == "yarn":
+            trained = rope.size(
+                "original_max_position_embeddings", rope.size("max_position_embeddings")
+            )
+            writer.add_rope_scaling_orig_ctx_len(trained)
+            writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast", float, 32.0))
+            writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow", float, 1.0))
+            rope.require("attention_factor", None)
+            rope.require("truncate", self.rounds_yarn_bounds)
+            self.write_yarn_magnitude(writer)
+
+    def write_yarn_magnitude(self, writer: GGUFWriter) -> None:
+        self.rope.require("mscale_all_dim", 0)
+
+    def plan(self, source: Shards) -> Iterator[Planned]:
+        table = self.vocabulary, self.hidden
+        yield copied(source, "token_embd.weight", "model.embed_tokens.weight", *table)
+        yield copied(source, "output_norm.weight", "model.norm.weight", self.hidden)
+        if self.config.get("tie_word_embeddings", bool, False):
+            source.skip(["lm_head.weight"])
+        else:
+            yield copied(source, "output.weight", "lm_head.weight", *table)
+        for layer in range(self.layers):
+            new, old = f"blk.{layer}", f"model.layers.{layer}"
+            yield norm(source, f"{new}.attn_norm", f"{old}.input_layernorm", self.hidden)
+            yield from self.plan_attention(source, f"{new}.attn", f"{old}.self_attn")
+            yield norm(
+                source, f"{new}.{self.ffn_norm}", f"{old}.post_attention_layernorm", self.hidden
+            )
+            yield from self.plan_feed_forward(source, layer, new, old)
+        source.skip(name for name in source.unused if self._is_spare(name))
+
+    def _is_spare(self, name: str) -> bool:
+        """Layers for multi-token prediction, and tables that are computed anew."""
+        match name.split("."):
+            case [*_, "inv_freq"]:
+                return True
+            case ["model", "layers", index, *_] if index.isdecimal():
+                return int(index) >= self.layers
+        return False
+
+    def plan_attention(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
+        for role, heads in ("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads):
+            rows, paired = heads * self.head_dim, self.adjacent_rope and role != "v"
+            for tensor in linear(source, f"{new}_{role}", f"{old}.{role}_proj", rows, self.hidden):
+                yield paired_for_rope(tensor, self.head_dim) if paired else tensor
+            if role != "v" and (size := self.qk_norm_size(rows)):
+                yield norm(source, f"{new}_{role}_norm", f"{old}.{role}_norm", size)
+        yield from linear(
+            source, f"{new}_output", f"{old}.o_proj", self.hidden, self.heads * self.head_dim
+        )
+
+    def qk_norm_size(self, rows: int) -> int:
+        """0 for no norm."""
+        return 0
+
+    def plan_feed_forward(
+        self, source: Shards, layer: int, new: str, old: str
+    ) -> Iterator[Planned]:
+        moe = f"{old}.{self.moe_name}"
+        yield from linear(source, f"{new}.ffn_gate_inp", f"{moe}.gate", self.experts, self.hidden)
+        if f"{moe}.experts.gate_up_proj" in source:
+            yield from self.plan_stacked(
+                source, new, f"{moe}.experts.gate_up_proj", f"{moe}.experts.down_proj"
+            )
+            return
+        for role, name in zip(_ROLES, self.expert_names, strict=True):
+            shape = self._shape(role, self.width)
+            each = [
+                copied(source, "", f"{moe}.experts.{e}.{name}.weight", *shape)
+                for e in range(self.experts)
+            ]
+            yield stacked(f"{new}.ffn_{role}_exps.weight", each)
+
+    def plan_stacked(self, source: Shards, new: str, gate_up: str, down: str) -> Iterator[Planned]:
+        """From tensors that hold all experts, with each one's gate rows before its up rows."""
+        both = copied(source, "", gate_up, self.experts, 2 * self.width, self.hidden)
+        yield from halves(both, f"{new}.ffn_gate_exps.weight", f"{new}.ffn_up_exps.weight")
+        yield copied(
+            source, f"{new}.ffn_down_exps.weight", down, self.experts, self.hidden, self.width
+        )
+
+    def plan_mlp(
+        self, source: Shards, new: str, suffix: str, old: str, width: int
+    ) -> Iterator[Planned]:
+        for role in _ROLES:
+            yield from linear(
+                source, f"{new}.ffn_{role}{suffix}", f"{old}.{role}_proj", *self._shape(role, width)
+            )
+
+    def _shape(self, role: str, width: int) -> tuple[int, int]:
+        return (self.hidden, width) if role == "down" else (width, self.hidden)
+
+
+def norm(source: Shards, new: str, old: str, size: int) -> Planned:
+    return copied(source, f"{new}.weight", f"{old}.weight", size)

@@ -1,0 +1,62 @@
+"""Qwen's MoE models, and OLMoE, which names its tensors alike."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from gguf import GGUFWriter
+
+from moesplit.conversion.families.base import Family
+from moesplit.conversion.plan import Planned, copied
+from moesplit.conversion.shards import Shards
+
+_ALL_SPARSE: dict[str, tuple[Any, ...]] = {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+
+
+class Qwen2Moe(Family):
+    architecture, pre, width_key = "qwen2moe", "qwen2", "moe_intermediate_size"
+    fixed: ClassVar = _ALL_SPARSE | {"norm_topk_prob": (False,), "use_sliding_window": (False,)}
+
+    def write_metadata(self, writer: GGUFWriter) -> None:
+        super().write_metadata(writer)
+        writer.add_expert_shared_feed_forward_length(
+            self.config.size("shared_expert_intermediate_size")
+        )
+
+    def plan_feed_forward(
+        self, source: Shards, layer: int, new: str, old: str
+    ) -> Iterator[Planned]:
+        yield from super().plan_feed_forward(source, layer, new, old)
+        width, shared = (
+            self.config.size("shared_expert_intermediate_size"),
+            f"{old}.mlp.shared_expert",
+        )
+        yield from self.plan_mlp(source, new, "_shexp", shared, width)
+        gate = copied(
+            source, f"{new}.ffn_gate_inp_shexp.weight", f"{shared}_gate.weight", 1, self.hidden
+        )
+        yield replace(gate, shape=(self.hidden,))
+
+
+class Qwen3Moe(Family):
+    architecture, pre, width_key = "qwen3moe", "qwen2", "moe_intermediate_size"
+    fixed: ClassVar = _ALL_SPARSE
+
+    def write_metadata(self, writer: GGUFWriter) -> None:
+        super().write_metadata(writer)
+        if not self.config.get("norm_topk_prob", bool, False):
+            raise self.config.error("turns norm_topk_prob off, which GGUF cannot record for Qwen3")
+        if self.config.get("use_sliding_window", bool, False):
+            writer.add_sliding_window(self.config.size("sliding_window"))
+
+    def qk_norm_size(self, rows: int) -> int:
+        return self.head_dim
+
+
+class Olmoe(Family):
+    architecture, pre = "olmoe", "olmo"
+    defaults: ClassVar = {"rms_norm_eps": 1e-5}
+    fixed: ClassVar = {"norm_topk_prob": (False,), "clip_qkv": (None,)}
+
+    def qk_norm_size(self, rows: int) -> int:
+        return rows

@@ -1,0 +1,60 @@
+"""Says how each GGUF tensor is read from a checkpoint, before any is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from moesplit.conversion.shards import Shards
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    name: str
+    shape: tuple[int, ...]
+    # Gives rows [first, end) of one matrix of the stack. A vector is one row.
+    read: Callable[[int, int, int], NDArray[Any]]
+    run: int = 1  # rows that are read together
+    encoded: GGMLQuantizationType | None = None  # `read` gives bytes of this type, not f32
+
+
+def copied(source: Shards, new: str, old: str, *shape: int) -> Planned:
+    source.claim(old, shape)
+    rows = (1, *shape)[-2]
+    return Planned(new, shape, lambda m, a, b: source.floats(old, m * rows + a, m * rows + b))
+
+
+def linear(source: Shards, new: str, old: str, rows: int, columns: int) -> Iterator[Planned]:
+    """The weight, and the bias if there is one."""
+    yield copied(source, f"{new}.weight", f"{old}.weight", rows, columns)
+    if f"{old}.bias" in source:
+        yield copied(source, f"{new}.bias", f"{old}.bias", rows)
+
+
+def halves(both: Planned, first_name: str, second_name: str) -> list[Planned]:
+    """The upper and the lower rows of each matrix."""
+    *count, rows, columns = both.shape
+    half = rows // 2
+    shape = (*count, half, columns)
+    return [
+        Planned(first_name, shape, both.read),
+        Planned(second_name, shape, lambda m, a, b: both.read(m, half + a, half + b)),
+    ]
+
+
+def stacked(name: str, matrices: list[Planned]) -> Planned:
+    shape = (len(matrices), *matrices[0].shape)
+    return Planned(name, shape, lambda m, a, b: matrices[m].read(0, a, b))
+
+
+def paired_for_rope(tensor: Planned, head_dim: int) -> Planned:
+    """Each head's two halves become adjacent pairs."""
+
+    def read(matrix: int, first: int, end: int) -> NDArray[Any]:
+        values = tensor.read(matrix, first, end)
+        columns = tensor.shape[1] if len(tensor.shape) == 2 else 1
+        return values.reshape(-1, 2, head_dim // 2, columns).swapaxes(1, 2).reshape(values.shape)
+
+    return replace(tensor, read=read, run=head_dim)

@@ -1,0 +1,113 @@
+"""A repository on Hugging Face: which files it has, and fetching just some of them."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from moesplit import system
+from moesplit.errors import MoesplitError, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        cause = "it is gated; accept its terms on Hugging Face, and run `hf auth login`"
+        raise MoesplitError(f"cannot download {name}: {cause}") from None
+    except errors.RepositoryNotFoundError:
+        cause = "there is no such file, folder or public repository"
+        raise MoesplitError(f"cannot download {name}: {cause}") from None
+    except Exception as error:  # the hub's client raises those of several HTTP libraries
+        raise Unavailable(f"cannot download {name}: {' '.join(str(error).split())[:300]}") from None
+
+
+def downloaded_files(name: str) -> dict[str, Path]:
+    """What earlier downloads left in Hugging Face's cache, the newest of each file."""
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    files: dict[str, Path] = {}
+    with suppress(OSError):
+        for snapshot in sorted(snapshots.iterdir(), key=lambda folder: folder.stat().st_mtime_ns):
+            files |= {str(f.relative_to(snapshot)): f for f in snapshot.rglob("*") if f.is_file()}
+    return files
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a download will take besides its own files."""
+
+    memory_bytes: int = 0
+    output: Path | None = None  # the folder of a converted copy
+    output_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    name: str
+    sizes: dict[str, int]  # by path
+
+    @classmethod
+    def open(cls, name: str) -> "Repository":
+        with _explained(name):
+            entries = list(huggingface_hub.list_repo_tree(name, recursive=True))
+        return cls(
+            name, {e.path: e.size for e in entries if isinstance(e, huggingface_hub.RepoFile)}
+        )
+
+    def size(self, files: Sequence[str]) -> int:
+        if missing := [file for file in files if file not in self.sizes]:
+            raise MoesplitError(f"{self.name} lacks {missing[0]}, so its model is not whole")
+        return sum(self.sizes[file] for file in files)
+
+    def check_room(self, files: Sequence[str], needs: Needs, advice: str) -> None:
+        """Says what the files will take, and stops if this machine does not have it."""
+        cache, have = _existing(Path(constants.HF_HUB_CACHE)), downloaded_files(self.name)
+        disks = {cache: self.size([file for file in files if file not in have])}
+        if needs.output:
+            folder = _existing(needs.output)
+            folder = cache if folder.stat().st_dev == cache.stat().st_dev else folder
+            disks[folder] = disks.get(folder, 0) + needs.output_bytes
+        demands = [(f"disk in {f}", size, shutil.disk_usage(f).free) for f, size in disks.items()]
+        if needs.memory_bytes:
+            demands.append(("memory", needs.memory_bytes, system.memory_limit()))
+        summary = f"{self.name} needs " + " and ".join(
+            f"{gigabytes(size)} of {what} ({gigabytes(room)} available)"
+            for what, size, room in demands
+        )
+        if any(size > room for _, size, room in demands):
+            raise MoesplitError(f"{summary}, so nothing is downloaded. {advice}")
+        log.info("%s", summary)
+
+    def fetch(self, file: str) -> Path:
+        with _explained(f"{file} of {self.name}"):
+            return Path(huggingface_hub.hf_hub_download(self.name, file))
+
+    def fetch_all(self, files: Sequence[str]) -> list[Path]:
+        """The client draws a bar for each file on a terminal. A log gets a line for each."""
+        paths = []
+        for index, file in enumerate(files, 1):
+            log.info(
+                "downloading %s (%d of %d, %s)",
+                file,
+                index,
+                len(files),
+                gigabytes(self.sizes[file]),
+            )
+            paths.append(self.fetch(file))
+        return paths

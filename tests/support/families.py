@@ -1,0 +1,119 @@
+"""A tiny transformers configuration for each family and variant."""
+
+import math
+
+import transformers
+
+VOCABULARY, CONTEXT, LAYERS, HIDDEN, EXPERTS = 333, 1024, 3, 96, 8
+# The tests' sequences are several times as long as these.
+WINDOW, ORIGINAL_CONTEXT = 45, 64
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 3,
+    "max_position_embeddings": CONTEXT,
+    "intermediate_size": 64,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+
+
+def _rope(kind="default", theta=500.0, **options):
+    if kind == "yarn":
+        options = {"factor": 16.0, "original_max_position_embeddings": ORIGINAL_CONTEXT} | options
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **options}}
+
+
+_GRANITE = _rope() | {
+    "num_local_experts": EXPERTS,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+    "tie_word_embeddings": True,
+}
+_QWEN = {"intermediate_size": 128, "moe_intermediate_size": 32, "num_experts": EXPERTS}
+_QWEN3 = _QWEN | {"head_dim": 40, "norm_topk_prob": True}
+_ROUTED = {"moe_intermediate_size": 32, "n_routed_experts": 16, "first_k_dense_replace": 1}
+_GROUPED = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+_LATENT = _ROUTED | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
+_V2 = _LATENT | _rope("yarn", mscale=0.707, mscale_all_dim=0.707) | {"n_shared_experts": 2}
+_V3 = _LATENT | _GROUPED | _rope("yarn", mscale=1.0, mscale_all_dim=1.0)
+_GLM = _ROUTED | _rope(partial_rotary_factor=0.5) | {"head_dim": 32, "attention_bias": True}
+_GPT_OSS = {"head_dim": 32, "num_local_experts": EXPERTS, "sliding_window": WINDOW}
+# With this base YaRN's ramp ends at pair 6, so that rounding its bounds changes nothing.
+_WHOLE_BOUNDS = (ORIGINAL_CONTEXT / (2 * math.pi)) ** (16 / 5.99999)
+
+VARIANTS = {
+    "granitemoe": ("granitemoe", _GRANITE),
+    "granitemoe-shared": ("granitemoeshared", _GRANITE | {"shared_intermediate_size": 40}),
+    "mixtral": ("mixtral", _rope("linear", factor=2.0)),
+    "qwen2moe": ("qwen2_moe", _QWEN | {"shared_expert_intermediate_size": 96}),
+    "qwen3moe": ("qwen3_moe", _QWEN3),
+    "qwen3moe-yarn": ("qwen3_moe", _QWEN3 | _rope("yarn")),
+    "qwen3moe-window": (
+        "qwen3_moe",
+        _QWEN3 | {"use_sliding_window": True, "sliding_window": WINDOW},
+    ),
+    "olmoe": ("olmoe", {"num_experts": EXPERTS, "num_key_value_heads": 6}),
+    "deepseek-v2-lite": ("deepseek_v2", _V2 | {"q_lora_rank": None}),
+    "deepseek-v2": ("deepseek_v2", _V2 | _GROUPED | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", _V3),
+    "kimi-k2": (
+        "deepseek_v3",
+        _V3
+        | _rope(
+            "yarn",
+            factor=32.0,
+            original_max_position_embeddings=200,
+            beta_fast=1.0,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+        )
+        | {"n_group": 1, "topk_group": 1},
+    ),
+    "kimi-k2.5": ("deepseek_v3", _V3 | {"n_group": 1, "topk_group": 1}),
+    "glm-4.7-flash": ("glm4_moe_lite", _LATENT | {"kv_lora_rank": 48, "qk_nope_head_dim": 24}),
+    "glm-4.7-flash-epsilon": ("glm4_moe_lite", _LATENT | {"rms_norm_eps": 0.1}),
+    "glm-4.5": ("glm4_moe", _GLM | {"use_qk_norm": True, "routed_scaling_factor": 2.5}),
+    "glm-4.5-air": ("glm4_moe", _GLM),
+    "gpt-oss": ("gpt_oss", _GPT_OSS | _rope("yarn", truncate=False)),
+    "gpt-oss-whole-bounds": ("gpt_oss", _GPT_OSS | _rope("yarn", _WHOLE_BOUNDS, truncate=False)),
+    "minimax-m2": (
+        "minimax_m2",
+        _rope(partial_rotary_factor=0.5) | {"head_dim": 32, "num_local_experts": EXPERTS},
+    ),
+}
+
+# Where llama.cpp departs from transformers, and so from moesplit.
+LLAMA_CPP_DIFFERS = {
+    "qwen3moe-window": "it ignores the window",
+    "deepseek-v2": "it ranks groups by their two best scores, where V2 takes the best",
+    "kimi-k2": "it ignores the file's yarn_beta_fast",
+    "glm-4.7-flash-epsilon": "it gives the latent norms the epsilon of the others",
+    "gpt-oss": "it rounds YaRN's bounds",
+}
+
+
+ONE_OF_EACH = [
+    *("granitemoe", "mixtral", "qwen2moe", "qwen3moe", "olmoe"),
+    *("deepseek-v3", "glm-4.5", "gpt-oss-whole-bounds", "minimax-m2"),
+]
+
+
+def config_of(variant, **changes):
+    kind, settings = VARIANTS[variant]
+    settings = {k: v.copy() if isinstance(v, dict) else v for k, v in settings.items()}
+    return transformers.AutoConfig.for_model(kind, **_COMMON | settings | changes)

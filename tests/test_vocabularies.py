@@ -1,0 +1,276 @@
+"""Every kind of vocabulary, against llama.cpp and against the checkpoint's own tokenizer."""
+
+import base64
+import json
+import random
+import re
+import shutil
+import unicodedata
+
+import gguf
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import pre_tokenizers
+
+from attention_service.text_stream import TextStream
+from attention_service.tokenizer import Tokenizer
+from moesplit.byte_level import token_bytes
+from moesplit.checkpoint import Checkpoint
+from moesplit.conversion.writer import convert
+from moesplit.errors import MoesplitError
+from moesplit.pre_tokenizers import PRE_TOKENIZERS
+from moesplit.v1.inference_pb2 import Piece
+
+FRAGMENTS = [
+    *[
+        "the",
+        "The",
+        "THE",
+        "camel",
+        "Case",
+        "'s",
+        "'S",
+        "'ll",
+        "'RE",
+        "é",
+        "Été",
+        "straße",
+        "привет",
+        "Мир",
+        "漢字",
+        "日本",
+        "かな",
+        "カナ",
+        "한글",
+        "ไทย",
+    ],
+    *[
+        "1",
+        "23",
+        "4567",
+        "٣٤",
+        "½",
+        ".",
+        ",",
+        "!?",
+        "/",
+        "//",
+        "_",
+        "-",
+        "$",
+        "(",
+        ")",
+        "#",
+        "@",
+        '"',
+        "…",
+        "。",
+        "🙂",
+    ],
+    *(" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", "\N{NO-BREAK SPACE}"),
+]
+
+
+def texts(count, fragments=FRAGMENTS):
+    chance = random.Random(count)
+    return ["".join(chance.choices(fragments, k=chance.randint(1, 12))) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """Trained without splitting, so that its merges cross every boundary that a pattern draws."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=3000, initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator(texts(4000), trainer)
+    model = json.loads(bpe.to_str())["model"]
+    return sorted(model["vocab"], key=model["vocab"].get), model["merges"]
+
+
+def write(path, pre, tokens, merges, controls=(), architecture="llama", **ids):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list([*tokens, *controls])
+    writer.add_token_types([1] * len(tokens) + [3] * len(controls))
+    writer.add_token_merges([" ".join(merge) for merge in merges])
+    for role, index in ids.items():
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode([Piece(markup=text)])
+
+
+@pytest.mark.parametrize("name", ["deepseek-llm", "llama-spm", "refact"])
+def test_a_published_vocabulary_gives_the_expected_ids_and_its_text_back(name, shared):
+    path = shared / f"vocab/ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(Checkpoint(path))
+    cases = (
+        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+
+    actual = [tokenizer.encode([Piece(text=text)]) for text in cases]
+
+    assert len(actual) > 40
+    assert actual == [[int(token) for token in line.split()] for line in lines]
+    assert [tokenizer.decode(ids) for ids in actual] == cases
+
+
+@pytest.mark.parametrize("name", ["deepseek-llm", "llama-spm"])
+def test_a_published_vocabulary_cuts_other_text_as_llama_cpp_does(name, shared, llama):
+    path = shared / f"vocab/ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(Checkpoint(path))
+    cases = texts(2000, [*FRAGMENTS, *tokenizer.control_ids, " " * 19, "aaa", "==="])
+
+    assert [encode(tokenizer, text) for text in cases] == llama.tokens(path, cases)
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_splits_as_llama_cpp_does(pre, trained, llama, tmp_path):
+    path = write(tmp_path / "v.gguf", pre, *trained)
+    tokenizer, fragments = Tokenizer(Checkpoint(path)), FRAGMENTS
+    if pre in ("gpt-4o", "minimax-m2", "kimi-k2"):  # llama.cpp knows case at best in ASCII
+        fragments = [f for f in FRAGMENTS if f.isascii() or not any(map(str.isalpha, f))]
+    if pre == "kimi-k2":
+        fragments = [f.lower() for f in FRAGMENTS]
+    cases = texts(1500, fragments)
+
+    assert [encode(tokenizer, text) for text in cases] == llama.tokens(path, cases)
+
+
+@pytest.mark.parametrize("pre", sorted(PRE_TOKENIZERS.keys() - {"gpt-2", "olmo"}))
+def test_each_pre_tokenizer_splits_as_its_published_patterns_do(pre, shared):
+    notes = (shared / "gguf-facts.md").read_text()
+    patterns = re.search(f"`{pre}`[^\n]*:\n\n```\n(.*?)\n```", notes, re.S)[1].splitlines()
+    published = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    )
+    ours = PRE_TOKENIZERS[pre].splitter()
+
+    for text in texts(
+        1000,
+        FRAGMENTS + [chr(code) for code in range(33, 0xD7FF, 331)] + list(map(chr, range(33, 127))),
+    ):
+        assert [at for _, at in ours.pre_tokenize_str(text)] == [
+            at for _, at in published.pre_tokenize_str(text)
+        ]
+
+
+@pytest.mark.parametrize(("pre", "normalized"), [("qwen2", True), ("olmo", True), ("glm4", False)])
+def test_some_vocabularies_compose_accents(pre, normalized, trained, tmp_path):
+    tokenizer = Tokenizer(Checkpoint(write(tmp_path / "v.gguf", pre, *trained)))
+
+    decomposed = encode(tokenizer, unicodedata.normalize("NFD", "Été"))
+
+    assert (decomposed == encode(tokenizer, "Été")) == normalized
+
+
+@pytest.mark.parametrize(("pre", "expected"), [("glm4", [4]), ("qwen2", [3, 2])])
+def test_glm_takes_a_whole_word_that_merging_would_not_reach(pre, expected, tmp_path):
+    path = write(tmp_path / "v.gguf", pre, ["a", "b", "c", "ab", "abc"], [("a", "b")])
+
+    assert encode(Tokenizer(Checkpoint(path)), "abc") == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "ends", "others"),
+    [
+        ("qwen3moe", "qwen2", "<|im_end|> <|endoftext|> <|file_sep|>", "<|im_start|>"),
+        ("deepseek2", "kimi-k2", "[EOS] [EOT] <|im_end|>", "[BOS] <|user|>"),
+        ("deepseek2", "glm4", "<|endoftext|> <|user|> <|observation|>", "<|assistant|>"),
+        ("deepseek2", "deepseek-v3", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5cUser\uff5c>"),
+        ("gpt-oss", "gpt-4o", "<|return|> <|call|> <|endoftext|>", "<|end|> <|start|>"),
+    ],
+)
+def test_a_familys_end_tokens_need_not_be_named(architecture, pre, ends, others, tmp_path):
+    named = {"eot": 3} if architecture == "gpt-oss" else {}  # <|end|>, as some files have it
+    controls = f"{others} {ends}".split()
+    path = write(
+        tmp_path / "v.gguf", pre, ["a", "b", "ab"], ["ab"], controls, architecture, **named
+    )
+
+    tokenizer = Tokenizer(Checkpoint(path))
+
+    assert {tokenizer.decode([token]) for token in tokenizer.end_ids} == set(ends.split())
+
+
+@pytest.fixture(scope="module")
+def mixtral(tiny_model):
+    tiny = tiny_model("mixtral")
+    return Tokenizer(Checkpoint(tiny.gguf)), tiny.tokenizer
+
+
+@given(parts=st.lists(st.sampled_from([*FRAGMENTS, "cat", "other", "<s>", "<0x41>"]), min_size=1))
+def test_sentencepiece_matches_its_checkpoint_and_streams_whole_characters(parts, mixtral):
+    (ours, theirs), text, stream = mixtral, "".join(parts), TextStream([])
+
+    ids = ours.encode([Piece(text=text)], add_bos=True)
+
+    assert ids == theirs.encode(text, split_special_tokens=True)
+    assert ours.decode(ids, skip_control=True) == text
+    assert "".join(stream.feed(ours.spelling(token)) for token in ids[1:]) == f" {text}"
+    assert ours.encode([Piece(markup="<s>"), Piece(text=text)], add_bos=True) == ids
+
+
+def convert_with(tiny, folder, edit):
+    checkpoint = shutil.copytree(tiny.folder, folder / "checkpoint")
+    edit(checkpoint)
+    convert(checkpoint, folder / "out.gguf", "Q8_0", "x")
+    return Checkpoint(folder / "out.gguf")
+
+
+def with_splitter(splitter):
+    def edit(folder):
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.pre_tokenizer = splitter
+        tokenizer.add_tokens(["<\uff5cUser\uff5c>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    return edit
+
+
+@pytest.mark.parametrize("pre", sorted(PRE_TOKENIZERS.keys() - {"olmo", "minimax-m2"}))
+def test_convert_names_a_pre_tokenizer_by_what_it_does(pre, tiny, tmp_path):
+    checkpoint = convert_with(tiny, tmp_path, with_splitter(PRE_TOKENIZERS[pre].splitter()))
+
+    assert checkpoint.metadata["tokenizer.ggml.pre"] == pre
+    assert "<\uff5cUser\uff5c>" in Tokenizer(checkpoint).control_ids  # though not marked special
+
+
+def test_convert_refuses_a_pre_tokenizer_that_gguf_has_no_name_for(tiny, tmp_path):
+    with pytest.raises(MoesplitError, match=r"tokenizer\.json describes a kind of tokenizer"):
+        convert_with(tiny, tmp_path, with_splitter(pre_tokenizers.Whitespace()))
+
+
+def test_convert_reads_kimis_ranks(tiny_model, tmp_path):
+    tiny = tiny_model("kimi-k2")
+    added = {
+        i: {"content": t.content, "special": t.special}
+        for i, t in tiny.tokenizer.added_tokens_decoder.items()
+    }
+
+    def edit(folder):
+        (folder / "tokenizer.json").unlink()
+        ranks = [(token_bytes(t), i) for t, i in tiny.tokenizer.vocab.items() if i not in added]
+        (folder / "tiktoken.model").write_text(
+            "".join(f"{base64.b64encode(t).decode()} {i}\n" for t, i in ranks)
+        )
+        (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+        config = (folder / "config.json").read_text()
+        (folder / "config.json").write_text(config.replace('"deepseek_v3"', '"kimi_k2"'))
+
+    checkpoint, text = convert_with(tiny, tmp_path, edit), "<|role|>then the other wörld<think>"
+
+    assert checkpoint.metadata["tokenizer.ggml.pre"] == "kimi-k2"
+    assert encode(Tokenizer(checkpoint), text) == tiny.tokenizer.encode(text)
