@@ -6,7 +6,6 @@ that, so moesplit runs as the graph runner and a real expert node.
 """
 
 import argparse
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,112 +14,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeAlias
 
-import gguf
 import numpy as np
 
 from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
-from benchmarks.random_blocks import random_blocks
+from benchmarks.deepseek_model import write_model
 from benchmarks.running import one_node
 from benchmarks.speed import Rounds
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.byte_level import token_text
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
 
-_HIDDEN, _HEADS, _EXPERTS, _WIDTH, _Q_RANK, _LATENT = 7168, 128, 256, 2048, 1536, 512
 _CHUNK, _LONG, _STEPS = 512, 4096, 64
-_KEYS: dict[str, int | float | bool] = {
-    "block_count": 1,
-    "context_length": 8192,
-    "embedding_length": _HIDDEN,
-    "feed_forward_length": 18432,
-    "attention.head_count": _HEADS,
-    "attention.head_count_kv": 1,
-    "attention.layer_norm_rms_epsilon": 1e-6,
-    "attention.key_length": 576,
-    "attention.value_length": _LATENT,
-    "attention.key_length_mla": 192,
-    "attention.value_length_mla": 128,
-    "attention.q_lora_rank": _Q_RANK,
-    "attention.kv_lora_rank": _LATENT,
-    "rope.dimension_count": 64,
-    "leading_dense_block_count": 0,
-    "expert_count": _EXPERTS,
-    "expert_used_count": 8,
-    "expert_group_count": 8,
-    "expert_group_used_count": 4,
-    "expert_feed_forward_length": _WIDTH,
-    "expert_shared_count": 1,
-    "expert_gating_func": 2,
-    "expert_weights_scale": 2.5,
-    "expert_weights_norm": True,
-}
 
 # Runs tokens of one sequence from a position on. Position 0 starts afresh.
 Engine: TypeAlias = Callable[[list[int], int], object]
-
-
-def _tensors(vocabulary: int) -> dict[str, tuple[str, tuple[int, ...]]]:
-    layer = {
-        "attn_norm": (_HIDDEN,),
-        "attn_q_a": (_Q_RANK, _HIDDEN),
-        "attn_q_a_norm": (_Q_RANK,),
-        "attn_q_b": (_HEADS * 192, _Q_RANK),
-        "attn_kv_a_mqa": (576, _HIDDEN),
-        "attn_kv_a_norm": (_LATENT,),
-        "attn_k_b": (_HEADS, _LATENT, 128),
-        "attn_v_b": (_HEADS, 128, _LATENT),
-        "attn_output": (_HIDDEN, _HEADS * 128),
-        "ffn_norm": (_HIDDEN,),
-    }
-    for role, shape in (
-        ("gate", (_WIDTH, _HIDDEN)),
-        ("up", (_WIDTH, _HIDDEN)),
-        ("down", (_HIDDEN, _WIDTH)),
-    ):
-        layer |= {f"ffn_{role}_exps": (_EXPERTS, *shape), f"ffn_{role}_shexp": shape}
-    shapes = {f"blk.0.{name}.weight": shape for name, shape in layer.items()}
-    shapes |= dict.fromkeys(["token_embd.weight", "output.weight"], (vocabulary, _HIDDEN))
-    shapes["output_norm.weight"] = (_HIDDEN,)
-    # llama-quantize gives Q5_0 to rows too short for Q4_K.
-    typed = {
-        n: ("F32" if len(s) == 1 else "Q5_0" if s[-1] % 256 else "Q4_K", s)
-        for n, s in shapes.items()
-    }
-    return typed | {
-        "blk.0.ffn_gate_inp.weight": ("F32", (_EXPERTS, _HIDDEN)),
-        "blk.0.exp_probs_b.bias": ("F32", (_EXPERTS,)),
-    }
-
-
-def write_model(path: Path, vocabulary: int) -> None:
-    writer, rng = gguf.GGUFWriter(path, "deepseek2"), np.random.default_rng(0)
-    for key, value in _KEYS.items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"deepseek2.{key}", value, kind)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("deepseek-v3")
-    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
-    writer.add_token_list(tokens + [f"t{index}" for index in range(len(tokens), vocabulary)])
-    writer.add_token_merges(["a b"])
-    tensors = _tensors(vocabulary)
-    for name, (type_name, shape) in tensors.items():
-        quantization = gguf.GGMLQuantizationType[type_name]
-        sizes = gguf.quant_shape_to_byte_shape(shape, quantization)
-        writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), quantization)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for name, (type_name, shape) in tensors.items():
-        # Large embeddings keep tokens distinct, so that routing is spread over all experts.
-        data = random_blocks(rng, type_name, shape, 1.0 if name == "token_embd.weight" else 0.01)
-        writer.write_tensor_data(np.ones(shape, np.float32) if "norm" in name else data)
-    writer.close()
 
 
 def llama_cpp(path: Path, threads: int, flash: bool) -> Engine:
@@ -179,7 +89,7 @@ def main() -> None:
         write_model(arguments.model, vocabulary)
     checkpoint = Checkpoint.open_supported(arguments.model)
     limits, cpu = Limits((_LONG + _STEPS) // PAGE_TOKENS, _CHUNK, _CHUNK), Cpu.start()
-    backend = NativeBackend(cpu, limits, _HIDDEN)
+    backend = NativeBackend(cpu, limits, checkpoint.size("embedding_length"))
     with (
         one_node(checkpoint) as fleet,
         closing(GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)) as runner,

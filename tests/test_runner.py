@@ -148,7 +148,10 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
         tiny.gguf, fleet_for(tiny.gguf), "torch", LIMITS, capture=RecordingCapture()
     )
     attention = runner._model.blocks[0][0]
-    held = [weakref.ref(t) for t in (attention.cache, attention.output, runner._backend._embedded)]
+    held = [
+        weakref.ref(t)
+        for t in (attention.cache, attention.output.matrix, runner._backend._embedded)
+    ]
     del attention
 
     runner.close()

@@ -10,6 +10,10 @@
 namespace moesplit {
 namespace {
 
+// Floats need no second set of accumulators, so AVX-512 has room for more queries than tokens.
+// Eight also divides the usual numbers of heads. Twelve are no faster.
+constexpr int kTileQueries = kLanes == 16 ? 8 : kTileTokens;
+
 MOESPLIT_INLINE float* ValuesOf(PartialAttention* partial) {
   return reinterpret_cast<float*>(partial + 1);
 }
@@ -83,8 +87,9 @@ template <int T>
 }
 
 void Attend(const Span& span, const Query* queries, int count) {
-  ForEachTile(0, count, TileCount(count),
-              [&]<int T>(int first) { AttendTile<T>(span, queries + first); });
+  const int tiles = (count + kTileQueries - 1) / kTileQueries;
+  ForEachTile<kTileQueries>(0, count, tiles,
+                            [&]<int T>(int first) { AttendTile<T>(span, queries + first); });
 }
 
 void Merge(PartialAttention* total, const PartialAttention* next, int padded_dim) {

@@ -1,0 +1,113 @@
+"""Writes GGUF files whose MoE layers have DeepSeek-V3's shape, in Q4_K."""
+
+import math
+from pathlib import Path
+from typing import TypeAlias
+
+import gguf
+import numpy as np
+
+from benchmarks.random_blocks import random_blocks
+from moesplit.byte_level import token_text
+
+Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
+
+_HIDDEN, _HEADS, _EXPERTS, _WIDTH, _Q_RANK, _LATENT = 7168, 128, 256, 2048, 1536, 512
+_KEYS: dict[str, int | float | bool] = {
+    "context_length": 8192,
+    "embedding_length": _HIDDEN,
+    "feed_forward_length": 18432,
+    "attention.head_count": _HEADS,
+    "attention.head_count_kv": 1,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "attention.key_length": 576,
+    "attention.value_length": _LATENT,
+    "attention.key_length_mla": 192,
+    "attention.value_length_mla": 128,
+    "attention.q_lora_rank": _Q_RANK,
+    "attention.kv_lora_rank": _LATENT,
+    "rope.dimension_count": 64,
+    "leading_dense_block_count": 0,
+    "expert_count": _EXPERTS,
+    "expert_used_count": 8,
+    "expert_group_count": 8,
+    "expert_group_used_count": 4,
+    "expert_feed_forward_length": _WIDTH,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_scale": 2.5,
+    "expert_weights_norm": True,
+}
+
+
+def tensor_plan(vocabulary: int, layers: int) -> Plan:
+    layer = {
+        "attn_norm": (_HIDDEN,),
+        "attn_q_a": (_Q_RANK, _HIDDEN),
+        "attn_q_a_norm": (_Q_RANK,),
+        "attn_q_b": (_HEADS * 192, _Q_RANK),
+        "attn_kv_a_mqa": (576, _HIDDEN),
+        "attn_kv_a_norm": (_LATENT,),
+        "attn_k_b": (_HEADS, _LATENT, 128),
+        "attn_v_b": (_HEADS, 128, _LATENT),
+        "attn_output": (_HIDDEN, _HEADS * 128),
+        "ffn_norm": (_HIDDEN,),
+    }
+    for role, shape in (
+        ("gate", (_WIDTH, _HIDDEN)),
+        ("up", (_WIDTH, _HIDDEN)),
+        ("down", (_HIDDEN, _WIDTH)),
+    ):
+        layer |= {f"ffn_{role}_exps": (_EXPERTS, *shape), f"ffn_{role}_shexp": shape}
+    layer["ffn_gate_inp"] = (_EXPERTS, _HIDDEN)
+    shapes = {
+        f"blk.{i}.{name}.weight": shape for i in range(layers) for name, shape in layer.items()
+    }
+    shapes |= {f"blk.{i}.exp_probs_b.bias": (_EXPERTS,) for i in range(layers)}
+    shapes |= dict.fromkeys(["token_embd.weight", "output.weight"], (vocabulary, _HIDDEN))
+    shapes["output_norm.weight"] = (_HIDDEN,)
+
+    def type_of(name: str, shape: tuple[int, ...]) -> str:
+        if len(shape) == 1 or "gate_inp" in name:
+            return "F32"
+        return "Q5_0" if shape[-1] % 256 else "Q4_K"  # as llama-quantize does with short rows
+
+    return {name: (type_of(name, shape), shape) for name, shape in shapes.items()}
+
+
+def start_file(
+    path: Path, plan: Plan, layers: int, tokens: list[str], merges: list[str], pre: str
+) -> gguf.GGUFWriter:
+    """Writes the header."""
+    writer = gguf.GGUFWriter(path, "deepseek2")
+    writer.add_block_count(layers)
+    for key, value in _KEYS.items():
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(f"deepseek2.{key}", value, kind)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_merges(merges)
+    for name, (type_name, shape) in plan.items():
+        quantization = gguf.GGMLQuantizationType[type_name]
+        sizes = gguf.quant_shape_to_byte_shape(shape, quantization)
+        writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), quantization)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def write_model(path: Path, vocabulary: int) -> None:
+    """One layer of random weights."""
+    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
+    tokens += [f"t{index}" for index in range(len(tokens), vocabulary)]
+    plan, rng = tensor_plan(vocabulary, 1), np.random.default_rng(0)
+    writer = start_file(path, plan, 1, tokens, ["a b"], "deepseek-v3")
+    for name, (type_name, shape) in plan.items():
+        # Large embeddings keep tokens distinct, so that routing is spread over all experts.
+        data = random_blocks(rng, type_name, shape, 1.0 if name == "token_embd.weight" else 0.01)
+        writer.write_tensor_data(np.ones(shape, np.float32) if "norm" in name else data)
+    writer.close()
