@@ -28,10 +28,10 @@ serve: build
 build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
 
 test: $(VENV)/.test $(LLAMA)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 test-full: $(VENV)/.test $(LLAMA)
-	$(BIN)/pytest -m '' $(ARGS)
+	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -36,7 +36,7 @@ class _Pass:
         self, backend: Backend, fleet: Exchanger, rows: _Rows, on_host: Callable[[Action], None]
     ) -> None:
         self._backend, self._fleet, self._rows, self._on_host = backend, fleet, rows, on_host
-        self._sent: tuple[Tensor, bool] | None = None
+        self._sent: tuple[Tensor, Routing, bool] | None = None
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
         backend, fleet, rows = self._backend, self._fleet, self._rows
@@ -45,7 +45,8 @@ class _Pass:
             backend.to_host("ids", routing.ids),
             backend.to_host("weights", routing.weights),
         )
-        self._sent = hidden, outputs_only
+        # Held until `receive`, so that no op takes their buffers: a failover sends them again.
+        self._sent = hidden, routing, outputs_only
 
         def send() -> None:
             if count := rows.outputs if outputs_only else rows.tokens:
@@ -56,7 +57,7 @@ class _Pass:
 
     def receive(self) -> Tensor:
         assert self._sent is not None
-        fleet, rows, (hidden, outputs_only) = self._fleet, self._rows, self._sent
+        fleet, rows, (hidden, _, outputs_only) = self._fleet, self._rows, self._sent
         sums, upload = self._backend.from_host(hidden)
         self._sent = None
 

@@ -68,6 +68,11 @@ class Scheduler:
             step.append((sequence, Chunk(ids, start, sequence.pages, outputs)))
         return step
 
+    def undo(self, step: list[tuple[Sequence, Chunk]]) -> None:
+        """For a step that was not completed. Running it again writes the same keys."""
+        for sequence, chunk in step:
+            sequence.computed = chunk.start
+
     def _grow_running(self) -> None:
         index = 0
         while index < len(self._running):

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import grpc
 
-from attention_service.engine import MAX_REQUESTS, Engine
-from attention_service.fleet import Fleet
+from attention_service.engine import MAX_REQUESTS, STOPPING, Engine
+from attention_service.fleet.fleet import Fleet
+from attention_service.fleet.report import status_of
 from attention_service.generation import Generation, Outbox, Result, is_last
 from attention_service.tokenizer import Tokenizer
-from moesplit import rpc
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.rpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
 
@@ -54,16 +55,16 @@ class InferenceService(InferenceServicer):
     def prepare(
         self, request: pb.GenerateRequest, outbox: Outbox, request_id: int = 0
     ) -> Generation:
-        generation = Generation(
-            request, self._tokenizer, self._info.context_tokens, outbox, request_id
-        )
-        self._fleet.require_ready()
-        return generation
+        return Generation(request, self._tokenizer, self._info.context_tokens, outbox, request_id)
+
+    def problem(self) -> str | None:
+        """Why the service is not ready."""
+        return STOPPING if self.engine.stop_by is not None else self._fleet.problem()
 
     def Generate(
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateResponse]:
-        with rpc.reporting(context):
+        with reporting(context):
             generation = self.prepare(request, Outbox())
             self.engine.submit([generation])
             if not context.add_callback(lambda: self.engine.cancel(generation)):
@@ -82,13 +83,13 @@ class InferenceService(InferenceServicer):
         call = _SharedCall(self)
         if context.add_callback(call.cancel_all):
             threading.Thread(target=call.read, args=[request_iterator], daemon=True).start()
-            with rpc.reporting(context):
+            with reporting(context):
                 yield from call.responses()
 
     def Tokenize(
         self, request: pb.TokenizeRequest, context: grpc.ServicerContext
     ) -> pb.TokenizeResponse:
-        with rpc.reporting(context):
+        with reporting(context):
             if request.ByteSize() > _MAX_TOKENIZE_BYTES:
                 raise InvalidRequest(f"Tokenize takes at most {_MAX_TOKENIZE_BYTES >> 20} MiB")
             return pb.TokenizeResponse(ids=self._tokenizer.encode(request.pieces, request.add_bos))
@@ -96,7 +97,7 @@ class InferenceService(InferenceServicer):
     def Detokenize(
         self, request: pb.DetokenizeRequest, context: grpc.ServicerContext
     ) -> pb.DetokenizeResponse:
-        with rpc.reporting(context):
+        with reporting(context):
             if len(request.ids) > _MAX_DETOKENIZE_IDS:
                 raise InvalidRequest(f"Detokenize takes at most {_MAX_DETOKENIZE_IDS} ids")
             text = self._tokenizer.decode(request.ids, request.skip_control_tokens)
@@ -106,6 +107,11 @@ class InferenceService(InferenceServicer):
         self, request: pb.GetModelInfoRequest, context: grpc.ServicerContext
     ) -> pb.GetModelInfoResponse:
         return self._info
+
+    def GetStatus(
+        self, request: pb.GetStatusRequest, context: grpc.ServicerContext
+    ) -> pb.GetStatusResponse:
+        return status_of(self._fleet, self.problem())
 
 
 class _SharedCall:

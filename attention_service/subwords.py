@@ -10,7 +10,7 @@ from tokenizers import models, normalizers
 
 from moesplit.byte_level import token_bytes
 from moesplit.checkpoint import Checkpoint
-from moesplit.pre_tokenizers import PRE_TOKENIZERS
+from moesplit.pre_tokenizers import PreTokenizer, pre_tokenizer_of
 
 KEY = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -21,20 +21,14 @@ _BYTE = re.compile("<0x([0-9A-F]{2})>")
 class Subwords:
     encoder: tokenizers.Tokenizer  # it never gives a control token
     spell: Callable[[str], bytes]  # a normal or a byte token
-    adds_space: bool  # before every stretch of text
+    adds_space: bool  # its text is to start with one
     usually_adds_bos: bool
 
 
 def build_subwords(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Subwords:
-    kind, pre = checkpoint.get(f"{KEY}.model", str), checkpoint.get(f"{KEY}.pre", str, "")
-    if kind == "llama":
-        return _sentencepiece(checkpoint, tokens, types)
-    if kind != "gpt2" or pre not in PRE_TOKENIZERS:
-        raise checkpoint.error(
-            f"has the unsupported tokenizer {kind!r:.40} with the pre-tokenizer {pre!r:.40}; "
-            f"use a file with 'llama', or with 'gpt2' and one of {', '.join(PRE_TOKENIZERS)}"
-        )
-    return _byte_pairs(checkpoint, tokens, types, pre)
+    if rules := pre_tokenizer_of(checkpoint):
+        return _byte_pairs(checkpoint, tokens, types, rules)
+    return _sentencepiece(checkpoint, tokens, types)
 
 
 def _ids_without(tokens: list[str], types: list[int], *unwanted: TokenType) -> dict[str, int]:
@@ -42,7 +36,9 @@ def _ids_without(tokens: list[str], types: list[int], *unwanted: TokenType) -> d
     return {token: index for index, token in enumerate(tokens) if types[index] not in kinds}
 
 
-def _byte_pairs(checkpoint: Checkpoint, tokens: list[str], types: list[int], pre: str) -> Subwords:
+def _byte_pairs(
+    checkpoint: Checkpoint, tokens: list[str], types: list[int], rules: PreTokenizer
+) -> Subwords:
     ids, merges = _ids_without(tokens, types, TokenType.CONTROL, TokenType.UNKNOWN), []
     for merge in checkpoint.get_list(f"{KEY}.merges", str):
         left, _, right = merge.partition(" ")
@@ -50,7 +46,6 @@ def _byte_pairs(checkpoint: Checkpoint, tokens: list[str], types: list[int], pre
             merges.append((left, right))
         elif not all(token in tokens for token in (left, right, left + right)):
             raise checkpoint.error(f"merges {left!r} and {right!r}, but lacks a token for that")
-    rules = PRE_TOKENIZERS[pre]
     encoder = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_pieces))
     encoder.pre_tokenizer = rules.splitter()
     if rules.nfc:
@@ -77,8 +72,7 @@ def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) 
     merges = [(left, right) for _, _, left, right in ranked]
     encoder = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     adds_space = checkpoint.get(f"{KEY}.add_space_prefix", bool, True)
-    steps: list[normalizers.Normalizer] = [normalizers.Prepend(_SPACE)] if adds_space else []
-    encoder.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    encoder.normalizer = normalizers.Replace(" ", _SPACE)
     return Subwords(encoder, _spell_piece, adds_space, usually_adds_bos=True)
 
 

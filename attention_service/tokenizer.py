@@ -53,10 +53,10 @@ class Tokenizer:
             if isinstance(item, str):
                 run.append(item)
             else:
-                ids += self.encode_text("".join(run))
+                ids += self._encode_text("".join(run), not ids)
                 ids += item
                 run.clear()
-        ids += self.encode_text("".join(run))
+        ids += self._encode_text("".join(run), not ids)
         wanted = add_bos and self._wants_bos and not (pieces and pieces[0].HasField("ids"))
         if wanted and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
@@ -73,10 +73,15 @@ class Tokenizer:
             else:
                 yield piece.text
 
-    def encode_text(self, text: str) -> list[int]:
+    def _encode_text(self, text: str, is_start: bool) -> list[int]:
         if not text:
             return []
         parts = self._added.split(text)
+        if self._subwords.adds_space:  # after a special token, one that is there will do
+            parts[::2] = [
+                part if not part or (part[0] == " " and (index or not is_start)) else f" {part}"
+                for index, part in enumerate(parts[::2])
+            ]
         # The batch call is the one that releases the GIL.
         encodings = self._subwords.encoder.encode_batch_fast(parts[::2], add_special_tokens=False)
         ids: list[int] = encodings[0].ids

@@ -11,9 +11,10 @@ import torch
 
 from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.fleet.fleet import Spread
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
-from benchmarks.running import one_node
+from benchmarks.running import fleet_of
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 from moesplit.checkpoint import Checkpoint
@@ -31,12 +32,12 @@ def reference_logits(name: str, text: str) -> tuple[list[int], Floats]:
         return ids, model(torch.tensor([ids])).logits[0].numpy()
 
 
-def our_logits(path: Path, ids: list[int]) -> Floats:
+def our_logits(path: Path, ids: list[int], wire: str = "exact", nodes: int = 1) -> Floats:
     """Through the graph runner and a real node, since Generate gives no whole distributions."""
     checkpoint, limits = Checkpoint.open_supported(path), Limits(len(ids) // PAGE_TOKENS + 1)
     backend = NativeBackend(Cpu.start(), limits, checkpoint.size("embedding_length"))
     with (
-        one_node(checkpoint) as fleet,
+        fleet_of(checkpoint, [()] * nodes, Spread(wire=wire)) as fleet,
         closing(GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)) as runner,
     ):
         rows = []
@@ -71,6 +72,9 @@ def main() -> None:
         if find_spec("llama_cpp"):
             theirs = mean_kl(reference, llama_cpp_logits(path, ids))
             line += f", llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}"
+        for nodes in (1, 3):
+            compact = mean_kl(reference, our_logits(path, ids, "compact", nodes))
+            line += f"; compact wire with {nodes} nodes {compact:.5f}"
         print(line)
 
 

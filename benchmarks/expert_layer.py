@@ -8,9 +8,11 @@ from statistics import median
 import numpy as np
 
 from benchmarks.random_blocks import random_blocks
+from benchmarks.stored_layers import stored_layer
 from moesplit import _kernels
 from moesplit.ceilings import Ceilings
 from moesplit.cpu import Cpu
+from moesplit.exchange import F32
 
 # Granite's experts. Enough layers take turns that the weights always come from memory.
 _EXPERTS, _TOP_K, _HIDDEN, _WIDTH, _LAYERS = 32, 8, 1024, 512, 24
@@ -20,20 +22,23 @@ _TOKENS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 
 class Layers:
     def __init__(self, cpu: Cpu, kind: str) -> None:
-        self._rng, self._experts = np.random.default_rng(0), _kernels.Experts(cpu.native)
+        self._rng = np.random.default_rng(0)
         shapes = [(_EXPERTS, _WIDTH, _HIDDEN)] * 2 + [(_EXPERTS, _HIDDEN, _WIDTH)]
         data = [random_blocks(self._rng, kind, shape, 0.02) for shape in shapes]
         self.expert_bytes = sum(part.nbytes for part in data) / _EXPERTS
-        for layer in range(_LAYERS):
-            matrices = [cpu.matrix(kind, d, *shape) for d, shape in zip(data, shapes, strict=True)]
-            self._experts.add_layer(layer, matrices[0], matrices[1], matrices[2], False, [])
+        layers = {index: stored_layer(cpu, [kind] * 3, data) for index in range(_LAYERS)}
+        for layer in layers.values():
+            layer.load(range(_EXPERTS))
+        self._experts = _kernels.Experts(cpu.native, layers)
 
     def ops_per_s(self, per_expert: int) -> float:
         ids = np.tile(np.arange(_EXPERTS, dtype=np.int32), per_expert).reshape(-1, _TOP_K)
         hidden = self._rng.standard_normal((len(ids), _HIDDEN), np.float32)
         weights, sums = np.ones(ids.shape, np.float32), np.zeros_like(hidden)
         run = self._experts.run
-        taken_ns = sum(run(i, _TOP_K, hidden, ids, weights, False, sums) for i in range(_LAYERS))
+        taken_ns = sum(
+            run(sums, i, _TOP_K, ids, weights, hidden, F32, F32, 0, 1) for i in range(_LAYERS)
+        )
         return _LAYERS * ids.size * _OPS / taken_ns * 1e9
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from attention_service.fleet import Fleet
+from attention_service.fleet.fleet import Fleet
 from benchmarks.running import one_node
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -24,10 +24,12 @@ def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
     choices = [rng.permutation(experts)[None, :top_k].astype(np.int32) for _ in range(count)]
     hops = []
     for index, ids in enumerate(choices):
-        computed_ns, start_ns = node.compute_ns, time.perf_counter_ns()
+        computed_ns, start_ns = node.timings.compute_ns, time.perf_counter_ns()
         fleet.send(index % layers, hidden, ids, weights)
         fleet.collect(sums)
-        hops.append((time.perf_counter_ns() - start_ns - (node.compute_ns - computed_ns)) / 1000)
+        hops.append(
+            (time.perf_counter_ns() - start_ns - (node.timings.compute_ns - computed_ns)) / 1000
+        )
     return hops
 
 

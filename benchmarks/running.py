@@ -3,15 +3,19 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from attention_service.fleet import Fleet
+from attention_service.fleet.fleet import Fleet, Spread
 from moesplit.address import LOOPBACK, Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
+from moesplit.errors import Unavailable
 from moesplit.supervisor import Supervisor
+from moesplit.v1.inference_pb2 import NodeStatus
 
 
 @contextmanager
@@ -24,16 +28,57 @@ def all_services(model: Path) -> Iterator[InferenceClient]:
         yield client
 
 
+@dataclass(frozen=True, slots=True)
+class Process:
+    address: Address
+    popen: subprocess.Popen[bytes]
+
+
 @contextmanager
-def one_node(checkpoint: Checkpoint) -> Iterator[Fleet]:
-    """An expert node on a unix socket, for a benchmark that plays the attention service."""
+def service(
+    arguments: Sequence[object], wrapper: Sequence[str] = (), listen: Address | None = None
+) -> Iterator[Process]:
+    """An expert node or an attention service, by default on a unix socket."""
     with tempfile.TemporaryDirectory() as folder:
-        address = Address(path=f"{folder}/node")
-        command = ["-m", "moesplit", "expert", str(checkpoint.path), "--listen", str(address)]
-        with subprocess.Popen([sys.executable, *command]) as node:
+        address = listen or Address(path=f"{folder}/socket")
+        command = [*wrapper, sys.executable, "-m", "moesplit", *arguments, "--listen", address]
+        with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as popen:
             try:
-                with closing(Fleet(checkpoint, [address])) as fleet:
-                    fleet.connect()
-                    yield fleet
+                yield Process(address, popen)
             finally:
-                node.terminate()
+                popen.kill()
+
+
+@contextmanager
+def fleet_of(
+    checkpoint: Checkpoint, wrappers: Sequence[Sequence[str]], spread: Spread
+) -> Iterator[Fleet]:
+    """A node under each wrapper, for a benchmark that plays the attention service."""
+    with ExitStack() as cleanup:
+        nodes = [
+            cleanup.enter_context(service(["expert", checkpoint.path, "--name", index], wrapper))
+            for index, wrapper in enumerate(wrappers)
+        ]
+        fleet = cleanup.enter_context(
+            closing(Fleet(checkpoint, [n.address for n in nodes], spread))
+        )
+        fleet.connect()
+        yield fleet
+
+
+def one_node(checkpoint: Checkpoint) -> AbstractContextManager[Fleet]:
+    return fleet_of(checkpoint, [()], Spread())
+
+
+def await_warm(client: InferenceClient, nodes: int) -> None:
+    """Until so many nodes serve, each with just its share."""
+    while True:
+        with suppress(Unavailable):
+            status = client.status()
+            serving = [n for n in status.nodes if n.state == NodeStatus.STATE_SERVING]
+            if (
+                not status.problem
+                and sum(n.experts_held == n.experts_assigned for n in serving) == nodes
+            ):
+                return
+        time.sleep(0.05)

@@ -3,19 +3,58 @@
 import logging
 import secrets
 import socket
+import threading
+import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from expert_service import server
+from expert_service import metrics, server
+from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore
-from moesplit import rpc
+from moesplit import _kernels, budget, process, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
+from moesplit.errors import MoesplitError
+from moesplit.listening import accepting
+from moesplit.probes import Probes, serving_probes
+from moesplit.rpc_server import Server
+from moesplit.security import Security
+from moesplit.sizes import show_size
 from moesplit.sources import resolve_model
 from moesplit.v1 import experts_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+
+def _bind(numa_node: int) -> int:
+    """For this thread and all that it starts. Returns the NUMA node's memory."""
+    nodes = system.numa_nodes()
+    if numa_node not in nodes:
+        raise MoesplitError(f"--numa-node {numa_node} is not one of this machine's: {list(nodes)}")
+    system.pin_thread(sorted(nodes[numa_node].cpus))
+    if not _kernels.bind_memory(numa_node):
+        log.warning("cannot bind memory to NUMA node %d, so only the cores are bound", numa_node)
+    return nodes[numa_node].memory_bytes
+
+
+def _budget(memory: int | None, machine_bytes: int | None) -> int:
+    limit = min(machine_bytes or 1 << 60, system.memory_limit())
+    if memory and memory > limit:
+        log.warning(
+            "--memory is more than the %s that this process may use, so it is lowered",
+            show_size(limit),
+        )
+    return memory if memory and memory <= limit else budget.usual_budget(machine_bytes)
+
+
+def _drain(keeper: Keeper, store: ExpertStore, wait_s: float) -> None:
+    log.info("draining: waiting up to %g s for %d clients to move on", wait_s, keeper.clients)
+    deadline = time.monotonic() + wait_s
+    while (keeper.clients or store.native.running) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    time.sleep(0.05)  # for a last reply to leave
 
 
 def run(
@@ -23,26 +62,34 @@ def run(
     listen: Address,
     stream_listen: Address | None,
     name: str | None,
+    numa_node: int | None,
     threads: int | None,
     layers: range | None,
+    memory: int | None,
+    weight: float,
+    metrics_listen: Address | None,
+    drain_wait: float,
+    **credentials: str | None,
 ) -> None:
-    main = rpc.Server(listen, server.SERVICE, server.MAX_CONNECTIONS, rpc.MAX_MESSAGE_BYTES)
-    listen = main.address
+    security, listen = Security(**credentials), listen.claim()
+    memory = _budget(memory, None if numa_node is None else _bind(numa_node))
     if stream_listen is None:
         stream_listen = (
             Address(path=f"{listen.path}.stream") if listen.path else Address(listen.host)
         )
     with ExitStack() as cleanup:
-        listener = cleanup.enter_context(stream_listen.listen())
+        with listen.listen():  # so that the two cannot be given the same free port
+            listener = cleanup.enter_context(stream_listen.listen())
         stream_listen = stream_listen.bound_to(listener)
         if stream_listen.path:
             cleanup.callback(Path(stream_listen.path).unlink, missing_ok=True)
 
         checkpoint = Checkpoint.open_supported(
-            resolve_model(model, layers is None), lazily=bool(layers)
+            resolve_model(model, False, layers), lazily=bool(layers)
         )
         cpu = Cpu.start(threads)
         store = ExpertStore(checkpoint, cpu, layers)
+        keeper = Keeper(store, budget.room_for_experts(memory, store.hidden_size))
         # Clients know this host by the name that they used for the first listener.
         same_host = stream_listen.is_wildcard or (listen.host and stream_listen.host == listen.host)
         description = pb.DescribeResponse(
@@ -53,19 +100,43 @@ def run(
             instruction_set=cpu.isa,
             threads=cpu.threads,
             instance_id=secrets.token_hex(8),
+            capacity=pb.Capacity(
+                memory_bytes=keeper.memory_bytes, weight=weight, expert_bytes=keeper.expert_bytes
+            ),
         )
         del checkpoint  # with its vocabulary, which a node has no use for
 
-        server.add_service(main.grpc, store, description)
+        service = server.ExpertService(store, keeper, cpu, description)
+        main = Server(
+            [listen], server.SERVICE, security, server.GRPCIO_EXCHANGES, service.max_message_bytes
+        )
+        if listen.is_loopback:  # or it has been said already
+            security.warn_if_open(stream_listen)
+        service.add_to(main.grpc)
         main.set_healthy(True)
+        serve = partial(service.serve_thin, security, security.server_context(stream_listen))
+        probes = Probes(
+            lambda: "the node is draining" if keeper.draining else None,
+            partial(metrics.collect, store, keeper, service),
+        )
+        cleanup.enter_context(accepting(listener, service.thin_seats, serve))
+        cleanup.enter_context(serving_probes(metrics_listen, probes))
         cleanup.enter_context(main.running())
+        stopping = threading.Event()
+        process.drain_on_sigterm(stopping.set)
         log.info(
-            "listening on %s and %s: %.2f GB of experts in layers %d-%d, %s",
+            "listening on %s and %s: room for %s of the %s of experts in layers %d-%d, %s",
             listen,
             stream_listen,
-            store.resident_bytes / 1e9,
+            show_size(
+                min(keeper.memory_bytes, all_bytes := sum(keeper.expert_bytes) * store.expert_count)
+            ),
+            show_size(all_bytes),
             store.layers[0],
             store.layers[-1],
             cpu,
         )
-        server.serve_thin(listener, store, cpu, description.instance_id)
+        stopping.wait()
+        keeper.draining = True
+        main.set_healthy(False)
+        _drain(keeper, store, drain_wait)

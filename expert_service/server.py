@@ -1,66 +1,86 @@
 """The node's two listeners: grpcio for every RPC, and the thin end for Exchange."""
 
-import logging
 import socket
-import threading
-import time
+import ssl
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
+from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore, Responder
-from moesplit import exchange, thin
+from moesplit import budget, exchange, rpc
 from moesplit.cpu import Cpu
+from moesplit.rpc_server import reporting
+from moesplit.seats import Seat, Seats
+from moesplit.security import Security
+from moesplit.thin import calls
 from moesplit.v1 import experts_pb2 as pb
 
-log = logging.getLogger(__name__)
-
 SERVICE = pb.DESCRIPTOR.services_by_name["Experts"].full_name
-MAX_CONNECTIONS = 256  # on each listener
+THIN_CONNECTIONS = 256
+GRPCIO_EXCHANGES = 32  # each may have a whole message inside grpcio, where we cannot count it
 
 
-def add_service(server: grpc.Server, store: ExpertStore, description: pb.DescribeResponse) -> None:
-    def describe(request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.DescribeResponse:
-        return description
+class ExpertService:
+    def __init__(
+        self, store: ExpertStore, keeper: Keeper, cpu: Cpu, description: pb.DescribeResponse
+    ) -> None:
+        self._store, self._keeper, self._cpu, self._description = store, keeper, cpu, description
+        largest = budget.largest_request(store.hidden_size)
+        self.max_message_bytes = min(rpc.MAX_MESSAGE_BYTES, max(2 * largest, 8 << 20))
+        # Enough for two clients' largest requests and replies, in buffers that grow by doubling.
+        buffer_bytes = 4 * self.max_message_bytes
+        self.thin_seats = Seats(THIN_CONNECTIONS, buffer_bytes)
+        self.grpcio_seats = Seats(GRPCIO_EXCHANGES, buffer_bytes)
 
-    def exchange_bytes(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        respond = Responder(store)
-        for request in requests:
-            yield b"".join(respond(memoryview(request)))
+    def add_to(self, server: grpc.Server) -> None:
+        # By hand, because the generated servicer would turn Exchange's bytes into protobuf objects.
+        unary = grpc.unary_unary_rpc_method_handler
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Describe": unary(
+                self._describe, pb.DescribeRequest.FromString, pb.DescribeResponse.SerializeToString
+            ),
+            "Prepare": unary(
+                self._prepare, pb.PrepareRequest.FromString, pb.PrepareResponse.SerializeToString
+            ),
+            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
-    # By hand, because the generated servicer would turn Exchange's bytes into protobuf objects.
-    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "Describe": grpc.unary_unary_rpc_method_handler(
-            describe, pb.DescribeRequest.FromString, pb.DescribeResponse.SerializeToString
-        ),
-        "Exchange": grpc.stream_stream_rpc_method_handler(exchange_bytes),
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    def serve_thin(
+        self, security: Security, tls: ssl.SSLContext | None, sock: socket.socket, seat: Seat
+    ) -> None:
+        """The connection's own thread reads, computes and writes."""
+        self._cpu.adopt_thread()
+        respond, instance = self._responder(seat), self._description.instance_id
+        service = calls.Service(
+            exchange.METHOD, respond, security, tls, instance, self.max_message_bytes
+        )
+        calls.serve_connection(sock, service, seat)
 
+    def _responder(self, seat: Seat) -> Responder:
+        return Responder(self._store, seat.charge, self._keeper.keep_all_unless_asked)
 
-def serve_thin(listener: socket.socket, store: ExpertStore, cpu: Cpu, instance: str) -> NoReturn:
-    """Gives each connection a thread, which reads, computes and writes."""
-    places = threading.Semaphore(MAX_CONNECTIONS)
+    def _describe(
+        self, request: pb.DescribeRequest, context: grpc.ServicerContext
+    ) -> pb.DescribeResponse:
+        return self._description
 
-    def serve(connection: socket.socket) -> None:
-        try:
-            cpu.adopt_thread()
-            thin.serve_connection(
-                connection, thin.Service(exchange.METHOD, Responder(store), instance)
-            )
-        finally:
-            places.release()
+    def _prepare(
+        self, request: pb.PrepareRequest, context: grpc.ServicerContext
+    ) -> pb.PrepareResponse:
+        with reporting(context):
+            return self._keeper.prepare(request)
 
-    while True:
-        try:
-            connection, _ = listener.accept()
-        except OSError as error:  # out of descriptors, or the peer has already left
-            log.warning("cannot accept a stream connection: %s", error)
-            time.sleep(0.1)
-            continue
-        if places.acquire(blocking=False):
-            threading.Thread(target=serve, args=[connection], name="thin", daemon=True).start()
-        else:
-            log.warning("refused a stream connection: %d are open", MAX_CONNECTIONS)
-            connection.close()
+    def _exchange(
+        self, requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        with self.grpcio_seats.take(context.cancel) as seat:
+            respond = self._responder(seat)
+            for request in requests:
+                seat.touch()
+                try:
+                    yield b"".join(respond(memoryview(request)))
+                except ConnectionAbortedError:  # it has lost its seat, and is cancelled
+                    return

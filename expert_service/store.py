@@ -1,12 +1,14 @@
-"""The experts that a node keeps in memory, and the answer to an Exchange request."""
+"""A node's layers in native code, and the answer to an Exchange request."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from moesplit import _kernels, exchange
 from moesplit.arrays import Bytes
 from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
-from moesplit.errors import InvalidRequest
+from moesplit.cpu import Cpu, grid_of
+from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.expert_layers import ExpertLayer
 from moesplit.v1 import experts_pb2 as pb
 
@@ -23,44 +25,73 @@ def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
 
 
 class ExpertStore:
+    """It starts with no expert in memory, and keeps the files open."""
+
     def __init__(self, checkpoint: Checkpoint, cpu: Cpu, layers: range | None) -> None:
         self.layers = _chosen_layers(checkpoint, layers)
+        self.hidden_size = checkpoint.size("embedding_length")
+        self.expert_count = checkpoint.size("expert_count")
         found = [ExpertLayer.find(checkpoint, index) for index in self.layers]
         self.descriptions = [layer.describe() for layer in found]
-        self.native = _kernels.Experts(cpu.native)
-        self.resident_bytes = 0
+        files = {}
+        for path in {tensor.path for layer in found for tensor in layer.matrices}:
+            with path.open("rb") as file:
+                files[path] = _kernels.File(file.fileno())
+        self.caches = []  # one for each layer
         for layer in found:
-            gate, up, down = map(cpu.repack, (layer.gate, layer.up, layer.down))
-            biases = [bias.floats() for bias in layer.biases]
-            self.native.add_layer(layer.index, gate, up, down, layer.clamped, biases)
-            self.resident_bytes += gate.nbytes + up.nbytes + down.nbytes
+            biases = [bias.floats() for bias in layer.biases] or [np.empty(0, np.float32)] * 3
+            gate, up, down = (
+                (t.type, files[t.path], t.offset, t.stride, grid_of(t.type), bias)
+                for t, bias in zip(layer.matrices, biases, strict=True)
+            )
+            sizes = self.expert_count, self.hidden_size, layer.gate.shape[1]
+            try:
+                self.caches.append(
+                    _kernels.ExpertLayer(cpu.native, *sizes, gate, up, down, layer.clamped)
+                )
+            except ValueError as error:
+                raise MoesplitError(f"{layer.gate.path}: layer {layer.index}: {error}") from None
+            layer.router.release()
+        self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, self.caches, strict=True)))
 
 
 class Responder:
     """Answers one stream's requests, from a buffer that it reuses."""
 
-    def __init__(self, store: ExpertStore) -> None:
-        self._store = store
+    def __init__(
+        self, store: ExpertStore, charge: Callable[[int], None], on_first: Callable[[], None]
+    ) -> None:
+        """`charge` hears of the buffer's growth, and `on_first` of the first good request."""
+        self._store, self._charge = store, charge
+        self._on_first: Callable[[], None] | None = on_first
         self._sums = memoryview(b"")
+        self._row_bytes = {
+            kind: _kernels.row_bytes(kind, store.hidden_size) for kind in range(1, 5)
+        }
 
     def __call__(self, message: memoryview) -> tuple[Bytes, ...]:
-        layers = self._store.layers
+        layers, kinds = self._store.layers, pb.ExchangeError
         try:
-            layer, top_k, ids, weights, hidden, wide = exchange.decode_request(message)
-            if layer not in layers:
-                return exchange.encode_error(
-                    pb.ExchangeError.KIND_LAYER_NOT_HERE,
-                    f"layer {layer} is not loaded here ({layers[0]}-{layers[-1]} are)",
-                )
-            size = len(hidden) << wide
+            request = exchange.decode_request(message)
+            if request.layer not in layers:
+                problem = f"layer {request.layer} is not loaded here ({layers[0]}-{layers[-1]} are)"
+                return exchange.encode_error(kinds.KIND_LAYER_NOT_HERE, problem)
+            tokens = min(len(request.hidden) // self._row_bytes[request.dtype], _kernels.MAX_TOKENS)
+            size = tokens * self._row_bytes[request.sum_dtype]
             if size >= len(self._sums):
+                self._charge(size + 1 - len(self._sums))
                 self._sums = np.empty(size + 1, np.uint8).data
             sums = self._sums[:size]
-            compute_ns = self._store.native.run(layer, top_k, hidden, ids, weights, wide, sums)
+            compute_ns = self._store.native.run(sums, *request)
         except (InvalidRequest, ValueError) as error:
-            return exchange.encode_error(pb.ExchangeError.KIND_INVALID_REQUEST, str(error))
+            return exchange.encode_error(kinds.KIND_INVALID_REQUEST, str(error))
         except MemoryError:
             return exchange.encode_error(
-                pb.ExchangeError.KIND_OUT_OF_MEMORY, "the node is out of memory; send fewer tokens"
+                kinds.KIND_OUT_OF_MEMORY, "the node is out of memory; send fewer tokens"
             )
+        except RuntimeError as error:
+            return exchange.encode_error(kinds.KIND_UNREADABLE, str(error))
+        if self._on_first:
+            self._on_first()
+            self._on_first = None
         return exchange.encode_response(sums, compute_ns)

@@ -5,6 +5,13 @@ import time
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -42,6 +49,26 @@ async def _generate(
 def create_app(upstream: Upstream, api_key: str | None) -> FastAPI:
     started = int(time.time())
 
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    answers = Counter(
+        "moesplit_http_generations",
+        "Generation requests, by their status",
+        ["status"],
+        registry=registry,
+    )
+
+    async def generate(
+        request: Request, kind: type[ChatRequest | CompletionRequest], shape: type[Reply]
+    ) -> Response:
+        try:
+            response = await _generate(upstream, request, kind, shape)
+        except errors.EXPECTED as error:
+            answers.labels(errors.describe(error)[0]).inc()
+            raise
+        answers.labels(response.status_code).inc()
+        return response
+
     async def authorize(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if api_key and not (
@@ -55,11 +82,11 @@ def create_app(upstream: Upstream, api_key: str | None) -> FastAPI:
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await _generate(upstream, request, ChatRequest, ChatReply)
+        return await generate(request, ChatRequest, ChatReply)
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return await _generate(upstream, request, CompletionRequest, CompletionReply)
+        return await generate(request, CompletionRequest, CompletionReply)
 
     @v1.get("/models")
     async def models() -> Json:
@@ -78,6 +105,10 @@ def create_app(upstream: Upstream, api_key: str | None) -> FastAPI:
     async def health() -> Json:
         await upstream.check_health()
         return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def report(request: Request, error: Exception) -> Response:
         status, body = errors.describe(error)

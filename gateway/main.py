@@ -9,6 +9,7 @@ import uvicorn
 from gateway.app import create_app
 from gateway.upstream import Upstream
 from moesplit.address import Address
+from moesplit.security import Security
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,10 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def _serve(listener: socket.socket, attention: Address, api_key: str | None) -> None:
-    upstream = Upstream(attention)
+async def _serve(
+    listener: socket.socket, attention: Address, security: Security, api_key: str | None
+) -> None:
+    upstream = Upstream(attention, security)
     config = uvicorn.Config(
         create_app(upstream, api_key),
         log_config=None,
@@ -36,10 +39,12 @@ async def _serve(listener: socket.socket, attention: Address, api_key: str | Non
     await _Server(config, upstream).serve([listener])
 
 
-def run(attention: Address, host: str, port: int, api_key: str | None) -> None:
-    address = Address(host, port)
+def run(
+    attention: Address, host: str, port: int, api_key: str | None, **secrets: str | None
+) -> None:
+    address, security = Address(host, port), Security(**secrets)
     with address.listen() as listener:
         # Connections inherit this. Without it, a short reply waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         log.info("listening on http://%s", address.bound_to(listener))
-        asyncio.run(_serve(listener, attention, api_key))
+        asyncio.run(_serve(listener, attention, security, api_key))

@@ -13,6 +13,7 @@ from gateway.template import ChatTemplate
 from moesplit import rpc
 from moesplit.address import Address
 from moesplit.errors import MoesplitError, Unavailable, from_status
+from moesplit.security import Security
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 
@@ -25,14 +26,18 @@ class Link:
     """One call, and the model behind it. A restarted service may have another model."""
 
     def __init__(
-        self, channel: grpc.aio.Channel, address: Address, info: pb.GetModelInfoResponse
+        self,
+        channel: grpc.aio.Channel,
+        address: Address,
+        security: Security,
+        info: pb.GetModelInfoResponse,
     ) -> None:
         self.info, self.template = info, ChatTemplate(info)
         self.lost: Unavailable | None = None
         self._ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._outgoing: asyncio.Queue[pb.GenerateManyRequest | None] = asyncio.Queue()
-        self._reader = asyncio.create_task(self._read(channel, address))
+        self._reader = asyncio.create_task(self._read(channel, address, security))
 
     async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
         """Raises MoesplitError. Closing the iterator cancels the request."""
@@ -60,10 +65,12 @@ class Link:
         while (message := await self._outgoing.get()) is not None:
             yield message
 
-    async def _read(self, channel: grpc.aio.Channel, address: Address) -> None:
+    async def _read(self, channel: grpc.aio.Channel, address: Address, security: Security) -> None:
         cause = "it ended the call"
         try:
-            async for message in InferenceStub(channel).GenerateMany(self._requests()):
+            async for message in InferenceStub(channel).GenerateMany(
+                self._requests(), metadata=security.metadata
+            ):
                 for event in message.events:
                     if inbox := self._inboxes.get(event.id):
                         failure = event.failure
@@ -82,9 +89,9 @@ class Link:
 
 
 class Upstream:
-    def __init__(self, address: Address) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(str(address), rpc.CHANNEL_OPTIONS)
+    def __init__(self, address: Address, security: Security) -> None:
+        self._address, self._security = address, security
+        self._channel = rpc.async_channel(address, security)
         self._link: Link | None = None
         self._closed = False
 
@@ -93,21 +100,30 @@ class Upstream:
         if self._link is None or self._link.lost:
             with self._asking():
                 stub = InferenceStub(self._channel)
-                info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_TIMEOUT_S)
+                info = await stub.GetModelInfo(
+                    pb.GetModelInfoRequest(), timeout=_TIMEOUT_S, metadata=self._security.metadata
+                )
             if self._link is None or self._link.lost:  # another request may have been quicker
-                self._link = Link(self._channel, self._address, info)
+                self._link = Link(self._channel, self._address, self._security, info)
         return self._link
 
     async def check_health(self) -> None:
         """Raises Unavailable."""
-        service = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+        service, metadata = (
+            pb.DESCRIPTOR.services_by_name["Inference"].full_name,
+            self._security.metadata,
+        )
         with self._asking():
-            stub = health_pb2_grpc.HealthStub(self._channel)
-            reply = await stub.Check(
-                health_pb2.HealthCheckRequest(service=service), timeout=_TIMEOUT_S
+            request = health_pb2.HealthCheckRequest(service=service)
+            reply = await health_pb2_grpc.HealthStub(self._channel).Check(
+                request, timeout=_TIMEOUT_S, metadata=metadata
             )
-        if reply.status != health_pb2.HealthCheckResponse.SERVING:
-            raise Unavailable("the attention service is waiting for an expert node")
+            if reply.status != health_pb2.HealthCheckResponse.SERVING:
+                stub = InferenceStub(self._channel)
+                status = await stub.GetStatus(
+                    pb.GetStatusRequest(), timeout=_TIMEOUT_S, metadata=metadata
+                )
+                raise Unavailable(status.problem or "the attention service is not ready")
 
     async def close(self) -> None:
         self._closed = True

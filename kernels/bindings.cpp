@@ -1,9 +1,11 @@
 // The Python module moesplit._kernels. Its types are in moesplit/_kernels.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "runtime/ceilings.h"
@@ -23,15 +25,9 @@ namespace {
 
 using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-// [count][rows][bytes in a row]. Only its matrices may lie apart.
-using Stack = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
-
-std::vector<float> CopyOf(const Floats& array) {
-  return {array.data(), array.data() + array.size()};
-}
 
 // The bytes of any contiguous Python buffer. Far cheaper than nb::ndarray, which matters per layer.
 class Buffer {
@@ -73,19 +69,13 @@ void BindWeights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Cpu& cpu, const std::string& type, const Stack& data, int columns,
-             nb::handle grid) {
-            const int64_t count = data.shape(0), rows = data.shape(1), row_bytes = data.shape(2);
-            const int64_t gap = count > 1 ? data.stride(0) - rows * row_bytes : 0;
-            Require(data.stride(2) == 1 && (rows == 1 || data.stride(1) == row_bytes) && gap >= 0,
-                    "a matrix must be contiguous");
-            const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
-            const Buffer table(grid);
+          [](Matrix* self, Cpu& cpu, const std::string& type, nb::handle data, int count, int rows,
+             int columns, nb::handle grid) {
+            const Buffer buffer(data), table(grid);
             nb::gil_scoped_release unlocked;
-            new (self) Matrix(cpu, type, std::span(bytes, data.size() + gap * (count - 1)), count,
-                              rows, columns, table.bytes(), gap);
+            new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns, table.bytes());
           },
-          "cpu"_a, "type"_a, "data"_a.noconvert(), "columns"_a, "grid"_a)
+          "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a, "grid"_a)
       .def_prop_ro("nbytes", &Matrix::bytes);
 
   nb::class_<RowReader>(module, "RowReader")
@@ -100,25 +90,86 @@ void BindWeights(nb::module_& module) {
       });
 }
 
+// A type, a file, an offset, a stride, a grid and a bias, as in StoredMatrix.
+using Stored = std::tuple<std::string, std::shared_ptr<File>, int64_t, int64_t, nb::bytes, Floats>;
+
+StoredMatrix Unpack(const Stored& stored) {
+  const auto& [type, file, offset, stride, grid, bias] = stored;
+  return {type,
+          file,
+          offset,
+          stride,
+          {static_cast<const std::byte*>(grid.data()), grid.size()},
+          {bias.data(), bias.data() + bias.size()}};
+}
+
 void BindExperts(nb::module_& module) {
-  nb::class_<Experts>(module, "Experts")
-      .def(nb::init<std::shared_ptr<Cpu>>(), "cpu"_a)
-      .def("add_layer",
-           [](Experts& self, int index, const Matrix& gate, const Matrix& up, const Matrix& down,
-              bool clamped, const std::vector<Floats>& biases) {
-             Require(biases.empty() || biases.size() == 3, "give three biases, or none");
-             const auto bias = [&](int i) {
-               return biases.empty() ? std::vector<float>() : CopyOf(biases[i]);
-             };
-             self.AddLayer(
-                 index, {gate, up, down, clamped ? Activation::kClampedSwiGlu : Activation::kSwiGlu,
-                         bias(0), bias(1), bias(2)});
+  nb::class_<File>(module, "File").def(nb::init<int>());
+  nb::class_<ExpertLayer>(module, "ExpertLayer")
+      .def("__init__",
+           [](ExpertLayer* self, std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
+              const Stored& gate, const Stored& up, const Stored& down, bool clamped) {
+             new (self) ExpertLayer(std::move(cpu), experts, hidden, width,
+                                    {Unpack(gate), Unpack(up), Unpack(down)},
+                                    clamped ? Activation::kClampedSwiGlu : Activation::kSwiGlu);
            })
-      .def("run", [](Experts& self, int64_t layer, int64_t top_k, nb::handle hidden, nb::handle ids,
-                     nb::handle weights, bool wide, nb::handle out) {
-        const Buffer h(hidden), i(ids), w(weights), o(out, PyBUF_WRITABLE);
-        nb::gil_scoped_release unlocked;
-        return self.Run({layer, top_k, h.bytes(), i.bytes(), w.bytes()}, wide, o.bytes());
+      .def("nbytes", [](const ExpertLayer& self, int expert, int strip,
+                        int strips) { return self.Bytes(expert, {strip, strips}); })
+      .def(
+          "reset", [](ExpertLayer& self, int strip, int strips) { self.Reset({strip, strips}); },
+          WithoutGil())
+      .def("load", &ExpertLayer::Load, WithoutGil())
+      .def("evict", &ExpertLayer::Evict, WithoutGil());
+
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::shared_ptr<Cpu>, const std::map<int64_t, std::shared_ptr<ExpertLayer>>&>())
+      .def("run",
+           [](Experts& self, nb::handle out, int64_t layer, int64_t top_k, nb::handle ids,
+              nb::handle weights, nb::handle hidden, int dtype, int sum_dtype, int strip,
+              int strips) {
+             const Buffer h(hidden), i(ids), w(weights), o(out, PyBUF_WRITABLE);
+             nb::gil_scoped_release unlocked;
+             return self.Run({layer,
+                              top_k,
+                              h.bytes(),
+                              i.bytes(),
+                              w.bytes(),
+                              DType{dtype},
+                              DType{sum_dtype},
+                              {strip, strips}},
+                             o.bytes());
+           })
+      .def("token_counts", &Experts::TokenCounts)
+      .def_prop_ro("running", [](const Experts& self) { return self.counters().running.load(); })
+      .def_prop_ro("exchanges",
+                   [](const Experts& self) { return self.counters().exchanges.load(); })
+      .def_prop_ro("busy_ns", [](const Experts& self) { return self.counters().busy_ns.load(); })
+      .def_prop_ro("experts_from_file",
+                   [](const Experts& self) { return self.counters().experts_from_file.load(); });
+}
+
+void BindWire(nb::module_& module) {
+  module.def("row_bytes", [](int type, int width) { return RowBytes(DType{type}, width); });
+  module.def("pack_blocks", [](nb::handle values, int width, nb::handle out) {
+    const Buffer from(values), to(out, PyBUF_WRITABLE);
+    Require(width > 0, "rows cannot be ", width, " wide");
+    const size_t rows = from.bytes().size() / RowBytes(DType::kF32, width);
+    Require(to.bytes().size() == rows * RowBytes(DType::kInt8Blocks, width),
+            "the output has the wrong size");
+    PackBlocks(reinterpret_cast<const float*>(from.bytes().data()), rows, width, to.bytes().data());
+  });
+  nb::class_<PartialSums>(module, "PartialSums")
+      .def(nb::init<>())
+      .def("start", &PartialSums::Start)
+      .def("add",
+           [](PartialSums& self, nb::handle rows, nb::handle part, int type) {
+             const Buffer indices(rows);
+             self.Add({reinterpret_cast<const int32_t*>(indices.bytes().data()),
+                       indices.bytes().size() / 4},
+                      Buffer(part).bytes(), DType{type});
+           })
+      .def("finish", [](const PartialSums& self, nb::handle out) {
+        self.Finish(Buffer(out, PyBUF_WRITABLE).bytes());
       });
 }
 
@@ -179,10 +230,17 @@ NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // a service exits with its daemon threads still holding objects
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("MAX_TOP_K") = Experts::kMaxTopK;
+  module.attr("MAX_TOKENS") = Experts::kMaxTokens;
+  module.attr("MAX_STRIPS") = Strip::kMaxCount;
+  module.def("bind_memory", BindMemory);
+  module.def("panel_bytes", [](const std::string& type, int columns) {
+    return Format::Of(type, columns).PanelBytes(columns);
+  });
   module.def("available_isas", AvailableIsas);
   module.def("tensor_types", TensorTypes);
   module.def("protobuf_fields", ProtobufFields);
   BindWeights(module);
   BindExperts(module);
+  BindWire(module);
   BindGraph(module);
 }

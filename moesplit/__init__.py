@@ -7,10 +7,18 @@ internal to the services.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from moesplit.errors import ContextOverflow, InvalidRequest, MoesplitError, Overloaded, Unavailable
+from moesplit.errors import (
+    ContextOverflow,
+    InvalidRequest,
+    MoesplitError,
+    Overloaded,
+    Unauthenticated,
+    Unavailable,
+)
 
 if TYPE_CHECKING:
     from moesplit.client import ExpertClient, InferenceClient
+    from moesplit.security import Security
 
 __all__ = [
     "ContextOverflow",
@@ -19,6 +27,8 @@ __all__ = [
     "InvalidRequest",
     "MoesplitError",
     "Overloaded",
+    "Security",
+    "Unauthenticated",
     "Unavailable",
 ]
 

@@ -1,7 +1,7 @@
 """The native module. kernels/bindings.cpp defines it; the headers there describe each call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,14 @@ from moesplit.arrays import Buffer
 
 PAGE_TOKENS: int
 MAX_TOP_K: int
+MAX_TOKENS: int
+MAX_STRIPS: int
 
 def available_isas() -> list[str]: ...
+def bind_memory(node: int, /) -> bool: ...
+def panel_bytes(type: str, columns: int, /) -> int: ...
+def row_bytes(dtype: int, width: int, /) -> int: ...
+def pack_blocks(values: Buffer, width: int, out: Buffer, /) -> None: ...
 def tensor_types() -> list[str]: ...
 def protobuf_fields(message: memoryview, /) -> dict[int, Any]: ...
 
@@ -22,7 +28,7 @@ class Cpu:
 
 class Matrix:
     def __init__(
-        self, cpu: Cpu, type: str, data: NDArray[np.uint8], columns: int, grid: Buffer
+        self, cpu: Cpu, type: str, data: Buffer, count: int, rows: int, columns: int, grid: Buffer
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...
@@ -33,29 +39,60 @@ class RowReader:
     ) -> None: ...
     def read(self, ids: NDArray[np.int32], scale: float, out: Buffer, /) -> None: ...
 
-class Experts:
-    def __init__(self, cpu: Cpu) -> None: ...
-    def add_layer(
+class File:
+    def __init__(self, descriptor: int, /) -> None: ...
+
+_Stored: TypeAlias = tuple[str, File, int, int, bytes, NDArray[np.float32]]
+
+class ExpertLayer:
+    def __init__(
         self,
-        index: int,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        cpu: Cpu,
+        experts: int,
+        hidden: int,
+        width: int,
+        gate: _Stored,
+        up: _Stored,
+        down: _Stored,
         clamped: bool,
-        biases: Sequence[NDArray[np.float32]],
         /,
     ) -> None: ...
+    def nbytes(self, expert: int, strip: int, strips: int, /) -> int: ...
+    def reset(self, strip: int, strips: int, /) -> None: ...
+    def load(self, experts: Sequence[int], /) -> None: ...
+    def evict(self, expert: int, /) -> None: ...
+
+class Experts:
+    def __init__(self, cpu: Cpu, layers: dict[int, ExpertLayer], /) -> None: ...
     def run(
         self,
+        out: Buffer,
         layer: int,
         top_k: int,
-        hidden: Buffer,
         ids: Buffer,
         weights: Buffer,
-        wide: bool,
-        out: Buffer,
+        hidden: Buffer,
+        dtype: int,
+        sum_dtype: int,
+        strip: int,
+        strips: int,
         /,
     ) -> int: ...
+    def token_counts(self, layer: int, /) -> list[int]: ...
+    @property
+    def running(self) -> int: ...
+    @property
+    def exchanges(self) -> int: ...
+    @property
+    def busy_ns(self) -> int: ...
+    @property
+    def experts_from_file(self) -> int: ...
+
+class PartialSums:
+    def __init__(self) -> None: ...
+    def start(self, tokens: int, width: int, /) -> None: ...
+    def add(self, rows: Buffer, part: Buffer, dtype: int, /) -> None: ...
+    def finish(self, out: Buffer, /) -> None: ...
 
 class Tensor:
     @property

@@ -4,12 +4,13 @@ import errno
 import ipaddress
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moesplit.errors import MoesplitError
 
 LOOPBACK = "127.0.0.1"
+_BACKLOG = 1024
 _MAX_PATH_BYTES = 103  # the least that any system allows
 
 
@@ -18,6 +19,7 @@ class Address:
     host: str = ""
     port: int = 0  # when listening, 0 takes a free one
     path: str = ""  # set instead for a unix socket
+    resolved_from: str = field(default="", compare=False)  # the name that TLS expects
 
     @classmethod
     def parse(cls, text: str, default_host: str = LOOPBACK) -> "Address":
@@ -36,9 +38,31 @@ class Address:
 
     @property
     def is_wildcard(self) -> bool:
+        return self.is_ip and ipaddress.ip_address(self.host).is_unspecified
+
+    @property
+    def is_ip(self) -> bool:
         try:
-            return ipaddress.ip_address(self.host).is_unspecified
+            return bool(ipaddress.ip_address(self.host))
         except ValueError:
+            return False
+
+    @property
+    def is_loopback(self) -> bool:
+        """A unix socket counts too."""
+        if self.is_ip:
+            return ipaddress.ip_address(self.host).is_loopback
+        return bool(self.path) or self.host == "localhost"
+
+    def is_on_this_host(self) -> bool:
+        if self.is_loopback:
+            return True
+        try:  # connecting a datagram socket only asks for the route, and sends nothing
+            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((self.host, self.port))
+                return bool(probe.getsockname()[0] == probe.getpeername()[0])
+        except OSError:
             return False
 
     def bound_to(self, listener: socket.socket) -> "Address":
@@ -61,9 +85,9 @@ class Address:
         try:
             if self.path:
                 self._remove_stale_socket()
-                return socket.create_server(self.path, family=socket.AF_UNIX)
+                return socket.create_server(self.path, family=socket.AF_UNIX, backlog=_BACKLOG)
             family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            return socket.create_server((self.host, self.port), family=family)
+            return socket.create_server((self.host, self.port), family=family, backlog=_BACKLOG)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 cause = "it is already in use; stop what is using it, or choose another"

@@ -5,7 +5,7 @@ import mmap
 import stat
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,41 +13,38 @@ from moesplit import _kernels
 from moesplit.architectures import why_unsupported
 from moesplit.errors import MoesplitError
 from moesplit.gguf_header import BadHeader, Header, parse_header
-from moesplit.gguf_names import parts_of
+from moesplit.gguf_names import how_to_join, parts_of
+from moesplit.metadata import ANOTHER_FILE, Metadata
 from moesplit.tensors import Tensor
-
-_MAX_LAYERS = 1024
-
-T = TypeVar("T")
 
 
 def _map(path: Path) -> tuple[mmap.mmap, Header]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadHeader("is not a regular file; name a GGUF file")
+        if joining := how_to_join([path.name]):
+            raise BadHeader(f"is only a piece of a GGUF file; {joining}")
         with path.open("rb") as file:
             if not file.read(1):
-                parse_header(b"")
+                parse_header(b"", 0)
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return mapping, parse_header(mapping)
+        return mapping, parse_header(mapping, len(mapping))
     except OSError as error:
         raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
     except BadHeader as error:
         raise MoesplitError(f"{path} {error}") from None
 
 
-class Checkpoint:
+class Checkpoint(Metadata):
     def __init__(self, path: Path, lazily: bool = False) -> None:
         """`lazily` opens the parts after the first only as `seek` needs them."""
-        self.path = path
         self.tensors: dict[str, Tensor] = {}
         self._parts = parts_of(path)
         self._unopened = set(range(1, len(self._parts)))
         self._failures: list[MoesplitError] = []
-        self.metadata: dict[str, Any] = self._open_part(0)
+        super().__init__(path, self._open_part(0))
         while self._unopened and not lazily:
             self._open_part(min(self._unopened))
-        self.architecture = self.get("general.architecture", str, "")
 
     @classmethod
     def open_supported(cls, path: Path, lazily: bool = False) -> "Checkpoint":
@@ -108,83 +105,27 @@ class Checkpoint:
             except MoesplitError as error:
                 self._failures.append(error)
 
-    @property
-    def layers(self) -> range:
-        """Without the trailing ones, which serve only multi-token prediction."""
-        count = self.size("block_count") - self.count("nextn_predict_layers")
-        if not 0 < count <= _MAX_LAYERS:
-            raise self.error(f"has {count} layers; moesplit runs 1 to {_MAX_LAYERS}")
-        return range(count)
-
-    @property
-    def moe_layers(self) -> range:
-        if not (layers := self.layers[self.count("leading_dense_block_count") :]):
-            raise self.error("has only dense layers; moesplit serves Mixture-of-Experts models")
-        return layers
-
-    def error(self, problem: str) -> MoesplitError:
-        return MoesplitError(f"{self.path} {problem}")
-
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """A metadata value, which is required if there is no default."""
-        value = self.metadata.get(key, default)
-        if value is None:
-            raise self.error(f"lacks the key {key}")
-        if kind is float and type(value) is int:
-            value = float(value)
-        if type(value) is not kind:
-            raise self.error(f"has {value!r:.40} for {key}, which must be of type {kind.__name__}")
-        return value
-
-    def get_list(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
-        values = self.get(key, list, default)
-        if values and type(values[0]) is not kind:  # arrays in a header are of one type
-            raise self.error(f"has {values[0]!r:.40} in {key}, which must hold {kind.__name__}")
-        return values
-
-    def count(self, key: str, default: int = 0) -> int:
-        """A whole number under the architecture's prefix, which may be 0."""
-        value = self.get(f"{self.architecture}.{key}", int, default)
-        if value < 0:
-            raise self.error(f"has {value} for {self.architecture}.{key}, which is negative")
-        return value
-
-    def size(self, key: str, default: int | None = None, layer: int | None = None) -> int:
-        """A positive whole number under the prefix. With a layer, it may come from an array."""
-        key = f"{self.architecture}.{key}"
-        if layer is not None and isinstance(self.metadata.get(key), list):
-            if layer >= len(values := self.get_list(key, int)):
-                raise self.error(f"has no entry for layer {layer} in {key}")
-            value = values[layer]
-        else:
-            value = self.get(key, int, default)
-        if value < 1:
-            raise self.error(f"has {value} for {key}, which must be positive")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        """A positive number under the architecture's prefix. With a default, 0 means unset."""
-        value = self.get(f"{self.architecture}.{key}", float, default) or default or 0.0
-        if not 0 < value < math.inf:
-            raise self.error(f"has {value} for {self.architecture}.{key}, which must be positive")
-        return value
-
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """A tensor that must have this shape. None stands for any size."""
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise self.error(f"lacks the tensor {name}, so it is not a whole model")
+            raise self.error(f"lacks the tensor {name}, so it is not whole; {ANOTHER_FILE}")
         actual = (1,) * len(shape) + tensor.shape  # writers keep or drop leading sizes of 1
         extra, actual = actual[: -len(shape)], actual[-len(shape) :]
         if math.prod(extra) != 1 or any(
             wanted not in (None, size) for wanted, size in zip(shape, actual, strict=True)
         ):
-            raise self.error(f"has {name} in the shape {tensor.shape}, where {shape} is expected")
+            raise self.error(f"has {name} in the shape {tensor.shape}, not {shape}; {ANOTHER_FILE}")
         return replace(tensor, shape=actual)
 
     def unknown_tensor(self, name: str) -> MoesplitError:
         """Ignoring a tensor, such as a scale, would give wrong answers without a sign."""
+        remedy = (
+            "use a standard quantisation such as Q4_K_M"
+            if name.endswith("scale")
+            else "run it with another engine"
+        )
         return self.error(
             f"has the tensor {name!r}, which moesplit does not know in a {self.architecture} "
-            "model; use a standard quantisation such as Q4_K_M"
+            f"model; {remedy}"
         )

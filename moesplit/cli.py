@@ -22,33 +22,58 @@ class Command:
 
 _MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"}
 _HTTP = (flags.HOST, flags.PORT, flags.API_KEY)
+_ATTENTION = (*flags.ENGINE, *flags.SPREAD, flags.RECOVERY_WAIT, *flags.OPERATION, *flags.SECURITY)
 
 COMMANDS = {
     "serve": Command(
         "moesplit.commands.serve",
         "run an expert node, an attention service and a gateway on this machine",
         _MODEL,
-        (*_HTTP, flags.GRPC_PORT, flags.OWN_EXPERTS, flags.THREADS, *flags.ENGINE),
+        (*_HTTP, flags.GRPC_PORT, flags.OWN_EXPERTS, flags.THREADS, *flags.SHARE, *_ATTENTION),
         is_service=True,
     ),
     "expert": Command(
         "expert_service.main",
         "run an expert node",
         _MODEL,
-        (flags.LISTEN, *flags.NODE, flags.THREADS, flags.LAYERS),
+        (
+            flags.LISTEN,
+            *flags.NODE,
+            flags.THREADS,
+            flags.LAYERS,
+            *flags.SHARE,
+            *flags.OPERATION,
+            *flags.SECURITY,
+        ),
         is_service=True,
     ),
     "attention": Command(
         "attention_service.main",
         "run an attention service",
         _MODEL,
-        (flags.LISTEN, flags.EXPERTS, flags.THREADS, *flags.ENGINE),
+        (flags.LISTEN, flags.EXPERTS, flags.THREADS, *_ATTENTION),
         is_service=True,
     ),
     "gateway": Command(
-        "gateway.main", "run the REST gateway", {}, (flags.ATTENTION, *_HTTP), is_service=True
+        "gateway.main",
+        "run the REST gateway",
+        {},
+        (flags.ATTENTION, *_HTTP, *flags.CLIENT_SECURITY),
+        is_service=True,
     ),
     "chat": Command("moesplit.commands.chat", "chat with a running server", {}, flags.CHAT),
+    "status": Command(
+        "moesplit.commands.status",
+        "show a running fleet",
+        {},
+        (*flags.STATUS, *flags.CLIENT_SECURITY),
+    ),
+    "plan": Command(
+        "attention_service.plan",
+        "show what each machine would hold, from the model's headers alone",
+        _MODEL,
+        (*flags.PLAN, *flags.SPREAD, *flags.CLIENT_SECURITY),
+    ),
     "convert": Command(
         "moesplit.commands.convert",
         "convert a safetensors checkpoint to GGUF",
@@ -59,7 +84,15 @@ COMMANDS = {
         "moesplit.commands.bench",
         "measure a model's speed on this machine, through all of the services",
         _MODEL,
-        (*flags.BENCH, flags.OWN_EXPERTS, flags.THREADS, *flags.ENGINE),
+        (
+            *flags.BENCH,
+            flags.OWN_EXPERTS,
+            flags.THREADS,
+            *flags.SHARE,
+            *flags.ENGINE,
+            *flags.SPREAD,
+            *flags.CLIENT_SECURITY,
+        ),
     ),
 }
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Self, TypeAlias, cast
 
-import grpc
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,6 +14,7 @@ from moesplit.address import Address
 from moesplit.arrays import Floats
 from moesplit.errors import InvalidRequest, Unavailable, from_status
 from moesplit.exchange_call import ExchangeCall, open_exchange
+from moesplit.security import Security
 from moesplit.v1 import experts_pb2, experts_pb2_grpc, inference_pb2_grpc
 from moesplit.v1 import inference_pb2 as pb
 
@@ -41,15 +41,18 @@ def _pieces(prompt: Prompt) -> Sequence[pb.Piece]:
 
 
 class _Client:
-    def __init__(self, address: str, *, timeout_s: float = 30.0) -> None:
+    def __init__(
+        self, address: str, *, timeout_s: float = 30.0, security: Security | None = None
+    ) -> None:
         """`address` is HOST:PORT or unix:PATH. The timeout is for calls that do not stream."""
         self._address = Address.parse(address)
-        self._timeout_s = timeout_s
-        self._channel = grpc.insecure_channel(str(self._address), rpc.CHANNEL_OPTIONS)
+        self._timeout_s, self._security = timeout_s, security or Security()
+        self._metadata = self._security.metadata
+        self._channel = rpc.channel(self._address, self._security)
 
     def is_serving(self) -> bool:
         """Whether the service can be reached and is ready for work."""
-        return rpc.is_serving(self._channel, self._timeout_s)
+        return rpc.is_serving(self._channel, self._timeout_s, self._security)
 
     def close(self) -> None:
         self._channel.close()
@@ -95,7 +98,7 @@ class InferenceClient(_Client):
                 top_logprobs=top_logprobs,
                 ignore_eos=ignore_eos,
             )
-        call = self._stub.Generate(request, timeout=timeout_s)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:
             with rpc.translating(self._address):
                 yield from call
@@ -111,7 +114,7 @@ class InferenceClient(_Client):
         """
         starts = [pb.GenerateManyRequest.Start(id=i, request=r) for i, r in enumerate(requests)]
         messages = iter([pb.GenerateManyRequest(start=starts)])
-        call = self._stub.GenerateMany(messages, timeout=timeout_s)
+        call = self._stub.GenerateMany(messages, timeout=timeout_s, metadata=self._metadata)
         try:
             with rpc.translating(self._address):
                 for event in (event for message in call for event in message.events):
@@ -125,17 +128,30 @@ class InferenceClient(_Client):
         with _building():
             request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
         with rpc.translating(self._address):
-            return list(self._stub.Tokenize(request, timeout=self._timeout_s).ids)
+            return list(
+                self._stub.Tokenize(request, timeout=self._timeout_s, metadata=self._metadata).ids
+            )
 
     def detokenize(self, ids: Sequence[int], *, skip_control_tokens: bool = False) -> str:
         with _building():
             request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
         with rpc.translating(self._address):
-            return self._stub.Detokenize(request, timeout=self._timeout_s).text
+            return self._stub.Detokenize(
+                request, timeout=self._timeout_s, metadata=self._metadata
+            ).text
 
     def model_info(self) -> pb.GetModelInfoResponse:
         with rpc.translating(self._address):
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=self._timeout_s)
+            return self._stub.GetModelInfo(
+                pb.GetModelInfoRequest(), timeout=self._timeout_s, metadata=self._metadata
+            )
+
+    def status(self) -> pb.GetStatusResponse:
+        """The expert nodes, as the attention service sees them."""
+        with rpc.translating(self._address):
+            return self._stub.GetStatus(
+                pb.GetStatusRequest(), timeout=self._timeout_s, metadata=self._metadata
+            )
 
 
 class ExpertClient(_Client):
@@ -146,7 +162,9 @@ class ExpertClient(_Client):
     def describe(self) -> experts_pb2.DescribeResponse:
         stub = experts_pb2_grpc.ExpertsStub(self._channel)
         with rpc.translating(self._address):
-            return stub.Describe(experts_pb2.DescribeRequest(), timeout=self._timeout_s)
+            return stub.Describe(
+                experts_pb2.DescribeRequest(), timeout=self._timeout_s, metadata=self._metadata
+            )
 
     def exchange(
         self, layer: int, hidden: ArrayLike, expert_ids: ArrayLike, weights: ArrayLike
@@ -170,9 +188,11 @@ class ExpertClient(_Client):
                 "[tokens, hidden_size], [tokens, top_k] and [tokens, top_k]"
             )
         tensors = ids.tobytes(), scales.tobytes(), states.tobytes()
-        request = exchange.Request(int(layer), ids.shape[1], *tensors, wide=False)
+        request = exchange.Request(int(layer), ids.shape[1], *tensors)
         if self._call is None:
-            self._call = open_exchange(self._channel, self._address, self.describe())
+            self._call = open_exchange(
+                self._channel, self._address, self.describe(), self._security
+            )
         timer = threading.Timer(self._timeout_s, self._call.interrupt)
         timer.start()
         try:

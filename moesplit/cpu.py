@@ -61,8 +61,10 @@ class Cpu:
     def matrix(self, kind: str, data: NDArray[np.uint8], *shape: int) -> _kernels.Matrix:
         """`shape` is [rows, columns], or [count, rows, columns]. Raises ValueError."""
         count, rows, columns = (1, *shape)[-3:]
-        stack = data.reshape(count, rows, -1)  # copies only if a matrix is not contiguous
-        return _kernels.Matrix(self.native, kind, stack, columns, grid_of(kind))
+        rows_in_order = np.ascontiguousarray(data)
+        return _kernels.Matrix(
+            self.native, kind, rows_in_order, count, rows, columns, grid_of(kind)
+        )
 
     def repack(self, tensor: Tensor) -> _kernels.Matrix:
         try:

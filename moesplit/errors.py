@@ -35,10 +35,23 @@ class Unavailable(MoesplitError):
     code = 14  # UNAVAILABLE
 
 
+class Unauthenticated(MoesplitError):
+    """The server wants a token, or another one."""
+
+    code = 16  # UNAUTHENTICATED
+
+
 _DEADLINE_EXCEEDED = 4
 _BY_CODE: dict[int, type[MoesplitError]] = {
     kind.code: kind
-    for kind in (Cancelled, InvalidRequest, Overloaded, ContextOverflow, Unavailable)
+    for kind in (
+        Cancelled,
+        InvalidRequest,
+        Overloaded,
+        ContextOverflow,
+        Unavailable,
+        Unauthenticated,
+    )
 } | {_DEADLINE_EXCEEDED: Unavailable}
 
 

@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from moesplit._kernels import protobuf_fields
+from moesplit._kernels import MAX_STRIPS, protobuf_fields
 from moesplit.arrays import Bytes
-from moesplit.errors import InvalidRequest, MoesplitError, Overloaded
+from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
 from moesplit.v1 import experts_pb2 as pb
 
 METHOD = "/moesplit.v1.Experts/Exchange"
+F32, F64, BF16, INT8_BLOCKS = map(
+    int, (pb.D_TYPE_F32, pb.D_TYPE_F64, pb.D_TYPE_BF16, pb.D_TYPE_INT8_BLOCKS)
+)
 
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
 # A key is a field's number and its wire type.
-_LAYER, _TOP_K, _DTYPE, _SUM_DTYPE = (number << 3 | _VARINT for number in (1, 2, 3, 4))
+_LAYER, _TOP_K, _DTYPE, _SUM_DTYPE, _STRIP, _STRIPS = (n << 3 | _VARINT for n in (1, 2, 3, 4, 8, 9))
 _EXPERT_IDS, _WEIGHTS, _HIDDEN = (number << 3 | _BYTES for number in (5, 6, 7))
 _ERROR, _COMPUTE_NS, _SUMS = 1 << 3 | _BYTES, 2 << 3 | _FIXED64, 3 << 3 | _BYTES
 _COMPUTE_FIELD = struct.Struct("<BQ")
+_ERRORS: dict[int, type[MoesplitError]] = {
+    pb.ExchangeError.KIND_OUT_OF_MEMORY: Overloaded,
+    pb.ExchangeError.KIND_UNREADABLE: Unavailable,
+}
 
 
 class Request(NamedTuple):
@@ -30,7 +37,10 @@ class Request(NamedTuple):
     expert_ids: Bytes
     weights: Bytes
     hidden: Bytes
-    wide: bool  # sums are wanted as f64
+    dtype: int = F32
+    sum_dtype: int = F32
+    strip: int = 0
+    strips: int = 1
 
 
 @lru_cache(maxsize=4096)
@@ -54,10 +64,10 @@ def _fields(message: memoryview) -> dict[int, Any]:
 
 
 def encode_request(request: Request) -> tuple[Bytes, ...]:
-    layer, top_k, ids, weights, hidden, wide = request
-    sum_dtype = pb.D_TYPE_F64 if wide else pb.D_TYPE_F32
+    layer, top_k, ids, weights, hidden, dtype, sum_dtype, strip, strips = request
     return (
-        _keyed(_LAYER, layer, _TOP_K, top_k, _SUM_DTYPE, sum_dtype, _EXPERT_IDS, len(ids)),
+        _keyed(_DTYPE, dtype, _SUM_DTYPE, sum_dtype, _STRIP, strip, _STRIPS, strips),
+        _keyed(_LAYER, layer, _TOP_K, top_k, _EXPERT_IDS, len(ids)),
         ids,
         _keyed(_WEIGHTS, len(weights)),
         weights,
@@ -69,17 +79,24 @@ def encode_request(request: Request) -> tuple[Bytes, ...]:
 def decode_request(message: memoryview) -> Request:
     """Native code checks the shapes."""
     get = _fields(message).get
-    if get(_DTYPE, 0) > pb.D_TYPE_F32:
-        raise InvalidRequest(f"dtype {get(_DTYPE)} is not supported; send F32")
-    if (sum_dtype := get(_SUM_DTYPE, 0)) > pb.D_TYPE_F64:
-        raise InvalidRequest(f"sum_dtype {sum_dtype} is not supported; ask for F32 or F64")
+    dtype, sum_dtype = get(_DTYPE) or F32, get(_SUM_DTYPE) or F32
+    strip, strips = get(_STRIP, 0), get(_STRIPS) or 1
+    if dtype not in (F32, INT8_BLOCKS):
+        raise InvalidRequest(f"dtype {dtype} is not supported; send F32 or INT8_BLOCKS")
+    if sum_dtype > BF16:
+        raise InvalidRequest(f"sum_dtype {sum_dtype} is not supported; ask for F32, F64 or BF16")
+    if not strip < strips <= MAX_STRIPS:
+        raise InvalidRequest(f"there is no strip {strip} of {strips}; the most is {MAX_STRIPS}")
     return Request(
         get(_LAYER, 0),
         get(_TOP_K, 0),
         get(_EXPERT_IDS, b""),
         get(_WEIGHTS, b""),
         get(_HIDDEN, b""),
-        sum_dtype == pb.D_TYPE_F64,
+        dtype,
+        sum_dtype,
+        strip,
+        strips,
     )
 
 
@@ -100,8 +117,7 @@ def decode_response(message: memoryview, sum_bytes: int) -> tuple[memoryview, in
             error = pb.ExchangeError.FromString(bytes(fields[_ERROR]))
         except DecodeError:
             raise MoesplitError("the node sent an error that cannot be read") from None
-        out_of_memory = error.kind == pb.ExchangeError.KIND_OUT_OF_MEMORY
-        raise (Overloaded if out_of_memory else InvalidRequest)(error.message)
+        raise _ERRORS.get(error.kind, InvalidRequest)(error.message)
     sums = fields.get(_SUMS, b"")
     if len(sums) != sum_bytes:
         raise MoesplitError(f"the node sent {len(sums)} bytes of sums instead of {sum_bytes}")

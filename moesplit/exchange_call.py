@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -12,12 +13,13 @@ from moesplit import exchange, rpc
 from moesplit.address import LOOPBACK, Address
 from moesplit.arrays import Bytes
 from moesplit.errors import MoesplitError
-from moesplit.thin import ThinCall
+from moesplit.security import Security
+from moesplit.thin.calls import ThinCall
 from moesplit.v1.experts_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 
-_CONNECT_TIMEOUT_S = 3.0
+_CONNECT_TIMEOUT_S = 2.0
 
 
 class ExchangeCall(Protocol):
@@ -28,8 +30,8 @@ class ExchangeCall(Protocol):
     def receive(self) -> memoryview:
         """The next message, which is valid until the next call."""
 
-    def await_hangup(self, timeout_s: float) -> bool:
-        """Whether the node has left by then. Any thread may call it."""
+    def has_hung_up(self) -> bool:
+        """Any thread may ask."""
 
     def interrupt(self) -> None:
         """Makes `send` or `receive` fail on another thread."""
@@ -40,13 +42,13 @@ class ExchangeCall(Protocol):
 class GrpcioCall:
     """An ExchangeCall through grpcio."""
 
-    def __init__(self, channel: grpc.Channel, address: Address) -> None:
+    def __init__(self, channel: grpc.Channel, address: Address, security: Security) -> None:
         self._address = address
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             exchange.METHOD
         )
-        self._responses = method(iter(self._requests.get, None))
+        self._responses = method(iter(self._requests.get, None), metadata=security.metadata)
         self._ended = threading.Event()
         if not self._responses.add_callback(self._ended.set):
             self._ended.set()
@@ -62,8 +64,8 @@ class GrpcioCall:
         except StopIteration:
             raise ConnectionError("the server ended the call") from None
 
-    def await_hangup(self, timeout_s: float) -> bool:
-        return self._ended.wait(timeout_s)
+    def has_hung_up(self) -> bool:
+        return self._ended.is_set()
 
     def interrupt(self) -> None:
         self._responses.cancel()
@@ -73,11 +75,14 @@ class GrpcioCall:
         self._responses.cancel()
 
 
-def open_exchange(channel: grpc.Channel, address: Address, node: DescribeResponse) -> ExchangeCall:
+def open_exchange(
+    channel: grpc.Channel, address: Address, node: DescribeResponse, security: Security
+) -> ExchangeCall:
     """`node` is what `address` said of itself."""
     try:
         thin = Address.parse(node.stream_address, default_host=address.host or LOOPBACK)
-        return ThinCall(thin, exchange.METHOD, _CONNECT_TIMEOUT_S, node.instance_id)
+        thin = replace(thin, resolved_from=address.resolved_from or address.host)
+        return ThinCall(thin, exchange.METHOD, _CONNECT_TIMEOUT_S, node.instance_id, security)
     except (OSError, MoesplitError) as error:
         log.warning(
             "cannot reach the stream port %r of %s (%s), so every layer takes a slower round "
@@ -86,4 +91,4 @@ def open_exchange(channel: grpc.Channel, address: Address, node: DescribeRespons
             address,
             error,
         )
-        return GrpcioCall(channel, address)
+        return GrpcioCall(channel, address, security)

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from moesplit._kernels import panel_bytes
 from moesplit.checkpoint import Checkpoint
 from moesplit.tensors import Tensor
 from moesplit.v1 import experts_pb2 as pb
@@ -48,8 +49,17 @@ class ExpertLayer:
         return self
 
     @property
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate, self.up, self.down
+
+    @property
+    def expert_bytes(self) -> int:
+        """The memory that one takes on a node, repacked into panels of 32 rows."""
+        return sum(-(-t.shape[1] // 32) * panel_bytes(t.type, t.shape[2]) for t in self.matrices)
+
+    @property
     def names(self) -> set[str]:
-        return {t.name for t in (self.router, self.gate, self.up, self.down, *self.biases)}
+        return {t.name for t in (self.router, *self.matrices, *self.biases)}
 
     def outline(self) -> pb.ExpertLayer:
         """What every quantisation of the model has in common. Reads only the router."""

@@ -6,12 +6,15 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from moesplit.address import LOOPBACK, Address
 from moesplit.errors import MoesplitError
+from moesplit.sizes import parse_size
 
 FILE_TYPES = ("Q8_0", "Q4_0", "BF16", "F16", "F32")
+LOCAL = "local"  # in `serve --experts`, a node on this machine
 BENCH_CASES = ("prefill", "short", "decode", "batch8", "batch32", "long", "deep")
 
 
@@ -24,13 +27,52 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _temperature(text: str) -> float:
+def _from_zero(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
             return float(text)
     except ValueError:
         pass
     raise MoesplitError(f"{text!r} is not a number from 0 up")
+
+
+def _weight(text: str) -> float:
+    if not 1e-3 <= (weight := _from_zero(text)) <= 1e6:
+        raise MoesplitError(f"{text!r} is not a number from 0.001 to 1000000")
+    return weight
+
+
+def _seconds(text: str) -> float:
+    return min(_from_zero(text.strip().removesuffix("s")), 1e6)
+
+
+def _switch(text: str) -> bool:
+    return _one_of("1", "true", "0", "false")(text) in ("1", "true")
+
+
+def _sized_node(text: str) -> tuple[int, float]:
+    memory, colon, weight = text.partition(":")
+    return parse_size(memory), _weight(weight) if colon else 1.0
+
+
+def _sized_nodes(text: str) -> list[tuple[int, float]]:
+    """Such as 64G,3x128G:2."""
+    nodes = []
+    for item in text.split(","):
+        count, _, node = item.lower().rpartition("x")
+        nodes += [_sized_node(node)] * _whole(1, 256)(count or "1")
+    return nodes
+
+
+def _expert_source(text: str) -> Address | str:
+    text = text.strip()
+    if text.startswith("@") and len(text) > 1:
+        return f"@{Path(text[1:]).expanduser().absolute()}"
+    return Address.parse(text)
+
+
+def _own_source(text: str) -> Address | str:
+    return LOCAL if text.strip().lower() == LOCAL else _expert_source(text)
 
 
 def _not_empty(text: str) -> str:
@@ -70,7 +112,7 @@ def _layers(text: str) -> range:
 @dataclass(frozen=True, slots=True)
 class Flag:
     name: str
-    metavar: str
+    metavar: str  # empty for a switch
     parse: Callable[[str], Any]
     help: str
     default: str | None = None
@@ -86,9 +128,10 @@ class Flag:
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
         note = "; required" if self.required else f"; default {self.default}" * bool(self.default)
-        parser.add_argument(
-            f"--{self.name}", metavar=self.metavar, help=f"{self.help}{note} [{self.variable}]"
+        kind: dict[str, Any] = (
+            {"metavar": self.metavar} if self.metavar else {"action": "store_const", "const": "1"}
         )
+        parser.add_argument(f"--{self.name}", help=f"{self.help}{note} [{self.variable}]", **kind)
 
     def value(self, given: str | None) -> Any:
         """From the command line, else the environment, else the default."""
@@ -128,14 +171,97 @@ PORT = Flag("port", "PORT", _PORT, "for HTTP; 0 takes a free one", "8000")
 GRPC_PORT = Flag("grpc-port", "PORT", _PORT, "for the Inference service", "50051")
 API_KEY = Flag("api-key", "KEY", _not_empty, "the bearer token of the HTTP API")
 ATTENTION = Flag("attention", "ADDR", Address.parse, "the attention service", required=True)
-EXPERTS = Flag("experts", "ADDR,…", _list_of(Address.parse), "the expert nodes", required=True)
+_SOURCES = "addresses, DNS names with a port, or @FILE"
+EXPERTS = Flag(
+    "experts", "ADDR,…", _list_of(_expert_source), f"the expert nodes: {_SOURCES}", required=True
+)
 OWN_EXPERTS = Flag(
-    "experts", "ADDR,…", EXPERTS.parse, "running nodes to use instead of a local one"
+    "experts",
+    "ADDR,…",
+    _list_of(_own_source),
+    f"running nodes to use instead of a local one: {_SOURCES}; add `{LOCAL}` for both",
 )
 
 NODE = (
     Flag("stream-listen", "ADDR", Address.parse, "the fast Exchange port; by default a free one"),
     Flag("name", "NAME", str, "by default the host's name and the port"),
+    Flag("numa-node", "N", _whole(0, 1023), "use only this NUMA node's cores and memory"),
+)
+SHARE = (
+    Flag(
+        "memory",
+        "SIZE",
+        parse_size,
+        "the node's budget, such as 64G; by default nine tenths of what there is",
+    ),
+    Flag("weight", "W", _weight, "the node's share of the work, relative to others", "1"),
+)
+SPREAD = (
+    Flag("replicas", "N", _whole(1, 8), "how many nodes keep each expert in memory", "1"),
+    Flag(
+        "split",
+        "HOW",
+        _one_of("experts", "width"),
+        "give each node some experts, or a strip of the width of all",
+    ),
+    Flag(
+        "wire",
+        "FORM",
+        _one_of("auto", "exact", "compact"),
+        "auto is exact on this host, and compact beyond",
+        "auto",
+    ),
+)
+RECOVERY_WAIT = Flag(
+    "recovery-wait", "S", _seconds, "seconds that requests wait while some expert has no node", "10"
+)
+OPERATION = (
+    Flag("metrics-listen", "ADDR", Address.parse, "a plain HTTP port for /health and /metrics"),
+    Flag("drain-wait", "S", _seconds, "the most seconds from SIGTERM to stopping", "25"),
+)
+CLIENT_SECURITY = (
+    Flag("token", "TOKEN", _not_empty, "the shared secret of every gRPC call"),
+    Flag(
+        "tls-cert", "FILE", _not_empty, "this process's certificate; with it, gRPC ports speak TLS"
+    ),
+    Flag("tls-key", "FILE", _not_empty, "that certificate's private key"),
+    Flag(
+        "tls-ca", "FILE", _not_empty, "connect with TLS, to servers that this authority has signed"
+    ),
+    Flag(
+        "tls-name",
+        "NAME",
+        _not_empty,
+        "the name in servers' certificates, if not the one connected to",
+    ),
+)
+SECURITY = (
+    *CLIENT_SECURITY,
+    Flag("tls-client-ca", "FILE", _not_empty, "accept only clients that this authority has signed"),
+)
+PLAN = (
+    Flag(
+        "nodes",
+        "SIZE,…",
+        _sized_nodes,
+        "nodes to imagine, by memory and weight, such as 64G,3x128G:2",
+    ),
+    Flag(
+        "experts",
+        "ADDR,…",
+        EXPERTS.parse,
+        "running nodes to ask instead; by default there is one, here",
+    ),
+    Flag(
+        "device-memory",
+        "SIZE",
+        parse_size,
+        "of the attention device; by default this machine's memory",
+    ),
+)
+STATUS = (
+    Flag("attention", "ADDR", Address.parse, "the attention service", f"{LOOPBACK}:50051"),
+    Flag("json", "", _switch, "print JSON"),
 )
 LAYERS = Flag("layers", "A-B", _layers, "hold only these layers, counted from 0")
 ENGINE = (
@@ -159,7 +285,7 @@ CHAT = (
     Flag("url", "URL", str.strip, "the gateway", f"http://{LOOPBACK}:8000"),
     API_KEY,
     Flag("system", "TEXT", str, "a system message"),
-    Flag("temperature", "T", _temperature, "0 always takes the likeliest token", "0.7"),
+    Flag("temperature", "T", _from_zero, "0 always takes the likeliest token", "0.7"),
 )
 TYPE = Flag("type", "TYPE", _one_of(*FILE_TYPES), ", ".join(FILE_TYPES), FILE_TYPES[0])
 BENCH = (

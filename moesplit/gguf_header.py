@@ -18,12 +18,16 @@ _LENGTH = struct.Struct("<Q")
 # Several times what any model needs, and little enough to walk through at once.
 _MAX_ENTRIES = 1 << 16  # keys, or tensors
 _MAX_VALUES = 1 << 22  # in all arrays together
-_MAX_HEADER_BYTES = 1 << 28
-_CUT_SHORT = "ends inside its header: it is truncated or damaged; download it again"
+MAX_HEADER_BYTES = 1 << 28
 
 
 class BadHeader(Exception):
     """The message completes a sentence that starts with the file's name."""
+
+
+class CutShort(BadHeader):
+    def __str__(self) -> str:
+        return "ends inside its header: it is truncated or damaged; download it again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +48,14 @@ class Header:
 class _Reader:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
-        self._end = min(len(data), _MAX_HEADER_BYTES)
+        self._end = min(len(data), MAX_HEADER_BYTES)
         self._values_left = _MAX_VALUES
         self.position = 0
 
     def _take(self, size: int) -> int:
         start = self.position
         if size > self._end - start:
-            raise BadHeader(_CUT_SHORT)
+            raise CutShort
         self.position += size
         return start
 
@@ -72,7 +76,7 @@ class _Reader:
         for _ in range(count):
             start = end + 8
             if start > self._end or (end := start + unpack(data, end)[0]) > self._end:
-                raise BadHeader(_CUT_SHORT)
+                raise CutShort
             values.append(data[start:end].decode("utf-8", "replace"))
         self.position = end
         return values
@@ -120,8 +124,8 @@ def _tensor_bytes(name: str, shape: tuple[int, ...], type_id: int) -> tuple[str,
     return kind.name, math.prod(shape) // block_values * block_bytes
 
 
-def parse_header(data: bytes | mmap.mmap) -> Header:
-    """`data` is the whole file. Every tensor of the result lies within it."""
+def parse_header(data: bytes | mmap.mmap, file_size: int) -> Header:
+    """`data` is the start of a file. Every tensor of the result lies within that file."""
     _check_magic(data[:64])
     reader = _Reader(data)
     _, version = reader.scalar("I"), reader.scalar("I")
@@ -154,8 +158,8 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
         if tensor.offset < needed or tensor.offset % alignment:
             raise BadHeader(f"is damaged: {tensor.name!r} is out of place; download it again")
         needed = tensor.offset + tensor.nbytes
-    if tensors and needed > len(data):
+    if tensors and needed > file_size:
         raise BadHeader(
-            f"is truncated: it has {len(data):,} of {needed:,} bytes; download it again"
+            f"is truncated: it has {file_size:,} of {needed:,} bytes; download it again"
         )
     return Header(metadata, tensors)

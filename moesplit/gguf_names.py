@@ -6,8 +6,29 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-# Vision projectors, draft weights and importance matrices lie beside models.
-_COMPANION = re.compile(r"^(\.|mtp-|imatrix)|mmproj|imatrix\.gguf$", re.IGNORECASE)
+# Vision projectors and draft weights lie beside models.
+_COMPANION = re.compile(r"^(\.|(mtp|eagle3|dflash|dspark)-)|mmproj", re.IGNORECASE)
+_TAG = re.compile(
+    r"(?<![a-z\d])(UD-)?([IT]?Q\d_\w+|B?F16|FP?32|FP16|(MX|NV)FP4\w*)(?![a-z\d])", re.IGNORECASE
+)
+_RAW_PIECE = re.compile(r"(.*\.gguf)(\.part\d+of\d+|-split-[a-z]+)", re.IGNORECASE)
+
+
+def tag_of(name: str) -> str | None:
+    """The quantisation that a name mentions last."""
+    return next((match[0] for match in reversed(list(_TAG.finditer(name)))), None)
+
+
+def how_to_join(names: Iterable[str]) -> str | None:
+    """Some publishers cut a file into pieces that are no GGUF files themselves."""
+    if match := next(filter(None, map(_RAW_PIECE.fullmatch, sorted(names))), None):
+        return f"join such pieces first, as in `cat {match[1]}?* > {match[1]}`"
+    return None
+
+
+def _is_model(name: str) -> bool:
+    is_matrix = "imatrix" in name.lower() and not tag_of(name)  # of importances, for quantising
+    return name.lower().endswith(".gguf") and not (_COMPANION.search(name) or is_matrix)
 
 
 def part_names(name: str) -> list[str]:
@@ -32,7 +53,7 @@ def models_among(names: Iterable[str]) -> dict[str, list[str]]:
     """Each model's name, without its ending, and all of the files that it needs."""
     models = {}
     for name in sorted(names):
-        if name.lower().endswith(".gguf") and not _COMPANION.search(PurePath(name).name):
+        if _is_model(PurePath(name).name):
             match = _PART.fullmatch(name)
             models[match[1] if match else name[: -len(".gguf")]] = part_names(name)
     return models

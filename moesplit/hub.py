@@ -9,15 +9,13 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from moesplit import system
 from moesplit.errors import MoesplitError, Unavailable
+from moesplit.sizes import show_size
 
 log = logging.getLogger(__name__)
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
 
 
 @contextmanager
@@ -60,14 +58,18 @@ class Needs:
 @dataclass(frozen=True, slots=True)
 class Repository:
     name: str
+    revision: str | None  # so that a commit during a download does not scatter its files
     sizes: dict[str, int]  # by path
 
     @classmethod
     def open(cls, name: str) -> "Repository":
         with _explained(name):
-            entries = list(huggingface_hub.list_repo_tree(name, recursive=True))
+            revision = huggingface_hub.model_info(name).sha
+            entries = list(huggingface_hub.list_repo_tree(name, recursive=True, revision=revision))
         return cls(
-            name, {e.path: e.size for e in entries if isinstance(e, huggingface_hub.RepoFile)}
+            name,
+            revision,
+            {e.path: e.size for e in entries if isinstance(e, huggingface_hub.RepoFile)},
         )
 
     def size(self, files: Sequence[str]) -> int:
@@ -87,7 +89,7 @@ class Repository:
         if needs.memory_bytes:
             demands.append(("memory", needs.memory_bytes, system.memory_limit()))
         summary = f"{self.name} needs " + " and ".join(
-            f"{gigabytes(size)} of {what} ({gigabytes(room)} available)"
+            f"{show_size(size)} of {what} ({show_size(room)} available)"
             for what, size, room in demands
         )
         if any(size > room for _, size, room in demands):
@@ -96,7 +98,21 @@ class Repository:
 
     def fetch(self, file: str) -> Path:
         with _explained(f"{file} of {self.name}"):
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+
+    def fetch_range(self, file: str, first: int, end: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={first}-{end - 1}"}
+        url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
+        with (
+            _explained(f"{file} of {self.name}"),
+            huggingface_hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True
+            ) as response,
+        ):
+            huggingface_hub.hf_raise_for_status(response)
+            if response.status_code != 206 or len(data := response.read()) != end - first:
+                raise ValueError("the server does not give parts of a file")
+            return bytes(data)
 
     def fetch_all(self, files: Sequence[str]) -> list[Path]:
         """The client draws a bar for each file on a terminal. A log gets a line for each."""
@@ -107,7 +123,7 @@ class Repository:
                 file,
                 index,
                 len(files),
-                gigabytes(self.sizes[file]),
+                show_size(self.sizes[file]),
             )
             paths.append(self.fetch(file))
         return paths

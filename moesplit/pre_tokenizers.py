@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tokenizers import Regex, pre_tokenizers
 
+from moesplit.metadata import Metadata
+
 
 @dataclass(frozen=True, slots=True)
 class PreTokenizer:
@@ -87,3 +89,21 @@ PRE_TOKENIZERS = {
         )
     ),
 }
+
+# For files from before the key existed, where the architecture leaves no doubt.
+_BY_ARCHITECTURE = {"qwen2moe": "qwen2", "olmoe": "olmo"}
+
+
+def pre_tokenizer_of(file: Metadata) -> PreTokenizer | None:
+    """None for SentencePiece."""
+    if (kind := file.get("tokenizer.ggml.model", str)) == "llama":
+        return None
+    if usual := _BY_ARCHITECTURE.get(file.architecture, ""):
+        file.assume("tokenizer.ggml.pre", usual)
+    pre = file.get("tokenizer.ggml.pre", str, usual)
+    if kind != "gpt2" or pre not in PRE_TOKENIZERS:
+        raise file.error(
+            f"has the unsupported tokenizer {kind!r:.40} with the pre-tokenizer {pre!r:.40}; "
+            f"use a file with 'llama', or with 'gpt2' and one of {', '.join(PRE_TOKENIZERS)}"
+        )
+    return PRE_TOKENIZERS[pre]

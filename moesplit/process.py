@@ -3,9 +3,14 @@
 import logging
 import os
 import re
+import resource
 import shutil
 import signal
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from moesplit.address import Address
 
 # Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
@@ -26,10 +31,29 @@ def prepare(name: str) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with suppress(ValueError, OSError):  # so that the listeners' own limits are the ones that bind
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard)), hard))
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    if folder := os.environ.pop(SUPERVISOR_VARIABLE, None):
+    if folder := os.environ.get(SUPERVISOR_VARIABLE):
         threading.Thread(target=_follow_supervisor, args=[folder], daemon=True).start()
+
+
+def supervisor_socket(folder: str | None = None) -> Address | None:
+    """Where a supervised attention service listens for its gateway, without TLS."""
+    folder = folder or os.environ.get(SUPERVISOR_VARIABLE)
+    return Address(path=f"{folder}/attention") if folder else None
+
+
+def drain_on_sigterm(start_draining: Callable[[], None]) -> None:
+    """A second SIGTERM, like SIGINT, stops the process at once."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        start_draining()
+
+    signal.signal(signal.SIGTERM, handle)
 
 
 def _follow_supervisor(folder: str) -> None:

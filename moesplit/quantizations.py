@@ -1,20 +1,26 @@
 """Picks one of a repository's GGUF models by the QUANT in `NAME:QUANT`, and downloads it."""
 
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from moesplit.errors import MoesplitError
-from moesplit.gguf_names import models_among, part_names
-from moesplit.hub import Needs, Repository, downloaded_files, gigabytes
+from moesplit.checkpoint import Checkpoint
+from moesplit.errors import MoesplitError, Unavailable
+from moesplit.expert_layers import ExpertLayer
+from moesplit.gguf_names import how_to_join, models_among, part_names, tag_of
+from moesplit.headers import remote_headers
+from moesplit.hub import Needs, Repository, downloaded_files
+from moesplit.pre_tokenizers import pre_tokenizer_of
+from moesplit.sizes import show_size
 
-_TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?F16|FP?32|FP16|(MX|NV)FP4\w*)$", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
 
 def _labelled(names: Iterable[str]) -> dict[str, list[str]]:
     """Each model's files, by its quantisation where that tells it apart, and else by its name."""
     models = models_among(names)
-    tags = [match[0] if (match := _TAG.search(stem)) else PurePath(stem).name for stem in models]
+    tags = [tag_of(stem) or PurePath(stem).name for stem in models]
     folded = [tag.lower() for tag in tags]
     return {
         tag if folded.count(tag.lower()) == 1 else stem: files
@@ -22,7 +28,7 @@ def _labelled(names: Iterable[str]) -> dict[str, list[str]]:
     }
 
 
-def _matches(models: dict[str, list[str]], quant: str) -> list[str]:
+def _matches(models: dict[str, list[str]], quant: str, loosely: bool = True) -> list[str]:
     wanted = quant.lower()
     exact = [
         label
@@ -30,34 +36,76 @@ def _matches(models: dict[str, list[str]], quant: str) -> list[str]:
         if wanted in (label.lower(), *(file.lower() for file in files))
     ]
     ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}$")
-    return exact or [label for label in models if ending.search(label.lower())]
+    return exact or [label for label in models if loosely and ending.search(label.lower())]
 
 
-def find_downloaded(name: str, quant: str) -> Path | None:
-    """The first part, if an earlier download of just this model is whole."""
+def find_downloaded(name: str, quant: str, loosely: bool) -> Path | None:
+    """The first part, if an earlier download of just this model is whole.
+
+    A loose match among the few that are here might not be the repository's best one.
+    """
     files = downloaded_files(name)
     models = _labelled(files)
-    # A loose match among the few that are here might not be the repository's best one.
-    labels = [label for label in models if not quant or label.lower() == quant.lower()]
+    labels = _matches(models, quant, loosely) if quant else list(models) * loosely
     if len(labels) != 1 or not (first := files.get(models[labels[0]][0])):
         return None
     return first if all(first.with_name(part).exists() for part in part_names(first.name)) else None
 
 
-def download_quantization(repository: Repository, quant: str, holds_experts: bool) -> Path:
+def _choices(repository: Repository) -> str:
     models = _labelled(repository.sizes)
     sizes = {label: sum(repository.sizes.get(f, 0) for f in models[label]) for label in models}
     listing = ", ".join(
-        f"{label} ({gigabytes(sizes[label])})" for label in sorted(sizes, key=sizes.__getitem__)
+        f"{label} ({show_size(sizes[label])})" for label in sorted(sizes, key=sizes.__getitem__)
     )
-    choices = f"one of these as {repository.name}:QUANT: {listing}"
+    return f"one of these as {repository.name}:QUANT: {listing}"
+
+
+def choose_files(repository: Repository, quant: str) -> list[str]:
+    models, joining = _labelled(repository.sizes), how_to_join(repository.sizes)
     labels = _matches(models, quant) if quant else list(models)
-    if not labels:
-        raise MoesplitError(f"{repository.name} has no {quant}; name {choices}")
-    if len(labels) > 1:
-        raise MoesplitError(f"{repository.name} has several quantisations; name {choices}")
-    files = models[labels[0]]
-    size = repository.size(files)
-    advice = f"Make room, put the experts on other machines with --experts, or name {choices}"
-    repository.check_room(files, Needs(size if holds_experts else 0), advice)
+    if len(labels) == 1 and (quant or not joining):
+        return models[labels[0]]
+    problem = "several quantisations" if labels else f"no {quant}"
+    pieces = f". Others are in pieces, to download by hand; {joining}" * bool(joining)
+    raise MoesplitError(f"{repository.name} has {problem}; name {_choices(repository)}{pieces}")
+
+
+def _needed_files(repository: Repository, files: list[str], layers: range | None) -> list[str]:
+    """Refuses from the headers what would be refused after the download."""
+    try:
+        with remote_headers(repository, files) as path:
+            checkpoint = Checkpoint.open_supported(path)
+            pre_tokenizer_of(checkpoint)
+            found = [ExpertLayer.find(checkpoint, i) for i in checkpoint.moe_layers]
+    except Unavailable as error:
+        log.warning("cannot check the model before downloading it: %s", error)
+        return files
+    experts = sum(t.data.size for layer in found for t in layer.matrices)
+    others = repository.size(files) - experts
+    log.info(
+        "its experts take %s of memory, and attention about %s",
+        show_size(experts),
+        show_size(others),
+    )
+    if layers is None:
+        return files
+    held = {
+        checkpoint.tensors[n].path.name
+        for layer in found
+        if layer.index in layers
+        for n in layer.names
+    }
+    return [files[0], *(file for file in files[1:] if PurePath(file).name in held)]
+
+
+def download_quantization(
+    repository: Repository, quant: str, holds_experts: bool, layers: range | None
+) -> Path:
+    files = _needed_files(repository, choose_files(repository, quant), layers)
+    advice = (
+        "Make room, put the experts on other machines with --experts, serve some of them from disk "
+        f"with --memory, or name {_choices(repository)}"
+    )
+    repository.check_room(files, Needs(repository.size(files) if holds_experts else 0), advice)
     return repository.fetch_all(files)[0]

@@ -1,16 +1,16 @@
-"""grpcio servers and channels, set up the same way everywhere."""
+"""grpcio channels, set up the same way everywhere."""
 
+import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from moesplit.address import Address
 from moesplit.errors import MoesplitError, Unavailable, from_status
+from moesplit.security import Security
 
 MAX_MESSAGE_BYTES = 256 << 20
 
@@ -27,66 +27,45 @@ CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 
-_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
+
+def _channel_options(address: Address, security: Security) -> list[tuple[str, Any]]:
+    if address.path or not security.tls_ca:
+        return list(CHANNEL_OPTIONS)
+    return [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", security.server_name(address))]
 
 
-def is_serving(channel: grpc.Channel, timeout_s: float) -> bool:
+def channel(address: Address, security: Security) -> grpc.Channel:
+    """Each call on it needs `security.metadata`."""
+    options = _channel_options(address, security)
+    if credentials := security.channel_credentials(address):
+        return grpc.secure_channel(str(address), credentials, options)
+    return grpc.insecure_channel(str(address), options)
+
+
+def async_channel(address: Address, security: Security) -> grpc.aio.Channel:
+    options = _channel_options(address, security)
+    if credentials := security.channel_credentials(address):
+        return grpc.aio.secure_channel(str(address), credentials, options)
+    return grpc.aio.insecure_channel(str(address), options)
+
+
+def is_serving(channel: grpc.Channel, timeout_s: float, security: Security) -> bool:
     stub = health_pb2_grpc.HealthStub(channel)
     try:
-        reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
+        reply = stub.Check(
+            health_pb2.HealthCheckRequest(), timeout=timeout_s, metadata=security.metadata
+        )
     except grpc.RpcError:
         return False
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 
-class Server:
-    """A service with health and reflection. It takes its address at once, and starts unhealthy."""
-
-    def __init__(
-        self, address: Address, service: str, max_calls: int, max_message_bytes: int
-    ) -> None:
-        self.address = address.claim()  # grpcio would give no cause, and take over a unix socket
-        self._service = service
-        self.grpc = grpc.server(
-            ThreadPoolExecutor(max_calls, thread_name_prefix="grpc"),
-            options=[
-                ("grpc.so_reuseport", 0),
-                ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-                ("grpc.max_receive_message_length", max_message_bytes),
-            ],
-            maximum_concurrent_rpcs=max_calls,
-        )
-        self._health = health.HealthServicer()
-        self.set_healthy(False)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self.grpc)
-        try:
-            self.grpc.add_insecure_port(str(self.address))
-        except RuntimeError:
-            raise MoesplitError(f"cannot listen on {self.address}") from None
-
-    def set_healthy(self, healthy: bool) -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in ("", self._service):
-            self._health.set(name, states.SERVING if healthy else states.NOT_SERVING)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self.grpc.start()
-        try:
-            yield
-        finally:
-            self.grpc.stop(grace=0).wait()
-
-
-@contextmanager
-def reporting(context: grpc.ServicerContext) -> Iterator[None]:
-    """Ends a handler's call with the status of a MoesplitError raised inside."""
-    try:
-        yield
-    except MoesplitError as error:
-        context.abort(_STATUS_CODES[error.code], str(error))
+def _connection_hint(details: str) -> str:
+    if re.search("handshake|ssl|tls|certificate|peer name|hostname verif", details, re.IGNORECASE):
+        return f": TLS failed ({details.rpartition('last error: ')[2][-200:]})"
+    if re.search("socket closed|reset by peer|end of tcp stream", details, re.IGNORECASE):
+        return ": it hung up, and may want TLS (--tls-ca) or a client certificate (--tls-cert)"
+    return ""
 
 
 def translate(error: Any, address: Address) -> MoesplitError:
@@ -95,7 +74,7 @@ def translate(error: Any, address: Address) -> MoesplitError:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"{address} did not answer in time")
     if details.startswith(("failed to connect", "errors resolving", "DNS resolution")):
-        return Unavailable(f"cannot connect to {address}")
+        return Unavailable(f"cannot connect to {address}{_connection_hint(details)}")
     return from_status(error.code().value[0], details)
 
 

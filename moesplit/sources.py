@@ -5,12 +5,13 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.flags import FILE_TYPES
-from moesplit.gguf_names import models_among
+from moesplit.gguf_names import how_to_join, models_among
 
 log = logging.getLogger(__name__)
 
@@ -42,35 +43,70 @@ def local_path(model: str) -> Path | None:
     )
 
 
-def resolve_model(model: str, holds_experts: bool = True) -> Path:
-    """`holds_experts` says that this machine's memory must have room for all of a download."""
-    path = local_path(model)
-    if path is None:
-        return _from_hub(*model.partition(":")[::2], holds_experts)
-    return _from_folder(path) if path.is_dir() else path
+def resolve_model(model: str, holds_experts: bool = True, layers: range | None = None) -> Path:
+    """`holds_experts` says that this machine's memory must have room for all of a download.
+
+    With `layers`, a download leaves out the parts that have none of their experts.
+    """
+    if (path := local_path(model)) is None:
+        return _from_hub(*model.partition(":")[::2], holds_experts, layers)
+    return (_gguf_in(path) or _converted_folder(path)) if path.is_dir() else path
 
 
-def _from_hub(name: str, quant: str, holds_experts: bool) -> Path:
-    stem, kind = name.replace("/", "--"), quant.upper() or _CACHED_TYPE
-    if kind in FILE_TYPES and (target := _cached(stem, kind)).exists():
+@contextmanager
+def headers_of(model: str) -> Iterator[Path]:
+    """As `resolve_model`, but it downloads only headers, and converts nothing."""
+    from moesplit.headers import remote_headers
+    from moesplit.hub import Repository
+    from moesplit.quantizations import choose_files
+
+    name, _, quant = model.partition(":")
+    if (path := local_path(model)) is None:
+        path = _fetched_before(name, quant)
+        if not path and models_among((repository := Repository.open(name)).sizes):
+            with remote_headers(repository, choose_files(repository, quant)) as first:
+                yield first
+            return
+    elif path.is_dir():
+        path = _gguf_in(path) or _folder_target(path)[1]
+    if not (path and path.exists()):
+        raise MoesplitError(
+            f"{model} has no GGUF file; run `moesplit convert`, or name a GGUF file of it"
+        )
+    yield path
+
+
+def _fetched_before(name: str, quant: str) -> Path | None:
+    kind = quant.upper() or _CACHED_TYPE
+    if kind in FILE_TYPES and (target := _cached(name.replace("/", "--"), kind)).exists():
         log.info("using %s, converted to %s, from %s", name, kind, target)
         return target
+
+    from moesplit.quantizations import find_downloaded
+
+    return find_downloaded(name, quant, loosely=False)
+
+
+def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) -> Path:
+    if path := _fetched_before(name, quant):
+        return path
 
     from moesplit.conversion.download import download_checkpoint, has_checkpoint
     from moesplit.hub import Repository
     from moesplit.quantizations import download_quantization, find_downloaded
 
-    if quant and (path := find_downloaded(name, quant)):
-        return path
+    stem, kind = name.replace("/", "--"), quant.upper() or _CACHED_TYPE
     try:
         repository = Repository.open(name)
     except Unavailable:
-        if quant or not (path := find_downloaded(name, "")):
+        if not (path := find_downloaded(name, quant, loosely=True)):
             raise
         log.warning("cannot reach Hugging Face, so using %s", path)
         return path
     if models_among(repository.sizes) and (quant or not has_checkpoint(repository)):
-        return download_quantization(repository, quant, holds_experts)
+        return download_quantization(repository, quant, holds_experts, layers)
+    if joining := how_to_join(repository.sizes):
+        raise MoesplitError(f"{name} has its files in pieces, to download by hand; {joining}")
     if not has_checkpoint(repository):
         raise MoesplitError(f"{name} holds neither GGUF files nor a safetensors checkpoint")
     if kind not in FILE_TYPES:
@@ -86,7 +122,7 @@ def _from_hub(name: str, quant: str, holds_experts: bool) -> Path:
     )
 
 
-def _from_folder(path: Path) -> Path:
+def _gguf_in(path: Path) -> Path | None:
     models = models_among(file.name for file in path.glob("*"))
     if not models and not any(path.glob("*.safetensors")):  # a clone has a folder for each model
         models = models_among(str(file.relative_to(path)) for file in path.glob("[!.]*/*"))
@@ -96,13 +132,26 @@ def _from_folder(path: Path) -> Path:
     for files in models.values():
         return path / files[0]
     if not any(path.glob("*.safetensors")):
-        raise MoesplitError(f"{path} holds neither a GGUF model nor a .safetensors file")
-    # A changed checkpoint gets a new name, and so is converted again in place of the old one.
+        joining = how_to_join(file.name for file in path.glob("*"))
+        raise MoesplitError(
+            f"{path} holds neither a GGUF model nor a .safetensors file"
+            + f"; {joining}" * bool(joining)
+        )
+    return None
+
+
+def _folder_target(path: Path) -> tuple[str, Path]:
+    """What all conversions of a folder start with, and the file for its present contents."""
     stamps = [
         (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in path.iterdir() if f.is_file()
     ]
     stem = f"{path.name[:40]}-{_digest(path.resolve())}"
-    current = _cached(f"{stem}-{_digest(sorted(stamps))}", _CACHED_TYPE)
+    return stem, _cached(f"{stem}-{_digest(sorted(stamps))}", _CACHED_TYPE)
+
+
+def _converted_folder(path: Path) -> Path:
+    """A changed checkpoint gets a new name, and so is converted again in place of the old one."""
+    stem, current = _folder_target(path)
     _converted(current, _CACHED_TYPE, path.name, lambda: path)
     for older in current.parent.glob(f"{glob.escape(stem)}-*"):
         if older.stem != current.stem:

@@ -1,6 +1,7 @@
 """Runs the three services as child processes, joined by unix sockets."""
 
 import http.client
+import logging
 import os
 import shutil
 import signal
@@ -10,13 +11,18 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from moesplit import flags
+from moesplit import flags, process
 from moesplit.address import LOOPBACK, Address
 from moesplit.errors import MoesplitError
-from moesplit.process import SUPERVISOR_VARIABLE
+from moesplit.local_nodes import local_nodes
 
+log = logging.getLogger(__name__)
+
+_RESTARTS, _RESTART_WINDOW_S = 5, 60.0  # a child that dies more often than this is given up
 _STOP_TIMEOUT_S = 5.0
 
 
@@ -26,29 +32,54 @@ def _reachable(address: Address) -> Address:
     return Address("::1" if ":" in address.host else LOOPBACK, address.port)
 
 
+@dataclass(slots=True)
+class _Child:
+    arguments: list[str]
+    environment: dict[str, str]
+    process: subprocess.Popen[bytes] = field(init=False)
+    is_ready: bool = False
+    deaths: list[float] = field(default_factory=list)
+
+    def start(self) -> None:
+        self.is_ready = False
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "moesplit", *self.arguments],
+            env=self.environment,
+            stdin=subprocess.PIPE,
+            process_group=0,  # Ctrl-C reaches only the supervisor, which stops them in order
+        )
+
+    def end(self) -> str | None:
+        """How it ended, if it has."""
+        if (status := self.process.poll()) is None:
+            return None
+        if status == -signal.SIGKILL:
+            return f"the {self.arguments[0]} service was killed, perhaps for lack of memory"
+        cause = f"on {signal.strsignal(-status)!r}" if status < 0 else f"with status {status}"
+        return f"the {self.arguments[0]} service ended {cause}"
+
+
 class Supervisor:
     def __init__(self, http: Address, grpc: Address) -> None:
         """Checks the addresses, so that a port in use is found before a long download."""
         with http.listen() as first, grpc.listen() as second:
             self._http, self._grpc = http.bound_to(first), grpc.bound_to(second)
         self.http, self.grpc = _reachable(self._http), _reachable(self._grpc)
-        self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self._children: list[_Child] = []
 
     @contextmanager
-    def running(self, model: str, settings: Mapping[str, object]) -> Iterator[None]:
+    def running(self, model: str, settings: Mapping[str, Any]) -> Iterator[None]:
         """Enters once the gateway is healthy. `settings` are parsed flags, for all three."""
         folder = tempfile.mkdtemp(prefix="moesplit-")
+        self.private = process.supervisor_socket(folder)  # the Inference service, without TLS
         try:
-            experts = settings.get("experts")
-            if not experts:
-                experts = Address(path=f"{folder}/expert")
-                self._start(folder, ["expert", model], settings, listen=experts)
-            self._start(folder, ["attention", model], settings, listen=self._grpc, experts=experts)
-            host, port = self._http.host, self._http.port
-            self._start(folder, ["gateway"], settings, attention=self.grpc, host=host, port=port)
+            self._start_all(folder, model, settings)
             while not self._is_healthy():
-                self._check_children()
+                if end := next(filter(None, (child.end() for child in self._children)), None):
+                    raise MoesplitError(end)
                 time.sleep(0.05)
+            for child in self._children:
+                child.is_ready = True
             yield
         finally:
             try:
@@ -56,25 +87,56 @@ class Supervisor:
             finally:  # also after a second Ctrl-C
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def watch(self) -> NoReturn:
-        """Raises when a child ends."""
-        while True:
-            self._check_children()
-            time.sleep(0.25)
-
-    def _start(
-        self, folder: str, arguments: list[str], settings: Mapping[str, object], **own: object
-    ) -> None:
-        # Variables, unlike arguments, keep the API key out of the list of processes.
-        environment = os.environ | flags.to_environment({**settings, **own})
-        for flag in (*flags.NODE, flags.LAYERS):  # these are meant for some other node
-            environment.pop(flag.variable, None)
-        self.children[arguments[0]] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "moesplit", *arguments],
-            env=environment | {SUPERVISOR_VARIABLE: folder},
-            stdin=subprocess.PIPE,
-            process_group=0,  # Ctrl-C reaches only the supervisor, which stops them in order
+    def watch(self) -> None:
+        """Restarts children that end. After SIGTERM, returns once the requests have drained."""
+        stopping: list[bool] = []
+        process.drain_on_sigterm(lambda: stopping.append(True))
+        while not stopping:
+            for child in self._children:
+                if end := child.end():
+                    self._restart(child, end)
+            time.sleep(0.1)
+        attention = next(
+            child.process for child in self._children if child.arguments[0] == "attention"
         )
+        attention.terminate()
+        attention.wait()
+
+    def _restart(self, child: _Child, end: str) -> None:
+        now = time.monotonic()
+        child.deaths = [*(at for at in child.deaths if at > now - _RESTART_WINDOW_S), now]
+        if len(child.deaths) > _RESTARTS:
+            raise MoesplitError(f"{end}, and has been restarted {_RESTARTS} times within a minute")
+        log.warning("%s; starting it again", end)
+        child.process.communicate()
+        child.start()
+
+    def _start_all(self, folder: str, model: str, settings: Mapping[str, Any]) -> None:
+        nodes, probes = local_nodes(Path(model), settings), settings.get("metrics_listen")
+        experts = [source for source in settings.get("experts") or [] if source != flags.LOCAL]
+        for index, own in enumerate(nodes, 1):
+            experts.append(Address(path=f"{folder}/expert{index}"))
+            if probes:  # on the ports after the attention service's
+                own["metrics_listen"] = replace(
+                    probes,
+                    port=probes.port and probes.port + index,
+                    path=probes.path and f"{probes.path}.{index}",
+                )
+            self._start(folder, ["expert", model], {**settings, **own, "listen": experts[-1]})
+        split = "width" if len(nodes) > 1 else settings.get("split")
+        own = {"listen": self._grpc, "experts": experts, "split": split}
+        self._start(folder, ["attention", model], {**settings, **own})
+        own = {"attention": self.private, "host": self._http.host, "port": self._http.port}
+        self._start(folder, ["gateway"], {**settings, **own})
+
+    def _start(self, folder: str, arguments: list[str], settings: Mapping[str, object]) -> None:
+        others = {flag.variable for flag in (*flags.NODE, flags.LAYERS)}  # meant for other nodes
+        inherited = {name: value for name, value in os.environ.items() if name not in others}
+        # Variables, unlike arguments, keep the secrets out of the list of processes.
+        own = flags.to_environment(settings) | {process.SUPERVISOR_VARIABLE: folder}
+        child = _Child(arguments, inherited | own)
+        child.start()
+        self._children.append(child)
 
     def _is_healthy(self) -> bool:
         with closing(http.client.HTTPConnection(self.http.host, self.http.port, 1)) as connection:
@@ -84,24 +146,18 @@ class Supervisor:
             except (OSError, http.client.HTTPException):
                 return False
 
-    def _check_children(self) -> None:
-        for name, child in self.children.items():
-            if (status := child.poll()) is None:
-                continue
-            if status == -signal.SIGKILL:
-                raise MoesplitError(f"the {name} service was killed, perhaps for lack of memory")
-            cause = f"on {signal.strsignal(-status)!r}" if status < 0 else f"with status {status}"
-            raise MoesplitError(f"the {name} service ended {cause}")
-
     def _stop_children(self) -> None:
+        children = [child.process for child in self._children]
         try:
-            for child in reversed(self.children.values()):
-                child.terminate()
+            for each in reversed(self._children):
+                # One that is ready would drain on SIGTERM. One that is still importing would print
+                # a traceback on SIGINT.
+                each.process.send_signal(signal.SIGINT if each.is_ready else signal.SIGTERM)
             deadline = time.monotonic() + _STOP_TIMEOUT_S
-            for child in self.children.values():
+            for child in children:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(max(0, deadline - time.monotonic()))
         finally:
-            for child in self.children.values():
+            for child in children:
                 child.kill()
                 child.communicate()

@@ -2,10 +2,14 @@
 
 import math
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+TOPOLOGY_VARIABLE = "_MOESPLIT_TOPOLOGY"  # lets a test stand in for a host with several sockets
 
 
 def _read(path: Path) -> str:
@@ -55,6 +59,28 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+@dataclass(frozen=True, slots=True)
+class NumaNode:
+    cpus: set[int]  # that this process may run on
+    memory_bytes: int
+    socket: str
+
+
+def numa_nodes() -> dict[int, NumaNode]:
+    """Those with both memory and usable CPUs."""
+    nodes, root = {}, Path(os.environ.get(TOPOLOGY_VARIABLE, "/sys/devices/system"))
+    for folder in root.glob("node/node[0-9]*"):
+        spans = [span.split("-") for span in _read(folder / "cpulist").split(",") if span]
+        cpus = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+        memory = re.search(r"MemTotal:\s*([1-9]\d*) kB", _read(folder / "meminfo"))
+        if memory and (cpus := cpus & os.sched_getaffinity(0)):
+            package = _read(root / f"cpu/cpu{min(cpus)}/topology/physical_package_id")
+            nodes[int(folder.name.removeprefix("node"))] = NumaNode(
+                cpus, int(memory[1]) << 10, package
+            )
+    return dict(sorted(nodes.items()))
+
+
 def pin_thread(cpus: Sequence[int]) -> None:
     """Keeps the calling thread, and any that it starts later, on these CPUs."""
     if hasattr(os, "sched_setaffinity"):
@@ -62,10 +88,14 @@ def pin_thread(cpus: Sequence[int]) -> None:
             os.sched_setaffinity(0, cpus)
 
 
-def keep_alive(connection: socket.socket) -> None:
-    """Keeps firewalls from forgetting an idle TCP connection, and ends one that they have."""
+def keep_alive(connection: socket.socket, patience_s: int) -> None:
+    """Ends a TCP connection whose other end acknowledges nothing for so long, even an idle one."""
+    if connection.family == socket.AF_UNIX:
+        return
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_USER_TIMEOUT", 30_000)):
+    interval_s = max(1, patience_s // 3)
+    options = {"TCP_KEEPIDLE": interval_s, "TCP_KEEPINTVL": interval_s}
+    for name, value in (options | {"TCP_USER_TIMEOUT": patience_s * 1000}).items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

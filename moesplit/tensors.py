@@ -17,7 +17,7 @@ class Tensor:
     name: str
     type: str
     shape: tuple[int, ...]  # slowest dimension first
-    offset: int  # of the whole tensor in its file
+    offset: int  # of its first row in the file
     data: NDArray[np.uint8]  # its rows in order, as [..., bytes in a row]; a view of the file
     mapping: mmap.mmap
 
@@ -30,12 +30,18 @@ class Tensor:
         """A matrix of `count` rows out of every `period`, or out of all. Nothing is read."""
         rows = self.data.reshape(-1, self.data.shape[-1])
         data = rows.reshape(-1, period or len(rows), rows.shape[1])[:, first : first + count]
-        return replace(self, data=data, shape=(len(data) * count, self.shape[-1]))
+        offset, shape = self.offset + first * rows.shape[1], (len(data) * count, self.shape[-1])
+        return replace(self, data=data, offset=offset, shape=shape)
 
     def stacked(self, count: int) -> "Tensor":
         """The same rows, as this many matrices."""
         rows = self.data.size // self.data.shape[-1]
         return replace(self, shape=(count, rows // count, self.shape[-1]))
+
+    @property
+    def stride(self) -> int:
+        """The bytes from one matrix of a stack to the next."""
+        return self.data.reshape(*self.shape[:-1], -1).strides[0]
 
     def release(self) -> None:
         """Takes the file's pages out of this process's memory. They come back if read again."""

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from attention_service.fleet import Fleet
+from attention_service.fleet.fleet import Fleet
 from moesplit import InferenceClient
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
+from tests.support.certificates import Certificates
 from tests.support.llama import Llama, find_prefix
 from tests.support.services import Services
 from tests.support.tiny import make_tiny
@@ -31,6 +32,11 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the test data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("tls"), "127.0.0.1", "experts.test")
 
 
 @pytest.fixture(scope="session")

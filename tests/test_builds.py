@@ -104,6 +104,7 @@ def check_experts(command, isa, rng):
     for kind, sums in zip(TYPES, expected, strict=True):
         *parts, whole = (next(outputs) for _ in counts)
         assert agrees_with_the_expert_oracle(whole, sums), kind
+        assert relative_error(next(outputs), sums[0]) < 0.05, kind
         assert all((part == whole[: len(part)]).all() for part in parts), kind
 
 

@@ -13,7 +13,9 @@ import psutil
 import pytest
 
 from benchmarks.rewrite import rewrite
+from moesplit import InferenceClient
 from tests.support.families import HIDDEN
+from tests.support.generating import complete
 from tests.support.services import environment, health, run, wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -51,15 +53,34 @@ def test_stopping_serve_leaves_no_process_and_no_socket(stop, when, services, ti
     assert not list(sockets.iterdir())
 
 
-def test_serve_ends_with_a_message_when_a_service_dies(services, tiny):
-    serve, _ = services.serve(tiny.gguf)
-    children = psutil.Process(serve.process.pid).children()
+def test_serve_restarts_a_service_that_dies_but_not_for_ever(services, tiny):
+    serve, address = services.serve(tiny.gguf, "--threads", 1, "--device", "cpu")
 
-    next(child for child in children if "expert" in child.cmdline()).kill()
+    def kill(name):
+        def find():
+            return [
+                c
+                for c in psutil.Process(serve.process.pid).children()
+                if not is_gone(c) and name in c.cmdline()
+            ]
+
+        [child] = wait_until(find)
+        child.kill()
+        wait_until(lambda: is_gone(child))
+
+    with InferenceClient(address) as client:
+        expected = complete(client, [5, 6], max_tokens=9).tokens
+        kill("expert")
+        assert complete(client, [5, 6], max_tokens=9).tokens == expected  # it waits for the node
+        kill("attention")
+        kill("gateway")
+        wait_until(lambda: health(serve.address) == 200 and client.is_serving())
+        assert complete(client, [5, 6], max_tokens=9).tokens == expected
+    for _ in range(5):
+        kill("expert")
 
     assert serve.process.wait(30) == 1
-    assert "the expert service was killed" in serve.log
-    assert all(map(is_gone, children))
+    assert "the expert service was killed, perhaps for lack of memory, and has been" in serve.log
 
 
 def test_the_curl_line_that_serve_prints_works(server):
@@ -181,6 +202,14 @@ def test_a_model_that_cannot_be_run_as_written_is_refused(
         (["expert", "--listen", ":0"], {"MOESPLIT_THREADS": "0"}, "MOESPLIT_THREADS: '0' is not"),
         (["expert", "--listen", ":0"], {"MOESPLIT_ISA": "z80"}, "MOESPLIT_ISA is 'z80'.*portable"),
         (["expert", "--listen", ":0", "--layers", "1-7"], {}, "has layers 0-2"),
+        (["expert", "--listen", ":0", "--memory", "64"], {}, "'64' is not a size such as 64G"),
+        (
+            ["expert", "--listen", ":0", "--tls-key", "k"],
+            {},
+            "--tls-cert and --tls-key go together",
+        ),
+        (["plan", "--split", "width", "--replicas", "2"], {}, "takes no --replicas"),
+        (["attention", "--listen", ":0", "--experts", "@/no/such"], {}, "cannot read /no/such"),
         (["serve", "--host", ""], {}, "--host: it is empty"),
         (["serve", "--api-key", " "], {}, "--api-key: it is empty"),
         (["serve", "--context", "5000"], {}, "more than the model's own 1024"),

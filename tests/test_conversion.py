@@ -101,7 +101,10 @@ def add_bias(folder):
         (edit_config(quantization_config={"quant_method": "awq"}), "quantised with 'awq'"),
         (add_bias, "tensor 'lm_head.bias'"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), "cannot read .*tokenizer.json"),
+        (
+            lambda folder: (folder / "tokenizer.json").unlink(),
+            "has no tokenizer.json; .* writes one",
+        ),
         (
             lambda folder: (folder / "model.safetensors").write_bytes(bytes(99)),
             "truncated or damaged",

@@ -2,11 +2,14 @@ import math
 import os
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.stored_layers import stored_layer
 from moesplit import ExpertClient, _kernels
 from moesplit.cpu import Cpu
+from moesplit.exchange import BF16, F32, F64, INT8_BLOCKS
 from tests.support.blocks import (
     ISAS,
     agrees_with_the_expert_oracle,
@@ -14,6 +17,7 @@ from tests.support.blocks import (
     random_biases,
     random_weights,
     relative_error,
+    rounded,
 )
 
 EXPERTS, TOP_K = 12, 4
@@ -40,15 +44,33 @@ class Layer:
         x = rng.standard_normal((tokens, self.hidden), np.float32)
         return x, ids, rng.random((tokens, TOP_K), np.float32)
 
-    def run(self, x, ids, weights, isa=ISAS[0], threads=2, dtype=np.float32):
+    def start(self, isa=ISAS[0], threads=2):
         cpu = Cpu.start(threads, isa)
-        experts = _kernels.Experts(cpu.native)
-        parts = zip(self.kinds, self.data, self.shapes, strict=True)
-        matrices = [cpu.matrix(kind, data, *shape) for kind, data, shape in parts]
-        experts.add_layer(5, *matrices, bool(self.biases), self.biases)
-        out = np.full(x.shape, np.nan, dtype)
-        assert experts.run(5, ids.shape[1], x, ids, weights, dtype == np.float64, out) > 0
-        return out
+        cache = stored_layer(cpu, self.kinds, self.data, self.biases)
+        return cache, _kernels.Experts(cpu.native, {5: cache})
+
+    def run(
+        self,
+        x,
+        ids,
+        weights,
+        isa=ISAS[0],
+        threads=2,
+        dtype=np.float32,
+        strip=(0, 1),
+        resident=range(EXPERTS),
+    ):
+        cache, experts = self.start(isa, threads)
+        cache.reset(*strip)
+        cache.load(resident)
+        return compute(experts, x, ids, weights, dtype, strip)
+
+
+def compute(experts, x, ids, weights, dtype=np.float32, strip=(0, 1)):
+    out = np.full(x.shape, np.nan, dtype)
+    sum_dtype = F64 if dtype == np.float64 else F32
+    assert experts.run(out, 5, ids.shape[1], ids, weights, x, F32, sum_dtype, *strip) > 0
+    return out
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -75,6 +97,67 @@ def test_the_bits_depend_on_neither_batch_nor_threads(isa, mix, rng):
     for rows, threads in [(slice(0, 40), 7), (slice(3, 4), 2), (slice(30, 37), 33)]:
         part = layer.run(x[rows], ids[rows], weights[rows], isa, threads)
         np.testing.assert_array_equal(part, whole[rows])
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_experts_read_from_the_file_give_the_same_bits(mix, rng):
+    layer = Layer(rng, mix)
+    inputs = layer.inputs(rng, 30)
+
+    expected = layer.run(*inputs)
+
+    for resident in ([], range(0, EXPERTS, 2)):
+        np.testing.assert_array_equal(layer.run(*inputs, threads=3, resident=resident), expected)
+
+
+@pytest.mark.parametrize("strip", [(0, 1), (1, 3)])
+def test_loading_and_evicting_in_any_order_changes_no_bit(strip, rng):
+    layer = Layer(rng, "mixed")
+    inputs, (cache, experts) = layer.inputs(rng, 30), layer.start()
+    expected, resident = compute(experts, *inputs, strip=strip), set()
+    cache.reset(*strip)
+
+    for _ in range(20):
+        cache.load(loaded := rng.integers(0, EXPERTS, 4).tolist())
+        for expert in (evicted := rng.integers(0, EXPERTS, 3).tolist()):
+            cache.evict(expert)
+        resident, reads = (resident | set(loaded)) - set(evicted), experts.experts_from_file
+
+        np.testing.assert_array_equal(compute(experts, *inputs, strip=strip), expected)
+        assert experts.experts_from_file - reads == EXPERTS - len(resident)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("strips", [2, 3, 5])
+def test_strips_add_up_to_the_whole_and_share_its_memory_evenly(mix, strips, rng):
+    layer = Layer(rng, mix)
+    inputs, (cache, _) = layer.inputs(rng, 9), layer.start()
+
+    parts = [
+        layer.run(*inputs, strip=(s, strips), resident=range(0, EXPERTS, 2)) for s in range(strips)
+    ]
+
+    assert relative_error(sum(parts), layer.run(*inputs)) < 1e-6
+    sizes = {
+        sum(cache.nbytes(expert, s, strips) for expert in range(strips)) for s in range(strips)
+    }
+    assert sizes == {cache.nbytes(0, 0, 1)}
+
+
+def test_the_compact_wire_rounds_states_to_int8_blocks_and_sums_to_bf16(rng):
+    layer = Layer(rng, "floats")  # whose 50 values are not whole blocks
+    (x, ids, weights), (_, experts) = layer.inputs(rng, 7), layer.start()
+    x[0] *= 1e6  # beyond f16
+    packed, out = np.empty((7, 2 * 36), np.uint8), np.empty(x.shape, np.uint16)
+
+    _kernels.pack_blocks(x, layer.hidden, packed)
+    experts.run(out, 5, TOP_K, ids, weights, packed, INT8_BLOCKS, BF16, 0, 1)
+
+    blocks = packed.view([("scale", "<f4"), ("values", "i1", 32)])
+    sent = (blocks["scale"][..., None] * blocks["values"]).reshape(7, 64)
+    np.testing.assert_allclose(sent, rounded(np.pad(x, [(0, 0), (0, 14)]), "Q8_0"), rtol=1e-6)
+    expected = compute(experts, sent[:, :50].copy(), ids, weights).astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(out, expected.view(np.uint16))
 
 
 def test_wide_partial_sums_add_up_to_the_same_bits(rng):

@@ -13,10 +13,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesplit import ExpertClient, InvalidRequest, exchange
+from moesplit import ExpertClient, InvalidRequest, Security, exchange
 from moesplit.address import Address
 from moesplit.exchange_call import GrpcioCall, open_exchange
-from moesplit.thin import ThinCall
+from moesplit.thin.calls import ThinCall
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.experts_pb2_grpc import ExpertsStub
 from tests.support.blocks import oracle_experts, relative_error
@@ -85,12 +85,15 @@ def test_generated_stubs_work_on_both_listeners(port, node, tiny, rng):
 
 def test_each_client_gets_the_same_bits_from_each_listener(node, rng):
     x, ids, weights = inputs(rng, 4096)
-    message = exchange.Request(1, 3, ids.tobytes(), weights.tobytes(), x.tobytes(), False)
+    message = exchange.Request(1, 3, ids.tobytes(), weights.tobytes(), x.tobytes())
     replies = set()
 
     for address in map(Address.parse, (node.address, node.thin)):
         with grpc.insecure_channel(str(address)) as channel:
-            for call in (ThinCall(address, exchange.METHOD, 10), GrpcioCall(channel, address)):
+            for call in (
+                ThinCall(address, exchange.METHOD, 10, "", Security()),
+                GrpcioCall(channel, address, Security()),
+            ):
                 call.send(exchange.encode_request(message))
                 replies.add(bytes(exchange.decode_response(call.receive(), x.nbytes)[0]))
                 call.close()
@@ -126,6 +129,8 @@ def test_a_bad_request_fails_alone(port, node, rng):
         ({"expert_ids": np.full_like(ids, EXPERTS).tobytes()}, "expert 8 does not exist (0-7 do)"),
         ({"expert_ids": np.full_like(ids, -2).tobytes()}, "expert -2 does not exist"),
         ({"dtype": pb.D_TYPE_F64}, "dtype 2 is not supported"),
+        ({"strip": 2, "strips": 2}, "no strip 2 of 2"),
+        ({"strips": 2**31}, "the most is 256"),
         ({"sum_dtype": 9}, "sum_dtype 9 is not supported"),
     ]
     good = request(x, ids, weights).SerializeToString()
@@ -178,7 +183,7 @@ def test_a_wrong_thin_listener_falls_back_with_a_warning(cause, node, caplog, rn
     description = pb.DescribeResponse(stream_address=advertised, instance_id="someone else")
 
     with grpc.insecure_channel(node.address) as channel, caplog.at_level(logging.WARNING):
-        call = open_exchange(channel, Address.parse(node.address), description)
+        call = open_exchange(channel, Address.parse(node.address), description, Security())
         call.send([request(*inputs(rng, 1)).SerializeToString()])
         assert len(pb.ExchangeResponse.FromString(bytes(call.receive())).sums) == HIDDEN * 4
         call.close()
@@ -206,8 +211,9 @@ fields = st.fixed_dictionaries(
 
 @given(fields, st.booleans(), st.randoms())
 def test_the_codec_agrees_with_protobuf_in_any_field_order(values, wide, random):
-    ours = exchange.Request(**values, wide=wide)
-    values["sum_dtype"] = pb.D_TYPE_F64 if wide else pb.D_TYPE_F32
+    values |= {"sum_dtype": pb.D_TYPE_F64 if wide else pb.D_TYPE_BF16, "strip": 2, "strips": 200}
+    values["dtype"] = pb.D_TYPE_F32 if wide else pb.D_TYPE_INT8_BLOCKS
+    ours = exchange.Request(**values)
     singles = [pb.ExchangeRequest(**{k: v}).SerializeToString() for k, v in values.items()]
     singles += [b"\xa0\x06\x81\x01", b"\xaa\x06\x02hi", b"\x7d1234"]  # fields of a later release
     random.shuffle(singles)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_service.batch import Limits
-from attention_service.fleet import Fleet
+from attention_service.fleet.fleet import Fleet
 from attention_service.models import check_model, load_model
 from attention_service.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite

@@ -3,13 +3,22 @@
 import pytest
 from huggingface_hub import constants, hf_api
 
+from attention_service import plan
+from benchmarks.rewrite import rewrite
 from moesplit import MoesplitError, system
 from moesplit.checkpoint import Checkpoint
+from moesplit.expert_layers import ExpertLayer
 from moesplit.sources import resolve_model
 from tests.support.hub import NAME, running_hub
 
 Q4_PARTS = [f"Q4_K_M/M-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
 OTHERS = ["M-Q4_K_S.gguf", "M-UD-Q4_K_XL.gguf", "m.f16.gguf", "M-BF16.gguf", "mmproj-F16.gguf"]
+OTHERS += [
+    "eagle3-M-Q8_0.gguf",
+    "M-IQ1_S-imatrix.gguf",
+    "imatrix.gguf",
+    "Q2_K/M.Q2_K.gguf-00001-of-00001.gguf",
+]
 
 
 @pytest.fixture
@@ -32,6 +41,8 @@ def hub(tmp_path, monkeypatch, caplog):
     [
         ("Q4_K_M", Q4_PARTS),
         ("q4_k_xl", ["M-UD-Q4_K_XL.gguf"]),
+        ("IQ1_S", ["M-IQ1_S-imatrix.gguf"]),
+        ("Q2_K", ["Q2_K/M.Q2_K.gguf-00001-of-00001.gguf"]),
         ("F16", ["m.f16.gguf"]),
         ("M-Q4_K_S.gguf", ["M-Q4_K_S.gguf"]),
     ],
@@ -40,17 +51,17 @@ def test_just_the_named_quantisation_is_downloaded(quant, files, hub, caplog):
     path = resolve_model(f"{NAME}:{quant}")
 
     assert hub.fetched == files
-    assert path.read_text() == files[0]
+    assert path.read_text() == files[0] and len(list(path.parent.iterdir())) == len(files)
     assert (
         -1
         < caplog.text.find("of disk")
         < caplog.text.find("of memory")
-        < caplog.text.find("downloading")
+        < caplog.text.find(f"downloading {files[0]}")
     )
 
 
 @pytest.mark.parametrize(
-    ("suffix", "problem"), [("", "several quantisations"), (":Q4_K", "no Q4_K")]
+    ("suffix", "problem"), [("", "several quantisations"), (":Q8_0", "no Q8_0")]
 )
 def test_without_a_clear_choice_the_quantisations_are_listed(suffix, problem, hub):
     with pytest.raises(
@@ -66,19 +77,25 @@ def test_a_download_serves_without_the_hub_once_it_is_whole(hub, monkeypatch):
     hub.files = {name: name.encode() for name in Q4_PARTS}
     first = resolve_model(NAME)
     first.with_name(first.name.replace("00001-", "00002-")).unlink()
-    assert resolve_model(f"{NAME}:Q4_K_M") == first and len(list(first.parent.iterdir())) == 2
+    first = resolve_model(f"{NAME}:Q4_K_M")
+    assert len(list(first.parent.iterdir())) == 2
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    assert resolve_model(f"{NAME}:Q4_K_M") == resolve_model(NAME) == first
+    assert (
+        resolve_model(f"{NAME}:Q4_K_M")
+        == resolve_model(f"{NAME}:K_M")
+        == resolve_model(NAME)
+        == first
+    )
 
 
 def test_a_download_that_cannot_fit_does_not_start(hub, monkeypatch):
     hub.claimed_sizes = {"M-BF16.gguf": 10**15}
-    with pytest.raises(MoesplitError, match=f"needs 1,000,000.0 GB of disk.*{NAME}:QUANT"):
+    with pytest.raises(MoesplitError, match=f"needs 909.5 TiB of disk.*{NAME}:QUANT"):
         resolve_model(f"{NAME}:BF16", holds_experts=False)
     monkeypatch.setattr(system, "memory_limit", lambda: 10)
-    with pytest.raises(MoesplitError, match=r"of memory \(0.0 MB available\), so nothing"):
+    with pytest.raises(MoesplitError, match=r"of memory \(10 B available\), so nothing"):
         resolve_model(f"{NAME}:Q4_K_M")
     assert not hub.fetched
 
@@ -93,6 +110,46 @@ def test_a_repository_that_lacks_a_part_or_does_not_exist_says_so(hub):
     with pytest.raises(MoesplitError, match="no such file, folder or public repository"):
         resolve_model("nobody/nothing")
     assert not hub.fetched
+
+
+def test_files_in_raw_pieces_are_explained(hub, tmp_path):
+    pieces = ["M.Q8_0.gguf.part1of2", "M.Q8_0.gguf.part2of2"]
+    hub.files = dict.fromkeys([*pieces, "M.IQ1_S.gguf"], b"GGUF")
+    (tmp_path / pieces[0]).write_bytes(b"GGUF")
+
+    for model in (NAME, f"{NAME}:Q8_0", tmp_path, tmp_path / pieces[0]):
+        with pytest.raises(MoesplitError, match=r"cat M\.Q8_0\.gguf\?\* > M\.Q8_0\.gguf"):
+            Checkpoint(resolve_model(str(model)))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"granitemoe.expert_count": None}, "is a dense model"),
+        ({"tokenizer.ggml.pre": "novel"}, "has .*'novel'"),
+    ],
+)
+def test_a_model_that_cannot_be_run_is_not_downloaded(metadata, message, hub, tiny, tmp_path):
+    hub.files = {"M-F32.gguf": rewrite(tiny.gguf, tmp_path / "x.gguf", metadata).read_bytes()}
+    hub.gives_ranges = True
+
+    with pytest.raises(MoesplitError, match=f"^{NAME}: M-F32.gguf {message}"):
+        resolve_model(NAME)
+    assert not hub.fetched
+
+
+def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_path, capsys):
+    parts = llama.split(tiny.gguf, tmp_path / "parts", "--split-max-tensors", 7)
+    hub.files, hub.gives_ranges = {part.name: part.read_bytes() for part in parts}, True
+
+    outputs = []
+    for model in (NAME, str(tiny.gguf)):
+        plan.run(model, [(1 << 30, 1.0)] * 2, None, 1 << 30, 1, None, "auto")
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1] != "" and not hub.fetched
+
+    path = resolve_model(NAME, False, range(2, 3))
+    assert ExpertLayer.find(Checkpoint(path, lazily=True), 2) and len(hub.fetched) < len(parts)
 
 
 @pytest.fixture
@@ -123,3 +180,11 @@ def test_a_checkpoint_that_cannot_fit_points_to_gguf_files(checkpoint, hub):
     with pytest.raises(MoesplitError, match="has no GGUF files"):
         resolve_model(f"{NAME}:Q4_K_M")
     assert all(name.endswith(".json") for name in hub.fetched)
+
+
+def test_a_checkpoint_whose_tokenizer_cannot_be_read_costs_no_weights(checkpoint, hub):
+    del hub.files["tokenizer.json"]
+
+    with pytest.raises(MoesplitError, match="has no tokenizer"):
+        resolve_model(NAME)
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.rewrite import rewrite
 from moesplit import InferenceClient
 from moesplit.checkpoint import Checkpoint
+from moesplit.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
 from tests.support.backends import file_logits
 from tests.support.blocks import ISAS, token_errors
 from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY
@@ -181,6 +182,14 @@ def test_an_early_file_is_known_by_its_shape(variant, changes, keys, tiny_model,
     path = edited(tiny, without(*keys), tmp_path)
 
     assert token_errors(file_logits(path, IDS, "torch"), tiny.logits(IDS)).max() < 1e-4
+
+
+def test_a_file_from_before_pre_existed_gets_its_familys(tiny_model, tmp_path, caplog):
+    path = rewrite(tiny_model("qwen2moe").gguf, tmp_path / "old.gguf", {"tokenizer.ggml.pre": None})
+    caplog.set_level("INFO")
+
+    assert pre_tokenizer_of(Checkpoint(path)) == PRE_TOKENIZERS["qwen2"]
+    assert "assuming qwen2" in caplog.text
 
 
 def dequantized(path, target):

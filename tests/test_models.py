@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from attention_service.batch import Chunk, StepBatch
-from attention_service.fleet import Fleet
+from attention_service.fleet.fleet import Fleet
 from moesplit.address import Address
+from moesplit.architectures import ARCHITECTURES
 from moesplit.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, file_logits, make_runner
 from tests.support.blocks import ISAS, log_softmax, token_errors
@@ -16,6 +17,10 @@ from tests.support.families import LLAMA_CPP_DIFFERS, VARIANTS, VOCABULARY
 
 def random_sequences(rng, *lengths):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in lengths]
+
+
+def test_every_architecture_has_a_variant(tiny_model):
+    assert {Checkpoint(tiny_model(v).gguf).architecture for v in VARIANTS} == set(ARCHITECTURES)
 
 
 def logprob_errors(actual, expected):

@@ -16,7 +16,7 @@ from attention_service.runner import GraphRunner
 from moesplit.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.blocks import ISAS
-from tests.support.families import HIDDEN, LAYERS, VOCABULARY
+from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY
 from tests.support.recording import HostRead, RecordingCapture
 
 LIMITS = Limits(pages=48, step_tokens=64, sequences=8)
@@ -36,7 +36,7 @@ def uneven_sequences(rng):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in (70, 40, 36, 9, 5, 3)]
 
 
-@pytest.mark.parametrize("family", ["qwen2moe", "qwen3moe-window", "deepseek-v3", "gpt-oss"])
+@pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     path, capture = tiny_model(family).gguf, RecordingCapture()
     fleet, sequences = CountingFleet(LocalExperts(path)), uneven_sequences(rng)
@@ -50,7 +50,7 @@ def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
         # Padding changes the shapes, and with them the order in which torch sums.
         np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert capture.captures == 4  # one for each of 8, 4, 2 and 1 tokens, and none later
-    layers = LAYERS - (family == "deepseek-v3")  # its first is dense
+    layers = LAYERS - (family in ("deepseek-v3", "glm-4.5"))  # their first is dense
     assert sum(fleet.rows) == layers * sum(map(len, sequences))  # padding reached no expert
 
 
@@ -137,7 +137,7 @@ def test_a_native_step_calls_no_python_op_and_one_segment_for_each_layer(tiny, f
     finally:
         sys.setprofile(None)
 
-    assert "Fleet" in files
+    assert "Dispatcher" in files
     assert not files & {"NativeOps", "Attention", "Moe"}
     [graph] = runner._graphs.values()
     assert len(graph.actions) == 3 * LAYERS + 1  # a segment, a send and a receive

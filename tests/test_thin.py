@@ -5,17 +5,21 @@ import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import grpc
 import h2.connection
 import h2.events
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moesplit import http2, thin
+from moesplit import Security, rpc
 from moesplit.address import Address
+from moesplit.listening import accepting
+from moesplit.seats import Seats
+from moesplit.thin import calls as thin
+from moesplit.thin import frames as http2
+from moesplit.thin.transport import Transport
 
 METHOD = "/test.Echo/Reverse"
 # Around the default frame and window, and in all beyond the step in which windows reopen.
@@ -32,20 +36,33 @@ def address(request, services):
 
 
 @pytest.fixture
-def thin_server(address):
-    def accept():
-        with suppress(OSError):
-            while True:
-                arguments = listener.accept()[0], thin.Service(METHOD, reverse)
-                threading.Thread(target=thin.serve_connection, args=arguments, daemon=True).start()
+def security(request, certificates):
+    return certificates.mutual() if getattr(request, "param", False) else Security()
 
-    with address.listen() as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield address.bound_to(listener)
+
+# For tests that run once more over TLS.
+also_tls = pytest.mark.parametrize(
+    ("address", "security"), [("tcp", False), ("unix", False), ("tcp", True)], indirect=True
+)
 
 
 @pytest.fixture
-def grpcio_server(address):
+def thin_server(address, security):
+    service = thin.Service(METHOD, reverse, security, security.server_context(address))
+
+    def serve(sock, seat):
+        thin.serve_connection(sock, service, seat)
+
+    with address.listen() as listener, accepting(listener, Seats(8, 1 << 30), serve):
+        yield address.bound_to(listener)
+
+
+def call_to(address, security=None):
+    return thin.ThinCall(address, METHOD, 10, "", security or Security())
+
+
+@pytest.fixture
+def grpcio_server(address, security):
     def handle(messages, context):
         for message in messages:
             if message == b"fail":
@@ -56,19 +73,23 @@ def grpcio_server(address):
     methods = {"Reverse": grpc.stream_stream_rpc_method_handler(handle)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test.Echo", methods)])
     address = address.claim()
-    server.add_insecure_port(str(address))
+    if credentials := security.server_credentials(address):
+        server.add_secure_port(str(address), credentials)
+    else:
+        server.add_insecure_port(str(address))
     server.start()
     yield address
     server.stop(0)
 
 
-def channel_to(address):
-    return grpc.insecure_channel(str(address), [("grpc.max_receive_message_length", -1)])
+def channel_to(address, security=None):
+    return rpc.channel(address, security or Security())
 
 
 @pytest.mark.parametrize("server", ["thin_server", "grpcio_server"])
-def test_the_thin_client_carries_messages_of_every_size(server, address, request, rng):
-    call = thin.ThinCall(request.getfixturevalue(server), METHOD, 10)
+@also_tls
+def test_the_thin_client_carries_messages_of_every_size(server, address, security, request, rng):
+    call = call_to(request.getfixturevalue(server), security)
 
     for message in map(rng.bytes, SIZES):
         call.send([message[:3], memoryview(message)[3:]])
@@ -76,18 +97,20 @@ def test_the_thin_client_carries_messages_of_every_size(server, address, request
     call.close()
 
 
-def test_grpcio_can_make_one_call_after_another_to_the_thin_server(thin_server, rng):
+@also_tls
+def test_grpcio_can_make_one_call_after_another_to_the_thin_server(thin_server, security, rng):
     messages = [rng.bytes(size) for size in SIZES]
 
-    with channel_to(thin_server) as channel:
+    with channel_to(thin_server, security) as channel:
         for _ in range(2):
             replies = channel.stream_stream(METHOD)(iter(messages), timeout=60)
             assert list(replies) == [message[::-1] for message in messages]
             assert replies.code() == grpc.StatusCode.OK
 
 
-def test_two_ends_that_both_write_do_not_deadlock(thin_server, rng):
-    call, messages = thin.ThinCall(thin_server, METHOD, 10), [rng.bytes(8 << 20) for _ in range(4)]
+@also_tls
+def test_two_ends_that_both_write_do_not_deadlock(thin_server, security, rng):
+    call, messages = call_to(thin_server, security), [rng.bytes(8 << 20) for _ in range(4)]
 
     for message in messages:
         call.send([message])
@@ -96,7 +119,7 @@ def test_two_ends_that_both_write_do_not_deadlock(thin_server, rng):
 
 
 def test_windows_reopen_beyond_their_first_size(thin_server):
-    call, message = thin.ThinCall(thin_server, METHOD, 10), bytes(32 << 20)
+    call, message = call_to(thin_server), bytes(32 << 20)
 
     for _ in range(11):  # 352 MiB in all
         call.send([message])
@@ -104,7 +127,7 @@ def test_windows_reopen_beyond_their_first_size(thin_server):
 
 
 def test_windows_reopen_for_small_messages_too(thin_server):
-    call, message = thin.ThinCall(thin_server, METHOD, 10), bytes(60_000)
+    call, message = call_to(thin_server), bytes(60_000)
 
     for _ in range(5500):  # 330 MB in all
         call.send([message])
@@ -126,7 +149,7 @@ def test_messages_need_not_line_up_with_frames(thin_server):
 
 
 def test_the_thin_client_reads_a_status_from_trailers(grpcio_server):
-    call = thin.ThinCall(grpcio_server, METHOD, 10)
+    call = call_to(grpcio_server)
     call.send([b"fail"])
 
     with pytest.raises(thin.CallError, match="nö such 100%") as caught:
@@ -135,11 +158,12 @@ def test_the_thin_client_reads_a_status_from_trailers(grpcio_server):
     assert caught.value.status == grpc.StatusCode.NOT_FOUND.value[0]
 
 
-def test_an_interrupt_wakes_a_waiting_client(thin_server):
-    call = thin.ThinCall(thin_server, METHOD, 10)
+@also_tls
+def test_an_interrupt_wakes_a_waiting_client(thin_server, security):
+    call = call_to(thin_server, security)
     threading.Timer(0.1, call.interrupt).start()
 
-    with pytest.raises(ConnectionError):
+    with pytest.raises(OSError):
         call.receive()
 
 
@@ -251,17 +275,53 @@ frames = st.builds(
 )
 
 
-@given(st.lists(frames | st.binary(max_size=9), max_size=8))
-def test_any_frames_end_in_an_orderly_close(parts):
-    ours, theirs = socket.socketpair()
-    opening = h2.connection.H2Connection()
-    opening.initiate_connection()
+def conversation():
+    """Something of every kind of frame that a real client sends."""
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
     headers = {":method": "POST", ":scheme": "http", ":path": METHOD, ":authority": "x"}
-    opening.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
-    with ours:
-        ours.sendall(opening.data_to_send() + b"".join(parts))
-        ours.shutdown(socket.SHUT_WR)
+    client.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
+    opening = client.data_to_send()
+    client.send_data(1, struct.pack(">BI", 0, 4) + b"ab", pad_length=3)
+    client.ping(bytes(8))
+    client.update_settings({http2.INITIAL_WINDOW_SIZE: 5})
+    client.increment_flow_control_window(9, 1)
+    client.send_data(1, b"cd" + struct.pack(">BI", 0, 1) + b"e")
+    client.send_headers(1, [("x", "y")], end_stream=True)
+    return opening, client.data_to_send()
 
-        thin.serve_connection(theirs, thin.Service(METHOD, reverse))
 
-        assert ours.recv(1 << 16)[-17:-12] == bytes([0, 0, 8, http2.GOAWAY, 0])
+def fuzz(examples):
+    opening, rest = conversation()
+
+    @settings(max_examples=examples)
+    @given(
+        st.lists(frames | st.binary(max_size=9) | st.just(rest), max_size=8),
+        st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), max_size=3),
+        st.integers(1, 200),
+    )
+    def test(parts, changes, read_bytes):
+        data, (ours, theirs) = bytearray(opening + b"".join(parts)), socket.socketpair()
+        for at, byte in changes:
+            data[at % len(data)] = byte
+        receive = Transport.receive
+        with (
+            ours,
+            Seats(1, 1 << 22).take(lambda: None) as seat,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(
+                Transport, "receive", lambda self, into, *_: receive(self, into[:read_bytes])
+            )
+            ours.sendall(data)
+            ours.shutdown(socket.SHUT_WR)
+
+            thin.serve_connection(theirs, thin.Service(METHOD, reverse, Security()), seat)
+
+            assert ours.recv(1 << 16)[-17:-12] == bytes([0, 0, 8, http2.GOAWAY, 0])
+
+    return test
+
+
+test_any_frames_end_in_an_orderly_close = fuzz(500)
+test_many_more_frames = pytest.mark.full(fuzz(40_000))

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "runtime/fair_mutex.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
@@ -22,7 +23,7 @@ struct Cpu {
   const Kernels& kernels;
   Pool pool;
   Arena weights;
-  std::mutex busy;  // held by whoever uses the pool or the arena
+  FairMutex busy;  // held by whoever uses the pool or the arena
 };
 
 }  // namespace moesplit

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <stdexcept>
 #include <utility>
 
 namespace moesplit {
 namespace {
 
 // Activations are quantised for the down projection this many panels at a time: one block of 256.
-constexpr int kStripPanels = 8, kStripRows = kStripPanels * kPanelRows;
+constexpr int kRunPanels = 8, kRunRows = kRunPanels * kPanelRows;
 
 enum InputState : uint8_t { kRaw, kClaimed, kQuantized };
 
@@ -20,49 +21,35 @@ T At(std::span<const std::byte> bytes, size_t index) {
   return value;
 }
 
-template <class T>
-void WriteSums(const double* sums, int tokens, int count, std::byte* out, size_t width) {
-  for (int token = 0; token < tokens; ++token, sums += kPanelRows, out += width * sizeof(T)) {
-    T row[kPanelRows];
-    std::copy_n(sums, kPanelRows, row);
-    std::memcpy(out, row, count * sizeof(T));
-  }
-}
-
-void PadToPanels(std::vector<float>& bias, const Matrix& matrix) {
-  if (bias.empty()) return;
-  const size_t rows = matrix.rows(), padded_rows = matrix.panels() * kPanelRows;
-  Require(bias.size() == rows * matrix.count(), "a bias does not fit its experts");
-  std::vector<float> padded(padded_rows * matrix.count());
-  for (int expert = 0; expert < matrix.count(); ++expert) {
-    std::copy_n(&bias[expert * rows], rows, &padded[expert * padded_rows]);
-  }
-  bias.swap(padded);
-}
+struct Counted {
+  explicit Counted(std::atomic<int>& counter) : count(counter) { ++count; }
+  ~Counted() { --count; }
+  std::atomic<int>& count;
+};
 
 }  // namespace
 
-void Experts::AddLayer(int index, ExpertWeights weights) {
-  const Matrix &gate = weights.gate, &up = weights.up, &down = weights.down;
-  Require(up.count() == gate.count() && down.count() == gate.count() && up.rows() == gate.rows() &&
-              up.columns() == gate.columns() && down.rows() == gate.columns() &&
-              down.columns() == gate.rows(),
-          "the gate, up and down tensors of layer ", index, " do not fit together");
-  PadToPanels(weights.gate_bias, gate);
-  PadToPanels(weights.up_bias, up);
-  PadToPanels(weights.down_bias, down);
-  std::lock_guard lock(cpu_->busy);
-  layers_.insert_or_assign(index, std::move(weights));
+Experts::Experts(std::shared_ptr<Cpu> cpu,
+                 const std::map<int64_t, std::shared_ptr<ExpertLayer>>& layers)
+    : cpu_(std::move(cpu)) {
+  for (const auto& [index, layer] : layers) {
+    layers_[index] = {layer, std::vector<std::atomic<int64_t>>(layer->experts())};
+  }
 }
 
-const Experts::Layer& Experts::Check(const ExpertRequest& request) const {
+std::vector<int64_t> Experts::TokenCounts(int64_t layer) const {
+  const auto& tokens = layers_.at(layer).tokens;
+  return {tokens.begin(), tokens.end()};
+}
+
+// Returns the number of tokens.
+int Experts::Check(const ExpertRequest& request) const {
   const auto found = layers_.find(request.layer);
-  if (found == layers_.end()) {
-    Require(!layers_.empty(), "no layer is loaded here");
-    Refuse("layer ", request.layer, " is not loaded here (", layers_.begin()->first, "-",
-           layers_.rbegin()->first, " are); check --layers");
-  }
-  const size_t row_bytes = found->second.gate.columns() * sizeof(float);
+  Require(found != layers_.end(), "layer ", request.layer, " is not here");
+  Require((request.dtype == DType::kF32 || request.dtype == DType::kInt8Blocks) &&
+              request.sum_dtype != DType::kInt8Blocks,
+          "those dtypes are not supported");
+  const size_t row_bytes = RowBytes(request.dtype, found->second.layer->hidden());
   Require(request.hidden.size() % row_bytes == 0, "hidden has ", request.hidden.size(),
           " bytes, which is not a whole number of tokens of ", row_bytes, " bytes");
   const size_t tokens = request.hidden.size() / row_bytes;
@@ -75,11 +62,11 @@ const Experts::Layer& Experts::Check(const ExpertRequest& request) const {
           " tokens with top_k ", request.top_k, " need ", slot_bytes,
           " bytes each of expert_ids and weights, not ", request.ids.size(), " and ",
           request.weights.size());
-  return found->second;
+  return static_cast<int>(tokens);
 }
 
-void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
-  const int slots = static_cast<int>(request.ids.size() / 4);
+void Experts::GroupByExpert(const ExpertRequest& request, Entry& entry) {
+  const int slots = static_cast<int>(request.ids.size() / 4), experts = layer_->experts();
   cursors_.assign(experts, 0);
   for (int slot = 0; slot < slots; ++slot) {
     const int32_t id = At<int32_t>(request.ids, slot);
@@ -87,12 +74,21 @@ void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
     if (id >= 0) ++cursors_[id];
   }
   shares_.clear();
-  largest_share_ = 0;
+  largest_share_ = widest_slice_ = 0;
   int pairs = 0;
   for (int expert = 0; expert < experts; ++expert) {
     const int count = std::exchange(cursors_[expert], pairs);
-    if (count > 0) shares_.push_back({expert, pairs, count});
-    largest_share_ = std::max(largest_share_, count);
+    if (count == 0) continue;
+    if (const auto slice = layer_->SliceOf(expert, request.strip); slice.width > 0) {
+      shares_.push_back({slice, pairs, count});
+      largest_share_ = std::max(largest_share_, count);
+      widest_slice_ = std::max(widest_slice_, slice.width);
+      entry.tokens[expert].fetch_add(count, std::memory_order_relaxed);
+      if (slice.resident == nullptr) {
+        ++counters_.experts_from_file;
+        layer_->Announce(slice);
+      }
+    }
     pairs += count;
   }
   tokens_.resize(pairs);
@@ -108,9 +104,10 @@ void Experts::GroupByExpert(const ExpertRequest& request, int experts) {
 }
 
 // A token is quantised by the first thread that needs it, which saves the pool a join.
-void Experts::QuantizeInputs(const Layer& layer, const std::byte* hidden,
-                             std::span<const int32_t> tokens, int thread) {
-  const int width = layer.gate.columns();
+void Experts::QuantizeInputs(const ExpertRequest& request, std::span<const int32_t> tokens,
+                             int thread) {
+  const int width = layer_->hidden();
+  const size_t row_bytes = RowBytes(request.dtype, width);
   const auto state = [&](int token) { return std::atomic_ref(input_states_.data()[token]); };
   // Threads start at different tokens, rather than all race for the same one.
   const size_t start = tokens.size() * thread / cpu_->pool.threads();
@@ -118,79 +115,102 @@ void Experts::QuantizeInputs(const Layer& layer, const std::byte* hidden,
     const size_t token = tokens[i < tokens.size() ? i : i - tokens.size()];
     uint8_t raw = kRaw;
     if (state(token) != kRaw || !state(token).compare_exchange_strong(raw, kClaimed)) continue;
-    const auto quantize = [&](const Matrix& matrix, std::byte* inputs) {
-      cpu_->kernels.quantize(matrix.form(), hidden + token * width * sizeof(float), width,
-                             inputs + token * matrix.input_bytes());
+    const std::byte* row = &request.hidden[token * row_bytes];
+    if (request.dtype == DType::kInt8Blocks) {
+      float* floats = unpacked_.data() + static_cast<size_t>(width) * thread;
+      UnpackBlocks(row, width, floats);
+      row = reinterpret_cast<const std::byte*>(floats);
+    }
+    const auto quantize = [&](const Packing& packing, std::byte* inputs) {
+      cpu_->kernels.quantize(packing.form(), row, width, inputs + token * packing.input_bytes());
     };
-    quantize(layer.gate, gate_inputs_.data());
-    if (layer.up.form() != layer.gate.form()) quantize(layer.up, up_inputs_.data());
+    quantize(layer_->packing(kGate), gate_inputs_.data());
+    if (inputs_[kUp] != inputs_[kGate]) quantize(layer_->packing(kUp), up_inputs_.data());
     state(token).store(kQuantized, std::memory_order_release);
   }
   for (const int token : tokens) SpinUntil([&] { return state(token) == kQuantized; });
 }
 
-void Experts::AddBias(const std::vector<float>& bias, const Matrix& matrix, const Share& share,
-                      int panel, float* products) const {
-  if (bias.empty()) return;
-  const size_t at = (static_cast<size_t>(share.expert) * matrix.panels() + panel) * kPanelRows;
-  cpu_->kernels.add_bias(&bias[at], share.count, products);
+// Where a panel lies in memory, or null.
+const std::byte* Experts::Resident(const Share& share, Role role, int panel) const {
+  const ExpertLayer::Slice& slice = share.slice;
+  return slice.resident ? slice.resident + layer_->PanelOffset(slice, role, panel) : nullptr;
 }
 
-// A task is a strip of one expert's rows, or one panel of it when strips are too few to go round.
-void Experts::GateAndUp(const Layer& layer, const std::byte* hidden, int tokens) {
-  const Matrix &gate = layer.gate, &up = layer.up, &down = layer.down;
+// A panel that is not resident is repacked for this one use, so its bits are the same.
+void Experts::Multiply(const Share& share, Role role, int panel, const std::byte* next, int thread,
+                       float* products) {
+  const std::byte* weights = Resident(share, role, panel);
+  if (weights == nullptr) {
+    std::byte* spare = spares_.data() + 2 * layer_->spare_bytes() * thread;
+    std::byte* repacked = spare + layer_->spare_bytes();
+    if (!layer_->ReadPanel(share.slice, role, panel, spare, repacked)) unreadable_ = true;
+    weights = repacked;
+  }
+  const auto ids = role == kDown ? counting_.From(share.first, share.count)
+                                 : std::span<const int32_t>(&tokens_[share.first], share.count);
+  layer_->packing(role).Multiply(weights, next ? next : weights, layer_->Columns(share.slice, role),
+                                 inputs_[role], ids, products, kPanelRows);
+  if (const float* bias = layer_->Bias(share.slice, role, panel)) {
+    cpu_->kernels.add_bias(bias, share.count, products);
+  }
+}
+
+// A task is a run of one expert's rows, or one panel of it when runs are too few to go round.
+void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
+  const Packing &gate = layer_->packing(kGate), &up = layer_->packing(kUp);
+  const Packing& down = layer_->packing(kDown);
   const int threads = cpu_->pool.threads(), shares = static_cast<int>(shares_.size());
-  const int strips = CeilDiv(gate.panels(), kStripPanels);
-  const bool whole_strips = shares * strips >= 16 * threads;
-  const int task_panels = whole_strips ? kStripPanels : 1;
-  const int tasks_per_share = CeilDiv(gate.panels(), task_panels);
+  const int runs = CeilDiv(widest_slice_, kRunRows);
+  const bool whole_runs = shares * runs >= 16 * threads;
+  const int task_panels = whole_runs ? kRunPanels : 1;
+  const int tasks_per_share = CeilDiv(widest_slice_, task_panels * kPanelRows);
 
   std::fill_n(input_states_.Fit(tokens), tokens, kRaw);
-  std::fill_n(panels_done_.Fit(shares * strips), shares * strips, 0);
-  const std::byte* gate_inputs = gate_inputs_.Fit(tokens * gate.input_bytes());
-  const std::byte* up_inputs =
-      up.form() == gate.form() ? gate_inputs : up_inputs_.Fit(tokens * up.input_bytes());
-  down_inputs_.Fit(tokens_.size() * down.input_bytes());
+  std::fill_n(panels_done_.Fit(shares * runs), shares * runs, 0);
+  inputs_[kGate] = gate_inputs_.Fit(tokens * gate.input_bytes());
+  inputs_[kUp] =
+      up.form() == gate.form() ? inputs_[kGate] : up_inputs_.Fit(tokens * up.input_bytes());
+  inputs_[kDown] = down_inputs_.Fit(tokens_.size() * down.input_bytes());
+  spares_.Fit(2 * layer_->spare_bytes() * threads);
+  unpacked_.Fit(static_cast<size_t>(layer_->hidden()) * threads);
   const size_t product_size = static_cast<size_t>(largest_share_) * kPanelRows;
   products_.Fit(2 * product_size * threads);
-  // Whole strips pass through memory of the thread's own, which stays in its cache.
-  activations_.Fit(kStripRows *
-                   (whole_strips ? size_t{1} * largest_share_ * threads : tokens_.size() * strips));
+  // Whole runs pass through memory of the thread's own, which stays in its cache.
+  activations_.Fit(kRunRows *
+                   (whole_runs ? size_t{1} * largest_share_ * threads : tokens_.size() * runs));
 
   cpu_->pool.Run(shares * tasks_per_share, [&](int task, int thread) {
     const int index = task / tasks_per_share;
     const Share& share = shares_[index];
-    const std::span<const int32_t> ids(tokens_.data() + share.first, share.count);
+    const int panels = layer_->Panels(share.slice, kGate);
     const int first = task % tasks_per_share * task_panels;
-    const int end = std::min(first + task_panels, gate.panels());
-    const int strip = first / kStripPanels;
+    const int end = std::min(first + task_panels, panels), run = first / kRunPanels;
+    if (first >= end) return;  // a narrower slice than others
     float* gates = products_.data() + 2 * product_size * thread;
     float* ups = gates + product_size;
-    float* activations =  // [share.count][kStripRows]
-        activations_.data() + kStripRows * (whole_strips ? size_t{1} * largest_share_ * thread
-                                                         : tokens_.size() * strip + share.first);
+    float* activations =  // [share.count][kRunRows]
+        activations_.data() + kRunRows * (whole_runs ? size_t{1} * largest_share_ * thread
+                                                     : tokens_.size() * run + share.first);
 
-    QuantizeInputs(layer, hidden, ids, thread);
+    QuantizeInputs(request, {&tokens_[share.first], static_cast<size_t>(share.count)}, thread);
     for (int panel = first; panel < end; ++panel) {
-      const std::byte* next = panel + 1 < gate.panels() ? gate.Panel(share.expert, panel + 1)
-                              : index + 1 < shares      ? gate.Panel(shares_[index + 1].expert, 0)
-                                                        : up.Panel(share.expert, panel);
-      const std::byte* up_panel = up.Panel(share.expert, panel);
-      gate.Multiply(gate.Panel(share.expert, panel), up_panel, gate_inputs, ids, gates, kPanelRows);
-      up.Multiply(up_panel, next, up_inputs, ids, ups, kPanelRows);
-      AddBias(layer.gate_bias, gate, share, panel, gates);
-      AddBias(layer.up_bias, up, share, panel, ups);
-      cpu_->kernels.activate(layer.activation, gates, ups, share.count,
-                             activations + panel % kStripPanels * kPanelRows, kStripRows);
+      const std::byte* next = panel + 1 < panels   ? Resident(share, kGate, panel + 1)
+                              : index + 1 < shares ? Resident(shares_[index + 1], kGate, 0)
+                                                   : nullptr;
+      Multiply(share, kGate, panel, Resident(share, kUp, panel), thread, gates);
+      Multiply(share, kUp, panel, next, thread, ups);
+      cpu_->kernels.activate(layer_->activation(), gates, ups, share.count,
+                             activations + panel % kRunPanels * kPanelRows, kRunRows);
     }
 
-    // Whoever completes a strip quantises it.
-    const int rows = std::min(kStripRows, gate.rows() - strip * kStripRows);
-    const int done = std::atomic_ref(panels_done_.data()[index * strips + strip]) += end - first;
+    // Whoever completes a run quantises it.
+    const int rows = std::min(kRunRows, share.slice.width - run * kRunRows);
+    const int done = std::atomic_ref(panels_done_.data()[index * runs + run]) += end - first;
     if (done < CeilDiv(rows, kPanelRows)) return;
-    std::byte* out = down_inputs_.data() + share.first * down.input_bytes() +
-                     down.form().Bytes(strip * kStripRows);
-    for (int i = 0; i < share.count; ++i, activations += kStripRows, out += down.input_bytes()) {
+    std::byte* out =
+        down_inputs_.data() + share.first * down.input_bytes() + down.form().Bytes(run * kRunRows);
+    for (int i = 0; i < share.count; ++i, activations += kRunRows, out += down.input_bytes()) {
       cpu_->kernels.quantize(down.form(), reinterpret_cast<std::byte*>(activations), rows, out);
     }
   });
@@ -201,28 +221,29 @@ Experts::Share Experts::Within(const Share& share, int first, int end) const {
   const auto all = tokens_.begin() + share.first;
   const auto low = std::lower_bound(all, all + share.count, first);
   const auto high = std::lower_bound(low, all + share.count, end);
-  return {share.expert, static_cast<int>(low - tokens_.begin()), static_cast<int>(high - low)};
+  return {share.slice, static_cast<int>(low - tokens_.begin()), static_cast<int>(high - low)};
 }
 
 // A task is some output columns of every expert. It finishes their sums itself, so the experts'
 // separate outputs are never stored.
-void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out) {
-  const Matrix& down = layer.down;
-  const int threads = cpu_->pool.threads();
+void Experts::DownAndSum(int tokens, DType type, std::byte* out) {
+  const int threads = cpu_->pool.threads(), hidden = layer_->hidden();
+  const int panels = CeilDiv(hidden, kPanelRows);
   // Neighbouring panels reuse an expert's inputs from the cache, as long as their sums fit it too.
-  const int task_panels = std::clamp(std::min(down.panels() / (8 * threads), 1024 / tokens), 1, 4);
-  const int band_tasks = CeilDiv(down.panels(), task_panels);
+  const int task_panels = std::clamp(std::min(panels / (8 * threads), 1024 / tokens), 1, 4);
+  const int band_tasks = CeilDiv(panels, task_panels);
   // Each band of tokens reads the weights again, so there are several only to feed many threads.
   const int bands =
       std::clamp(CeilDiv(4 * threads, band_tasks), 1, CeilDiv(largest_share_ + 1, 12));
   const int band_tokens = CeilDiv(tokens, bands);
   const size_t product_size = static_cast<size_t>(largest_share_) * kPanelRows;
-  const size_t panel_sums = static_cast<size_t>(tokens) * kPanelRows;
+  const size_t panel_sums = static_cast<size_t>(tokens) * kPanelRows;  // indexed by token
+  const size_t value_bytes = RowBytes(type, 1);
   sums_.Fit(panel_sums * task_panels * threads);
 
   cpu_->pool.Run(CeilDiv(tokens, band_tokens) * band_tasks, [&](int task, int thread) {
     const int first = task % band_tasks * task_panels;
-    const int end = std::min(first + task_panels, down.panels());
+    const int end = std::min(first + task_panels, panels);
     const size_t low = task / band_tasks * band_tokens;
     const int count = std::min<int>(band_tokens, tokens - low);
     float* products = products_.data() + 2 * product_size * thread;
@@ -236,41 +257,44 @@ void Experts::DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* o
     for (size_t index = 0; index < shares_.size(); ++index) {
       const Share share = bands > 1 ? Within(shares_[index], low, low + count) : shares_[index];
       for (int panel = first; panel < end && share.count > 0; ++panel) {
-        const std::byte* next = panel + 1 < end ? down.Panel(share.expert, panel + 1)
+        const std::byte* next = panel + 1 < end ? Resident(share, kDown, panel + 1)
                                 : index + 1 < shares_.size()
-                                    ? down.Panel(shares_[index + 1].expert, first)
-                                    : down.Panel(shares_[0].expert, end);
-        down.Multiply(down.Panel(share.expert, panel), next, down_inputs_.data(),
-                      counting_.From(share.first, share.count), products, kPanelRows);
-        AddBias(layer.down_bias, down, share, panel, products);
+                                    ? Resident(shares_[index + 1], kDown, first)
+                                    : Resident(shares_[0], kDown, end);
+        Multiply(share, kDown, panel, next, thread, products);
         cpu_->kernels.add_weighted(products, &weights_[share.first], &tokens_[share.first],
                                    share.count, sums(panel));
       }
     }
 
-    for (int panel = first; panel < end; ++panel) {
-      const size_t at = low * down.rows() + panel * kPanelRows;
-      const int columns = std::min(kPanelRows, down.rows() - panel * kPanelRows);
-      const double* from = sums(panel) + low * kPanelRows;
-      if (wide) {
-        WriteSums<double>(from, count, columns, out + at * sizeof(double), down.rows());
-      } else {
-        WriteSums<float>(from, count, columns, out + at * sizeof(float), down.rows());
+    for (size_t token = low; token < low + count; ++token) {
+      for (int panel = first; panel < end; ++panel) {
+        WriteSums(sums(panel) + token * kPanelRows,
+                  std::min(kPanelRows, hidden - panel * kPanelRows), type,
+                  out + (token * hidden + panel * kPanelRows) * value_bytes);
       }
     }
   });
 }
 
-int64_t Experts::Run(const ExpertRequest& request, bool wide, std::span<std::byte> out) {
+int64_t Experts::Run(const ExpertRequest& request, std::span<std::byte> out) {
+  const int tokens = Check(request);
+  Entry& entry = layers_.at(request.layer);
+  Require(out.size() == tokens * RowBytes(request.sum_dtype, entry.layer->hidden()),
+          "the output has the wrong size");
+  const Counted counted(counters_.running);
   std::lock_guard lock(cpu_->busy);
   const auto start = std::chrono::steady_clock::now();
-  const Layer& layer = Check(request);
-  Require(out.size() == request.hidden.size() * (wide ? 2 : 1), "the output has the wrong size");
-  const int tokens = static_cast<int>(request.ids.size() / 4 / request.top_k);
-  GroupByExpert(request, layer.gate.count());
-  GateAndUp(layer, request.hidden.data(), tokens);
-  DownAndSum(layer, tokens, wide, out.data());
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  layer_ = entry.layer.get();
+  unreadable_ = false;
+  GroupByExpert(request, entry);
+  GateAndUp(request, tokens);
+  DownAndSum(tokens, request.sum_dtype, out.data());
+  const int64_t taken = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  ++counters_.exchanges;
+  counters_.busy_ns += taken;
+  if (unreadable_) throw std::runtime_error("the model's file can no longer be read");
+  return taken;
 }
 
 }  // namespace moesplit

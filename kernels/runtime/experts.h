@@ -10,24 +10,20 @@
 #include <vector>
 
 #include "runtime/cpu.h"
-#include "runtime/matrix.h"
+#include "runtime/expert_layer.h"
 #include "runtime/memory.h"
+#include "runtime/wire.h"
 
 namespace moesplit {
 
 // As it came off the wire: unchecked and unaligned.
 struct ExpertRequest {
   int64_t layer, top_k;
-  std::span<const std::byte> hidden;   // f32 [tokens][hidden]
+  std::span<const std::byte> hidden;   // [tokens][hidden]
   std::span<const std::byte> ids;      // i32 [tokens][top_k]; -1 leaves a slot empty
   std::span<const std::byte> weights;  // f32 [tokens][top_k]
-};
-
-struct ExpertWeights {
-  Matrix gate, up, down;
-  Activation activation = Activation::kSwiGlu;
-  // Each is empty, or [experts][rows] of its matrix.
-  std::vector<float> gate_bias = {}, up_bias = {}, down_bias = {};
+  DType dtype = DType::kF32, sum_dtype = DType::kF32;
+  Strip strip = {};
 };
 
 // A node's layers, and the working memory that they share.
@@ -35,44 +31,60 @@ class Experts {
  public:
   static constexpr int kMaxTokens = 4096, kMaxTopK = 32;
 
-  explicit Experts(std::shared_ptr<Cpu> cpu) : cpu_(std::move(cpu)) {}
+  // Any thread may read these at any time.
+  struct Counters {
+    std::atomic<int> running = 0;  // calls that compute, or wait for their turn
+    std::atomic<int64_t> exchanges = 0, busy_ns = 0, experts_from_file = 0;
+  };
 
-  void AddLayer(int index, ExpertWeights weights);
+  Experts(std::shared_ptr<Cpu> cpu, const std::map<int64_t, std::shared_ptr<ExpertLayer>>& layers);
 
-  // Writes [tokens][hidden] sums, as f64 if `wide` and else as f32. Returns the nanoseconds that it
-  // computed for. Callers on several threads take turns.
-  int64_t Run(const ExpertRequest& request, bool wide, std::span<std::byte> out);
+  // Writes [tokens][hidden] sums, and returns the nanoseconds that it computed for. Callers on
+  // several threads take turns. Throws std::runtime_error if the file cannot be read.
+  int64_t Run(const ExpertRequest& request, std::span<std::byte> out);
+
+  const Counters& counters() const { return counters_; }
+  // How many tokens each of a layer's experts has had.
+  std::vector<int64_t> TokenCounts(int64_t layer) const;
 
  private:
-  using Layer = ExpertWeights;  // with each expert's biases padded to whole panels
+  struct Entry {
+    std::shared_ptr<ExpertLayer> layer;
+    std::vector<std::atomic<int64_t>> tokens;
+  };
 
   // One expert's pairs of a token and a weight, as a range of `tokens_` and `weights_`.
   struct Share {
-    int expert, first, count;
+    ExpertLayer::Slice slice;
+    int first, count;
   };
 
-  const Layer& Check(const ExpertRequest& request) const;
-  void GroupByExpert(const ExpertRequest& request, int experts);
-  void QuantizeInputs(const Layer& layer, const std::byte* hidden, std::span<const int32_t> tokens,
-                      int thread);
+  int Check(const ExpertRequest& request) const;
+  void GroupByExpert(const ExpertRequest& request, Entry& entry);
+  void QuantizeInputs(const ExpertRequest& request, std::span<const int32_t> tokens, int thread);
   Share Within(const Share& share, int first, int end) const;
-  void AddBias(const std::vector<float>& bias, const Matrix& matrix, const Share& share, int panel,
-               float* products) const;
-  void GateAndUp(const Layer& layer, const std::byte* hidden, int tokens);
-  void DownAndSum(const Layer& layer, int tokens, bool wide, std::byte* out);
+  const std::byte* Resident(const Share& share, Role role, int panel) const;
+  void Multiply(const Share& share, Role role, int panel, const std::byte* next, int thread,
+                float* products);
+  void GateAndUp(const ExpertRequest& request, int tokens);
+  void DownAndSum(int tokens, DType type, std::byte* out);
 
   std::shared_ptr<Cpu> cpu_;
-  std::map<int64_t, Layer> layers_;
+  std::map<int64_t, Entry> layers_;
+  Counters counters_;
 
+  const ExpertLayer* layer_ = nullptr;  // the one being computed
   std::vector<Share> shares_;
-  int largest_share_ = 0;
+  int largest_share_ = 0, widest_slice_ = 0;
   std::vector<int32_t> cursors_, tokens_;
   Counting counting_;
   std::vector<float> weights_;
+  std::atomic<bool> unreadable_ = false;
   Scratch<uint8_t> input_states_;
   Scratch<int32_t> panels_done_;
-  Scratch<std::byte> gate_inputs_, up_inputs_, down_inputs_;
-  Scratch<float> activations_, products_;
+  Scratch<std::byte> gate_inputs_, up_inputs_, down_inputs_, spares_;
+  const std::byte* inputs_[3] = {};  // by role
+  Scratch<float> unpacked_, activations_, products_;
   Scratch<double> sums_;
 };
 

@@ -1,6 +1,8 @@
 #include "runtime/platform.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <new>
@@ -8,6 +10,7 @@
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #endif
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -60,6 +63,38 @@ std::shared_ptr<std::byte> Reserve(size_t bytes) {
   madvise(start, bytes, MADV_HUGEPAGE);
 #endif
   return {start, [=](std::byte*) { munmap(mapping, length); }};
+#endif
+}
+
+void Trim([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t used,
+          [[maybe_unused]] size_t bytes) {
+#if !defined(__SANITIZE_ADDRESS__)
+  const size_t page = sysconf(_SC_PAGESIZE), kept = (used + page - 1) / page * page;
+  const size_t rest = bytes > kept ? bytes - kept : 0;
+#if defined(MADV_HUGEPAGE)
+  madvise(start, kept, MADV_HUGEPAGE);
+  madvise(start + kept, rest, MADV_NOHUGEPAGE);
+#endif
+  madvise(start + kept, rest, MADV_DONTNEED);
+#endif
+}
+
+bool BindMemory([[maybe_unused]] int node) {
+#if defined(__linux__)
+  constexpr int kBind = 2, kWordBits = 8 * sizeof(long), kMaxNodes = 1024;
+  if (node < 0 || node >= kMaxNodes) return false;
+  unsigned long mask[kMaxNodes / kWordBits] = {};
+  mask[node / kWordBits] = 1ul << node % kWordBits;
+  return syscall(SYS_set_mempolicy, kBind, mask, kMaxNodes + 1) == 0;
+#else
+  return false;
+#endif
+}
+
+void ReadAhead([[maybe_unused]] int file, [[maybe_unused]] int64_t offset,
+               [[maybe_unused]] size_t bytes) {
+#if defined(POSIX_FADV_WILLNEED)
+  posix_fadvise(file, offset, bytes, POSIX_FADV_WILLNEED);
 #endif
 }
 

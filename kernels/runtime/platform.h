@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -18,6 +19,15 @@ void PinThread(const std::vector<int>& cpus);
 
 // Zeroed memory that takes no room until it is touched, on huge pages where those exist.
 std::shared_ptr<std::byte> Reserve(size_t bytes);
+
+// Of memory from Reserve, gives back all beyond the first `used` bytes, and lets no huge page reach
+// past them. What lies there is lost.
+void Trim(std::byte* start, size_t used, size_t bytes);
+
+// Makes this thread, and those that it starts, take memory from one NUMA node. Says if that worked.
+bool BindMemory(int node);
+
+void ReadAhead(int file, int64_t offset, size_t bytes);
 
 inline void SpinPause() {
 #if defined(__x86_64__)

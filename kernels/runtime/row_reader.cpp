@@ -1,8 +1,5 @@
 #include "runtime/row_reader.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -18,24 +15,19 @@ RowReader::RowReader(const Kernels& kernels, const std::string& type, int file, 
       offset_(offset),
       rows_(rows),
       columns_(columns),
-      file_(fcntl(file, F_DUPFD_CLOEXEC, 0)) {
-  Require(file_ >= 0, "cannot keep the file open");
-}
-
-RowReader::~RowReader() { close(file_); }
+      file_(file) {}
 
 void RowReader::Read(std::span<const int32_t> ids, float scale, std::span<std::byte> out) const {
   Require(out.size() == ids.size() * columns_ * sizeof(float), "the output has the wrong size");
-  const ssize_t row_bytes = format_.FileBytes(columns_);
+  const size_t row_bytes = format_.FileBytes(columns_);
   std::vector<std::byte> bytes(row_bytes * std::min<size_t>(kPanelRows, ids.size()));
   for (size_t first = 0; first < ids.size(); first += kPanelRows) {
     const int rows = static_cast<int>(std::min<size_t>(kPanelRows, ids.size() - first));
     for (int row = 0; row < rows; ++row) {
       const int id = ids[first + row];
       Require(id >= 0 && id < rows_, "row ", id, " does not exist");
-      Require(
-          pread(file_, &bytes[row * row_bytes], row_bytes, offset_ + id * row_bytes) == row_bytes,
-          "row ", id, " can no longer be read from the file");
+      Require(file_.Read(offset_ + id * row_bytes, row_bytes, &bytes[row * row_bytes]), "row ", id,
+              " can no longer be read from the file");
     }
     Decode(bytes.data(), rows, scale, &out[first * columns_ * sizeof(float)]);
   }

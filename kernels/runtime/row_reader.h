@@ -8,19 +8,16 @@
 #include <vector>
 
 #include "kernels.h"
+#include "runtime/file.h"
 #include "runtime/format.h"
 
 namespace moesplit {
 
-// It reads rather than maps the file: a page fault costs far more than a small read, and a mapped
-// file that is cut short kills the process.
 class RowReader {
  public:
-  // Keeps a descriptor of its own. `grid` is as for a Matrix.
+  // Keeps a descriptor of its own. `grid` is as for a Packing.
   RowReader(const Kernels& kernels, const std::string& type, int file, int64_t offset, int rows,
             int columns, std::span<const std::byte> grid);
-  RowReader(const RowReader&) = delete;
-  ~RowReader();
 
   // Writes these rows times `scale`, as f32 [ids][columns].
   void Read(std::span<const int32_t> ids, float scale, std::span<std::byte> out) const;
@@ -32,7 +29,8 @@ class RowReader {
   const FormatKernels& kernels_;
   std::vector<uint16_t> grid_;
   int64_t offset_;
-  int rows_, columns_, file_;
+  int rows_, columns_;
+  File file_;
 };
 
 }  // namespace moesplit

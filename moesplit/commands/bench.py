@@ -1,19 +1,21 @@
 """`moesplit bench`."""
 
 import statistics
+from typing import Any
 
 from moesplit.address import LOOPBACK, Address
 from moesplit.ceilings import Ceilings, Workload
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
 from moesplit.cpu import Cpu
+from moesplit.security import Security
 from moesplit.sources import resolve_model
 from moesplit.speed import CASES, Case, Stopwatch
 from moesplit.supervisor import Supervisor
 
 
-def run(model: str, cases: list[str], rounds: int, threads: int | None, **settings: object) -> None:
-    path = resolve_model(model, not settings["experts"])
+def run(model: str, cases: list[str], rounds: int, threads: int | None, **settings: Any) -> None:
+    path = resolve_model(model, not (settings["experts"] or settings["memory"]))
     workload = Workload(Checkpoint.open_supported(path))
     cpu = Cpu.start(threads)
     ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it
@@ -22,7 +24,9 @@ def run(model: str, cases: list[str], rounds: int, threads: int | None, **settin
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     with (
         supervisor.running(str(path), settings | {"threads": threads}),
-        InferenceClient(str(supervisor.grpc)) as client,
+        InferenceClient(
+            str(supervisor.private), security=Security(token=settings["token"])
+        ) as client,
     ):
         context = client.model_info().context_tokens
         stopwatch = Stopwatch(client)

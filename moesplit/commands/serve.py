@@ -25,9 +25,12 @@ def _greeting(supervisor: Supervisor, has_key: bool) -> str:
 
 
 def run(model: str, host: str, port: int, grpc_port: int, **settings: object) -> None:
-    # gRPC takes no key, so a key on the gateway keeps that port on loopback.
-    has_key = bool(settings["api_key"])
-    supervisor = Supervisor(Address(host, port), Address(LOOPBACK if has_key else host, grpc_port))
-    with supervisor.running(str(resolve_model(model, not settings["experts"])), settings):
+    # gRPC takes no API key, so with one it stays on loopback unless it has a guard of its own.
+    has_key, guarded = bool(settings["api_key"]), settings["token"] or settings["tls_client_ca"]
+    supervisor = Supervisor(
+        Address(host, port), Address(LOOPBACK if has_key and not guarded else host, grpc_port)
+    )
+    holds_experts = not (settings["experts"] or settings["memory"])
+    with supervisor.running(str(resolve_model(model, holds_experts)), settings):
         print(_greeting(supervisor, has_key), flush=True)
         supervisor.watch()

@@ -7,6 +7,7 @@ import gguf
 from moesplit.conversion.families import family_of
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import INDEX, indexed_files
+from moesplit.conversion.writer import start_writer
 from moesplit.errors import MoesplitError
 from moesplit.hub import Needs, Repository
 
@@ -42,16 +43,21 @@ def download_checkpoint(
         raise MoesplitError(f"{repository.name} holds no safetensors checkpoint to convert")
     # The configuration comes first, so that an unsupported model costs no gigabytes.
     config = JsonFile.read(repository.fetch("config.json"))
-    family_of(config)
+    family = family_of(config)
     shards = ["model.safetensors"]
     if INDEX in repository.sizes:
         shards = indexed_files(JsonFile.read(repository.fetch(INDEX)))
     converted = int(repository.size(shards) * _growth(config, type_name))
-    files = [file for file in _SMALL_FILES if file in repository.sizes] + shards
+    small = [file for file in _SMALL_FILES if file in repository.sizes]
     advice = (
         "Name a repository of this model's GGUF files as NAME:QUANT instead, "
         f"such as ORGANISATION/{repository.name.partition('/')[2]}-GGUF:Q4_K_M"
     )
-    repository.check_room(files, Needs(converted * holds_experts, output, converted), advice)
-    repository.fetch_all(files)
+    repository.check_room(
+        small + shards, Needs(converted * holds_experts, output, converted), advice
+    )
+    for file in small:
+        repository.fetch(file)
+    start_writer(family, config.path.parent)  # which refuses what it can before the weights come
+    repository.fetch_all(shards)
     return config.path.parent

@@ -34,8 +34,12 @@ class Vocabulary:
 
 def read_vocabulary(folder: Path, settings: JsonFile, usual_pre: str) -> Vocabulary:
     if not (folder / "tokenizer.json").exists() and (folder / "tiktoken.model").exists():
-        return _from_ranks(folder / "tiktoken.model", settings, usual_pre)
+        return _from_ranks(folder / "tiktoken.model", settings)
     path = folder / "tokenizer.json"
+    if not path.exists():
+        raise MoesplitError(
+            f"{folder} has no tokenizer.json; save_pretrained in transformers writes one"
+        )
     text = read_text(path)
     try:
         loaded = tokenizers.Tokenizer.from_str(text)
@@ -86,8 +90,8 @@ def _name_pre_tokenizer(loaded: tokenizers.Tokenizer, usual: str) -> str | None:
     return usual if loaded.encode(_PROBE).ids == ids else None
 
 
-def _from_ranks(path: Path, settings: JsonFile, pre: str) -> Vocabulary:
-    """tiktoken's form, which Kimi uses. It joins the neighbours that make the lowest rank."""
+def _from_ranks(path: Path, settings: JsonFile) -> Vocabulary:
+    """tiktoken's form, which Moonshot's models use. It joins the neighbours of the lowest rank."""
     try:
         lines = [line.split() for line in read_text(path).splitlines() if line.strip()]
         ranks = {token_text(base64.b64decode(token)): int(rank) for token, rank in lines}
@@ -102,4 +106,4 @@ def _from_ranks(path: Path, settings: JsonFile, pre: str) -> Vocabulary:
     entries = {rank: (token, TokenType.NORMAL) for token, rank in ranks.items()}
     for index, added in settings.get("added_tokens_decoder", dict, {}).items():
         entries[int(index)] = _added(added["content"], added["special"])
-    return Vocabulary(entries, merges, pre)
+    return Vocabulary(entries, merges, "kimi-k2")

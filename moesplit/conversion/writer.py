@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from moesplit.conversion.families import family_of
+from moesplit.conversion.families.base import Family
 from moesplit.conversion.plan import Planned
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
@@ -66,6 +67,14 @@ def _encoded_slices(tensor: Planned, kind: Type, pool: ThreadPoolExecutor) -> It
     yield from (future.result() for future in ahead)
 
 
+def start_writer(family: Family, folder: Path) -> gguf.GGUFWriter:
+    """With the model's metadata and vocabulary."""
+    writer = gguf.GGUFWriter(None, family.architecture)
+    family.write_metadata(writer)
+    write_vocabulary(writer, folder, family.config, family.pre)
+    return writer
+
+
 def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
     """Checks everything before it reads a tensor. `target` appears whole or not at all."""
     config = JsonFile.read(folder / "config.json")
@@ -76,14 +85,12 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
             f"{folder} has the tensor {min(source.unused)!r}, which is not supported"
         )
 
-    writer = gguf.GGUFWriter(None, family.architecture)
+    writer = start_writer(family, folder)
     writer.add_name(name)
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"]
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    family.write_metadata(writer)
-    write_vocabulary(writer, folder, config, family.pre)
     total = 0
     for tensor, kind in tensors:
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)

@@ -24,33 +24,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moesplit/v1/experts.proto\x12\x0bmoesplit.v1\"\xae\x01\n\x0f\x45xchangeRequest\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05top_k\x18\x02 \x01(\r\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.moesplit.v1.DType\x12%\n\tsum_dtype\x18\x04 \x01(\x0e\x32\x12.moesplit.v1.DType\x12\x12\n\nexpert_ids\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\"_\n\x10\x45xchangeResponse\x12)\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x1a.moesplit.v1.ExchangeError\x12\x12\n\ncompute_ns\x18\x02 \x01(\x06\x12\x0c\n\x04sums\x18\x03 \x01(\x0c\"\xb8\x01\n\rExchangeError\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.moesplit.v1.ExchangeError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"g\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x17\n\x13KIND_LAYER_NOT_HERE\x10\x02\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x03\"\x11\n\x0f\x44\x65scribeRequest\"\xb7\x01\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12(\n\x06layers\x18\x03 \x03(\x0b\x32\x18.moesplit.v1.ExpertLayer\x12\x16\n\x0estream_address\x18\x04 \x01(\t\x12\x17\n\x0finstruction_set\x18\x05 \x01(\t\x12\x0f\n\x07threads\x18\x06 \x01(\r\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\"\xa8\x02\n\x0b\x45xpertLayer\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x14\n\x0c\x65xpert_count\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x14\n\x0c\x65xpert_width\x18\x04 \x01(\r\x12+\n\nactivation\x18\x05 \x01(\x0e\x32\x17.moesplit.v1.Activation\x12\x13\n\x0brouter_hash\x18\x06 \x01(\x0c\x12\'\n\x04gate\x18\x07 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12%\n\x02up\x18\x08 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\'\n\x04\x64own\x18\t \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\x0e\n\x06\x62iased\x18\n \x01(\x08\"/\n\x0c\x45xpertTensor\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x11\n\thead_hash\x18\x02 \x01(\x0c*?\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nD_TYPE_F32\x10\x01\x12\x0e\n\nD_TYPE_F64\x10\x02*^\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVATION_SWIGLU\x10\x01\x12\x1d\n\x19\x41\x43TIVATION_CLAMPED_SWIGLU\x10\x02\x32\x9f\x01\n\x07\x45xperts\x12G\n\x08\x44\x65scribe\x12\x1c.moesplit.v1.DescribeRequest\x1a\x1d.moesplit.v1.DescribeResponse\x12K\n\x08\x45xchange\x12\x1c.moesplit.v1.ExchangeRequest\x1a\x1d.moesplit.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moesplit/v1/experts.proto\x12\x0bmoesplit.v1\"\xcd\x01\n\x0f\x45xchangeRequest\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05top_k\x18\x02 \x01(\r\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.moesplit.v1.DType\x12%\n\tsum_dtype\x18\x04 \x01(\x0e\x32\x12.moesplit.v1.DType\x12\x12\n\nexpert_ids\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\x12\r\n\x05strip\x18\x08 \x01(\r\x12\x0e\n\x06strips\x18\t \x01(\r\"_\n\x10\x45xchangeResponse\x12)\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x1a.moesplit.v1.ExchangeError\x12\x12\n\ncompute_ns\x18\x02 \x01(\x06\x12\x0c\n\x04sums\x18\x03 \x01(\x0c\"\xcd\x01\n\rExchangeError\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.moesplit.v1.ExchangeError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"|\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x17\n\x13KIND_LAYER_NOT_HERE\x10\x02\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x03\x12\x13\n\x0fKIND_UNREADABLE\x10\x04\"\x9a\x01\n\x0ePrepareRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12.\n\x04wish\x18\x02 \x01(\x0b\x32 .moesplit.v1.PrepareRequest.Wish\x12\x0f\n\x07release\x18\x03 \x01(\x08\x1a\x34\n\x04Wish\x12\r\n\x05tiers\x18\x01 \x03(\x0c\x12\r\n\x05strip\x18\x02 \x01(\r\x12\x0e\n\x06strips\x18\x03 \x01(\r\"}\n\x0fPrepareResponse\x12\x10\n\x08resident\x18\x01 \x01(\x0c\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07loading\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x05 \x01(\x08\x12\x0f\n\x07\x62usy_ns\x18\x06 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"\xe0\x01\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12(\n\x06layers\x18\x03 \x03(\x0b\x32\x18.moesplit.v1.ExpertLayer\x12\x16\n\x0estream_address\x18\x04 \x01(\t\x12\x17\n\x0finstruction_set\x18\x05 \x01(\t\x12\x0f\n\x07threads\x18\x06 \x01(\r\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x15.moesplit.v1.Capacity\"F\n\x08\x43\x61pacity\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x14\n\x0c\x65xpert_bytes\x18\x03 \x03(\x04\"\xa8\x02\n\x0b\x45xpertLayer\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x14\n\x0c\x65xpert_count\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x14\n\x0c\x65xpert_width\x18\x04 \x01(\r\x12+\n\nactivation\x18\x05 \x01(\x0e\x32\x17.moesplit.v1.Activation\x12\x13\n\x0brouter_hash\x18\x06 \x01(\x0c\x12\'\n\x04gate\x18\x07 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12%\n\x02up\x18\x08 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\'\n\x04\x64own\x18\t \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\x0e\n\x06\x62iased\x18\n \x01(\x08\"/\n\x0c\x45xpertTensor\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x11\n\thead_hash\x18\x02 \x01(\x0c*h\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nD_TYPE_F32\x10\x01\x12\x0e\n\nD_TYPE_F64\x10\x02\x12\x0f\n\x0b\x44_TYPE_BF16\x10\x03\x12\x16\n\x12\x44_TYPE_INT8_BLOCKS\x10\x04*^\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVATION_SWIGLU\x10\x01\x12\x1d\n\x19\x41\x43TIVATION_CLAMPED_SWIGLU\x10\x02\x32\xe5\x01\n\x07\x45xperts\x12G\n\x08\x44\x65scribe\x12\x1c.moesplit.v1.DescribeRequest\x1a\x1d.moesplit.v1.DescribeResponse\x12\x44\n\x07Prepare\x12\x1b.moesplit.v1.PrepareRequest\x1a\x1c.moesplit.v1.PrepareResponse\x12K\n\x08\x45xchange\x12\x1c.moesplit.v1.ExchangeRequest\x1a\x1d.moesplit.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesplit.v1.experts_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DTYPE']._serialized_start=1056
-  _globals['_DTYPE']._serialized_end=1119
-  _globals['_ACTIVATION']._serialized_start=1121
-  _globals['_ACTIVATION']._serialized_end=1215
+  _globals['_DTYPE']._serialized_start=1505
+  _globals['_DTYPE']._serialized_end=1609
+  _globals['_ACTIVATION']._serialized_start=1611
+  _globals['_ACTIVATION']._serialized_end=1705
   _globals['_EXCHANGEREQUEST']._serialized_start=43
-  _globals['_EXCHANGEREQUEST']._serialized_end=217
-  _globals['_EXCHANGERESPONSE']._serialized_start=219
-  _globals['_EXCHANGERESPONSE']._serialized_end=314
-  _globals['_EXCHANGEERROR']._serialized_start=317
-  _globals['_EXCHANGEERROR']._serialized_end=501
-  _globals['_EXCHANGEERROR_KIND']._serialized_start=398
-  _globals['_EXCHANGEERROR_KIND']._serialized_end=501
-  _globals['_DESCRIBEREQUEST']._serialized_start=503
-  _globals['_DESCRIBEREQUEST']._serialized_end=520
-  _globals['_DESCRIBERESPONSE']._serialized_start=523
-  _globals['_DESCRIBERESPONSE']._serialized_end=706
-  _globals['_EXPERTLAYER']._serialized_start=709
-  _globals['_EXPERTLAYER']._serialized_end=1005
-  _globals['_EXPERTTENSOR']._serialized_start=1007
-  _globals['_EXPERTTENSOR']._serialized_end=1054
-  _globals['_EXPERTS']._serialized_start=1218
-  _globals['_EXPERTS']._serialized_end=1377
+  _globals['_EXCHANGEREQUEST']._serialized_end=248
+  _globals['_EXCHANGERESPONSE']._serialized_start=250
+  _globals['_EXCHANGERESPONSE']._serialized_end=345
+  _globals['_EXCHANGEERROR']._serialized_start=348
+  _globals['_EXCHANGEERROR']._serialized_end=553
+  _globals['_EXCHANGEERROR_KIND']._serialized_start=429
+  _globals['_EXCHANGEERROR_KIND']._serialized_end=553
+  _globals['_PREPAREREQUEST']._serialized_start=556
+  _globals['_PREPAREREQUEST']._serialized_end=710
+  _globals['_PREPAREREQUEST_WISH']._serialized_start=658
+  _globals['_PREPAREREQUEST_WISH']._serialized_end=710
+  _globals['_PREPARERESPONSE']._serialized_start=712
+  _globals['_PREPARERESPONSE']._serialized_end=837
+  _globals['_DESCRIBEREQUEST']._serialized_start=839
+  _globals['_DESCRIBEREQUEST']._serialized_end=856
+  _globals['_DESCRIBERESPONSE']._serialized_start=859
+  _globals['_DESCRIBERESPONSE']._serialized_end=1083
+  _globals['_CAPACITY']._serialized_start=1085
+  _globals['_CAPACITY']._serialized_end=1155
+  _globals['_EXPERTLAYER']._serialized_start=1158
+  _globals['_EXPERTLAYER']._serialized_end=1454
+  _globals['_EXPERTTENSOR']._serialized_start=1456
+  _globals['_EXPERTTENSOR']._serialized_end=1503
+  _globals['_EXPERTS']._serialized_start=1708
+  _globals['_EXPERTS']._serialized_end=1937
 # @@protoc_insertion_point(module_scope)

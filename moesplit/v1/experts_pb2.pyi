@@ -3,8 +3,12 @@
 isort:skip_file
 An expert node: hidden states in, the weighted sum of the chosen experts' outputs out.
 
-A node keeps nothing between messages. It also offers grpc.health.v1.Health and server
-reflection. Tensors are bytes: row-major and little-endian.
+A node is a cache of experts over its own copy of the model's file. It can compute any expert of
+its layers: those that are not resident it reads from the file, slowly but to the same bits. It
+keeps nothing of a request. It also offers grpc.health.v1.Health and server reflection.
+
+Tensors are bytes: row-major and little-endian. A node started with a token wants the metadata
+"authorization: Bearer TOKEN" on every call.
 """
 
 from collections import abc as _abc
@@ -32,12 +36,22 @@ class _DTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DType.ValueType
     D_TYPE_UNSPECIFIED: _DType.ValueType  # 0
     D_TYPE_F32: _DType.ValueType  # 1
     D_TYPE_F64: _DType.ValueType  # 2
+    D_TYPE_BF16: _DType.ValueType  # 3
+    D_TYPE_INT8_BLOCKS: _DType.ValueType  # 4
+    """Each row is blocks of 36 bytes: an f32 scale, then 32 int8 to multiply by it. The last block of
+    a row is padded.
+    """
 
 class DType(_DType, metaclass=_DTypeEnumTypeWrapper): ...
 
 D_TYPE_UNSPECIFIED: DType.ValueType  # 0
 D_TYPE_F32: DType.ValueType  # 1
 D_TYPE_F64: DType.ValueType  # 2
+D_TYPE_BF16: DType.ValueType  # 3
+D_TYPE_INT8_BLOCKS: DType.ValueType  # 4
+"""Each row is blocks of 36 bytes: an f32 scale, then 32 int8 to multiply by it. The last block of
+a row is padded.
+"""
 Global___DType: _TypeAlias = DType  # noqa: Y015
 
 class _Activation:
@@ -74,14 +88,17 @@ class ExchangeRequest(_message.Message):
     EXPERT_IDS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
+    STRIP_FIELD_NUMBER: _builtins.int
+    STRIPS_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     top_k: _builtins.int
     """Slots for each token, from 1 to 32."""
     dtype: Global___DType.ValueType
-    """Of `hidden`: F32, which is also the default."""
+    """Of `hidden`: F32, the default, or INT8_BLOCKS."""
     sum_dtype: Global___DType.ValueType
-    """Of the response's `sums`: F32, the default, or F64. Ask for F64 when other nodes' sums will be
-    added: add in f64 and round once, and the result does not depend on who held which expert.
+    """Of the response's `sums`: F32, the default, BF16 or F64. Ask for F64 when other nodes' sums
+    will be added: add in f64 and round once, and the result does not depend on who held which
+    expert.
     """
     expert_ids: _builtins.bytes
     """int32 [tokens, top_k]. -1 leaves a slot empty."""
@@ -89,6 +106,11 @@ class ExchangeRequest(_message.Message):
     """f32 [tokens, top_k]."""
     hidden: _builtins.bytes
     """[tokens, hidden_size], for 1 to 4,096 tokens."""
+    strip: _builtins.int
+    """With `strips` from 2 to 256, computes only part number `strip`, from 0, of each expert's width.
+    The sums of all the strips add up to the whole.
+    """
+    strips: _builtins.int
     def __init__(
         self,
         *,
@@ -99,10 +121,12 @@ class ExchangeRequest(_message.Message):
         expert_ids: _builtins.bytes = ...,
         weights: _builtins.bytes = ...,
         hidden: _builtins.bytes = ...,
+        strip: _builtins.int = ...,
+        strips: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "expert_ids", b"expert_ids", "hidden", b"hidden", "layer", b"layer", "sum_dtype", b"sum_dtype", "top_k", b"top_k", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "expert_ids", b"expert_ids", "hidden", b"hidden", "layer", b"layer", "strip", b"strip", "strips", b"strips", "sum_dtype", b"sum_dtype", "top_k", b"top_k", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,6 +180,8 @@ class ExchangeError(_message.Message):
         KIND_LAYER_NOT_HERE: ExchangeError._Kind.ValueType  # 2
         """Another node must compute this layer."""
         KIND_OUT_OF_MEMORY: ExchangeError._Kind.ValueType  # 3
+        KIND_UNREADABLE: ExchangeError._Kind.ValueType  # 4
+        """The node can no longer read its file."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: ExchangeError.Kind.ValueType  # 0
@@ -164,6 +190,8 @@ class ExchangeError(_message.Message):
     KIND_LAYER_NOT_HERE: ExchangeError.Kind.ValueType  # 2
     """Another node must compute this layer."""
     KIND_OUT_OF_MEMORY: ExchangeError.Kind.ValueType  # 3
+    KIND_UNREADABLE: ExchangeError.Kind.ValueType  # 4
+    """The node can no longer read its file."""
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
@@ -182,6 +210,108 @@ class ExchangeError(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExchangeError: _TypeAlias = ExchangeError  # noqa: Y015
+
+@_typing.final
+class PrepareRequest(_message.Message):
+    """A set of experts is a bitmap of [layers, expert_count], with the layers as Describe lists them.
+    The low bit of a byte comes first.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Wish(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TIERS_FIELD_NUMBER: _builtins.int
+        STRIP_FIELD_NUMBER: _builtins.int
+        STRIPS_FIELD_NUMBER: _builtins.int
+        strip: _builtins.int
+        """As in ExchangeRequest. Where clients differ, the earliest has its way."""
+        strips: _builtins.int
+        @_builtins.property
+        def tiers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+            """Up to 16 sets, the most wanted first. The node keeps the union of its clients' wishes, tier by
+            tier as far as its memory goes, and evicts the rest.
+            """
+
+        def __init__(
+            self,
+            *,
+            tiers: _abc.Iterable[_builtins.bytes] | None = ...,
+            strip: _builtins.int = ...,
+            strips: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["strip", b"strip", "strips", b"strips", "tiers", b"tiers"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    WISH_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    client_id: _builtins.str
+    """Up to 64 characters, and different for each client. A node takes 64 clients."""
+    release: _builtins.bool
+    """The client needs the node no longer. Its experts stay until another wish displaces them."""
+    @_builtins.property
+    def wish(self) -> Global___PrepareRequest.Wish:
+        """Unset leaves the client's last wish as it is."""
+
+    def __init__(
+        self,
+        *,
+        client_id: _builtins.str = ...,
+        wish: Global___PrepareRequest.Wish | None = ...,
+        release: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wish", b"wish"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "release", b"release", "wish", b"wish"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
+
+@_typing.final
+class PrepareResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    BUSY_NS_FIELD_NUMBER: _builtins.int
+    resident: _builtins.bytes
+    """The set of experts in memory. It is empty if they are of another strip than the client's."""
+    resident_bytes: _builtins.int
+    loading: _builtins.bool
+    """More experts are on their way into memory."""
+    draining: _builtins.bool
+    """The node is about to stop, and waits for its clients to release it."""
+    busy: _builtins.bool
+    """An exchange is being computed."""
+    busy_ns: _builtins.int
+    """The time spent computing since the node started, for all clients."""
+    def __init__(
+        self,
+        *,
+        resident: _builtins.bytes = ...,
+        resident_bytes: _builtins.int = ...,
+        loading: _builtins.bool = ...,
+        draining: _builtins.bool = ...,
+        busy: _builtins.bool = ...,
+        busy_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "busy_ns", b"busy_ns", "draining", b"draining", "loading", b"loading", "resident", b"resident", "resident_bytes", b"resident_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
@@ -209,6 +339,7 @@ class DescribeResponse(_message.Message):
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -228,6 +359,10 @@ class DescribeResponse(_message.Message):
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertLayer]:
         """The layers that this node computes. Layers without experts are left out."""
 
+    @_builtins.property
+    def capacity(self) -> Global___Capacity:
+        """Unset on a node that lacks Prepare, strips and the compact dtypes, and holds all its experts."""
+
     def __init__(
         self,
         *,
@@ -238,14 +373,45 @@ class DescribeResponse(_message.Message):
         instruction_set: _builtins.str = ...,
         threads: _builtins.int = ...,
         instance_id: _builtins.str = ...,
+        capacity: Global___Capacity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class Capacity(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    EXPERT_BYTES_FIELD_NUMBER: _builtins.int
+    memory_bytes: _builtins.int
+    """For experts. The node's working memory is already taken off."""
+    weight: _builtins.float
+    """Its share of the work, relative to other nodes."""
+    @_builtins.property
+    def expert_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The memory that one whole expert takes, for each of `layers`."""
+
+    def __init__(
+        self,
+        *,
+        memory_bytes: _builtins.int = ...,
+        weight: _builtins.float = ...,
+        expert_bytes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_bytes", b"expert_bytes", "memory_bytes", b"memory_bytes", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
 class ExpertLayer(_message.Message):

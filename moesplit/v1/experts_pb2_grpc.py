@@ -39,6 +39,11 @@ class ExpertsStub:
                 request_serializer=moesplit_dot_v1_dot_experts__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=moesplit_dot_v1_dot_experts__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Prepare = channel.unary_unary(
+                '/moesplit.v1.Experts/Prepare',
+                request_serializer=moesplit_dot_v1_dot_experts__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=moesplit_dot_v1_dot_experts__pb2.PrepareResponse.FromString,
+                _registered_method=True)
         self.Exchange = channel.stream_stream(
                 '/moesplit.v1.Experts/Exchange',
                 request_serializer=moesplit_dot_v1_dot_experts__pb2.ExchangeRequest.SerializeToString,
@@ -55,9 +60,19 @@ class ExpertsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prepare(self, request, context):
+        """Names the experts to keep in memory, and returns at once with the node's state. Call it every
+        second or so: a client that is silent for 10 s gives way to others. A node that gets an
+        Exchange before any Prepare keeps all that fit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Exchange(self, request_iterator, context):
         """Answers each request with one response, in order. A bad request gets a response with an error,
-        and the stream goes on. A message may have up to 256 MiB; a larger one ends the call.
+        and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
+        than 4,096 tokens need, ends the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,6 +85,11 @@ def add_ExpertsServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=moesplit_dot_v1_dot_experts__pb2.DescribeRequest.FromString,
                     response_serializer=moesplit_dot_v1_dot_experts__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=moesplit_dot_v1_dot_experts__pb2.PrepareRequest.FromString,
+                    response_serializer=moesplit_dot_v1_dot_experts__pb2.PrepareResponse.SerializeToString,
             ),
             'Exchange': grpc.stream_stream_rpc_method_handler(
                     servicer.Exchange,
@@ -104,6 +124,33 @@ class Experts:
             '/moesplit.v1.Experts/Describe',
             moesplit_dot_v1_dot_experts__pb2.DescribeRequest.SerializeToString,
             moesplit_dot_v1_dot_experts__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesplit.v1.Experts/Prepare',
+            moesplit_dot_v1_dot_experts__pb2.PrepareRequest.SerializeToString,
+            moesplit_dot_v1_dot_experts__pb2.PrepareResponse.FromString,
             options,
             channel_credentials,
             insecure,

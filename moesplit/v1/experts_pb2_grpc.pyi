@@ -3,8 +3,12 @@
 isort:skip_file
 An expert node: hidden states in, the weighted sum of the chosen experts' outputs out.
 
-A node keeps nothing between messages. It also offers grpc.health.v1.Health and server
-reflection. Tensors are bytes: row-major and little-endian.
+A node is a cache of experts over its own copy of the model's file. It can compute any expert of
+its layers: those that are not resident it reads from the file, slowly but to the same bits. It
+keeps nothing of a request. It also offers grpc.health.v1.Health and server reflection.
+
+Tensors are bytes: row-major and little-endian. A node started with a token wants the metadata
+"authorization: Bearer TOKEN" on every call.
 """
 
 from collections import abc as _abc
@@ -36,18 +40,30 @@ class ExpertsStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ExpertsAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_experts_pb2.DescribeRequest, _experts_pb2.DescribeResponse]
+    Prepare: _grpc.UnaryUnaryMultiCallable[_experts_pb2.PrepareRequest, _experts_pb2.PrepareResponse]
+    """Names the experts to keep in memory, and returns at once with the node's state. Call it every
+    second or so: a client that is silent for 10 s gives way to others. A node that gets an
+    Exchange before any Prepare keeps all that fit.
+    """
     Exchange: _grpc.StreamStreamMultiCallable[_experts_pb2.ExchangeRequest, _experts_pb2.ExchangeResponse]
     """Answers each request with one response, in order. A bad request gets a response with an error,
-    and the stream goes on. A message may have up to 256 MiB; a larger one ends the call.
+    and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
+    than 4,096 tokens need, ends the call.
     """
 
 @_typing.type_check_only
 class ExpertsAsyncStub(ExpertsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_experts_pb2.DescribeRequest, _experts_pb2.DescribeResponse]  # type: ignore[assignment]
+    Prepare: _aio.UnaryUnaryMultiCallable[_experts_pb2.PrepareRequest, _experts_pb2.PrepareResponse]  # type: ignore[assignment]
+    """Names the experts to keep in memory, and returns at once with the node's state. Call it every
+    second or so: a client that is silent for 10 s gives way to others. A node that gets an
+    Exchange before any Prepare keeps all that fit.
+    """
     Exchange: _aio.StreamStreamMultiCallable[_experts_pb2.ExchangeRequest, _experts_pb2.ExchangeResponse]  # type: ignore[assignment]
     """Answers each request with one response, in order. A bad request gets a response with an error,
-    and the stream goes on. A message may have up to 256 MiB; a larger one ends the call.
+    and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
+    than 4,096 tokens need, ends the call.
     """
 
 class ExpertsServicer(metaclass=_abc_1.ABCMeta):
@@ -59,13 +75,25 @@ class ExpertsServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_experts_pb2.DescribeResponse, _abc.Awaitable[_experts_pb2.DescribeResponse]]: ...
 
     @_abc_1.abstractmethod
+    def Prepare(
+        self,
+        request: _experts_pb2.PrepareRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_experts_pb2.PrepareResponse, _abc.Awaitable[_experts_pb2.PrepareResponse]]:
+        """Names the experts to keep in memory, and returns at once with the node's state. Call it every
+        second or so: a client that is silent for 10 s gives way to others. A node that gets an
+        Exchange before any Prepare keeps all that fit.
+        """
+
+    @_abc_1.abstractmethod
     def Exchange(
         self,
         request_iterator: _MaybeAsyncIterator[_experts_pb2.ExchangeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_experts_pb2.ExchangeResponse], _abc.AsyncIterator[_experts_pb2.ExchangeResponse]]:
         """Answers each request with one response, in order. A bad request gets a response with an error,
-        and the stream goes on. A message may have up to 256 MiB; a larger one ends the call.
+        and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
+        than 4,096 tokens need, ends the call.
         """
 
 def add_ExpertsServicer_to_server(servicer: ExpertsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

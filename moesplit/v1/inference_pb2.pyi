@@ -3,8 +3,9 @@
 isort:skip_file
 The attention service: text or token ids in, generated tokens out.
 
-The server also offers grpc.health.v1.Health and server reflection. It is SERVING when every
-expert node is connected.
+The server also offers grpc.health.v1.Health and server reflection. It is SERVING once the nodes
+have warmed up, for as long as every expert has one. A server started with a token wants the
+metadata "authorization: Bearer TOKEN" on every call.
 """
 
 from collections import abc as _abc
@@ -588,3 +589,164 @@ class GetModelInfoResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
+
+@_typing.final
+class GetStatusRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
+
+@_typing.final
+class GetStatusResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    MISSING_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    COLD_EXPERTS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """Why the server is not SERVING. Empty if it is."""
+    missing_bytes: _builtins.int
+    """The memory that the nodes lack for one copy of every expert. Those are read from disk."""
+    experts: _builtins.int
+    """Of all layers together."""
+    cold_experts: _builtins.int
+    """The experts that are in no usable node's memory at the moment."""
+    replicas: _builtins.int
+    split: _builtins.str
+    """"experts" or "width"."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+        missing_bytes: _builtins.int = ...,
+        experts: _builtins.int = ...,
+        cold_experts: _builtins.int = ...,
+        replicas: _builtins.int = ...,
+        split: _builtins.str = ...,
+        nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold_experts", b"cold_experts", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class NodeStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[NodeStatus._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: NodeStatus._State.ValueType  # 0
+        STATE_SERVING: NodeStatus._State.ValueType  # 1
+        STATE_WARMING: NodeStatus._State.ValueType  # 2
+        """It is loading its share, and gets work only where no other node can do it."""
+        STATE_DRAINING: NodeStatus._State.ValueType  # 3
+        """It is stopping or no longer listed, and hands its experts over."""
+        STATE_DOWN: NodeStatus._State.ValueType  # 4
+        STATE_REFUSED: NodeStatus._State.ValueType  # 5
+        """It has other weights, or does not accept this server."""
+        STATE_SPARE: NodeStatus._State.ValueType  # 6
+        """It is not one of the fixed set that splits the experts by width."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: NodeStatus.State.ValueType  # 0
+    STATE_SERVING: NodeStatus.State.ValueType  # 1
+    STATE_WARMING: NodeStatus.State.ValueType  # 2
+    """It is loading its share, and gets work only where no other node can do it."""
+    STATE_DRAINING: NodeStatus.State.ValueType  # 3
+    """It is stopping or no longer listed, and hands its experts over."""
+    STATE_DOWN: NodeStatus.State.ValueType  # 4
+    STATE_REFUSED: NodeStatus.State.ValueType  # 5
+    """It has other weights, or does not accept this server."""
+    STATE_SPARE: NodeStatus.State.ValueType  # 6
+    """It is not one of the fixed set that splits the experts by width."""
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    EXPERTS_ASSIGNED_FIELD_NUMBER: _builtins.int
+    EXPERTS_HELD_FIELD_NUMBER: _builtins.int
+    HELD_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    EXCHANGES_FIELD_NUMBER: _builtins.int
+    COMPUTE_US_FIELD_NUMBER: _builtins.int
+    HOP_US_FIELD_NUMBER: _builtins.int
+    WIRE_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
+    LOSSES_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    name: _builtins.str
+    """Empty until it has answered."""
+    state: Global___NodeStatus.State.ValueType
+    problem: _builtins.str
+    """Why it is down or refused."""
+    experts_assigned: _builtins.int
+    experts_held: _builtins.int
+    held_bytes: _builtins.int
+    memory_bytes: _builtins.int
+    """The most that it can hold."""
+    weight: _builtins.float
+    load: _builtins.float
+    """The share of recent time that it computed for, for all its clients. From 0 to 1."""
+    exchanges: _builtins.int
+    """With this server."""
+    compute_us: _builtins.float
+    """Medians of recent exchanges: the node's own time, and the rest of the round trip."""
+    hop_us: _builtins.float
+    wire: _builtins.str
+    """"exact" or "compact"."""
+    instruction_set: _builtins.str
+    losses: _builtins.int
+    """How often it has been lost."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        name: _builtins.str = ...,
+        state: Global___NodeStatus.State.ValueType = ...,
+        problem: _builtins.str = ...,
+        experts_assigned: _builtins.int = ...,
+        experts_held: _builtins.int = ...,
+        held_bytes: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        weight: _builtins.float = ...,
+        load: _builtins.float = ...,
+        exchanges: _builtins.int = ...,
+        compute_us: _builtins.float = ...,
+        hop_us: _builtins.float = ...,
+        wire: _builtins.str = ...,
+        instruction_set: _builtins.str = ...,
+        losses: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compute_us", b"compute_us", "exchanges", b"exchanges", "experts_assigned", b"experts_assigned", "experts_held", b"experts_held", "held_bytes", b"held_bytes", "hop_us", b"hop_us", "instruction_set", b"instruction_set", "load", b"load", "losses", b"losses", "memory_bytes", b"memory_bytes", "name", b"name", "problem", b"problem", "state", b"state", "weight", b"weight", "wire", b"wire"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeStatus: _TypeAlias = NodeStatus  # noqa: Y015

@@ -59,6 +59,11 @@ class InferenceStub:
                 request_serializer=moesplit_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=moesplit_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/moesplit.v1.Inference/GetStatus',
+                request_serializer=moesplit_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=moesplit_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -70,7 +75,8 @@ class InferenceServicer:
         INVALID_ARGUMENT    the request is wrong; the message names the field
         OUT_OF_RANGE        the prompt leaves no room in the context
         RESOURCE_EXHAUSTED  too many requests are waiting; try again later
-        UNAVAILABLE         an expert node is missing; try again later
+        UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
+        again later
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -103,6 +109,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStatus(self, request, context):
+        """The state of the expert nodes, as this server sees it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +143,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=moesplit_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=moesplit_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=moesplit_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
+                    response_serializer=moesplit_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -267,6 +285,33 @@ class Inference:
             '/moesplit.v1.Inference/GetModelInfo',
             moesplit_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             moesplit_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesplit.v1.Inference/GetStatus',
+            moesplit_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+            moesplit_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,8 +3,9 @@
 isort:skip_file
 The attention service: text or token ids in, generated tokens out.
 
-The server also offers grpc.health.v1.Health and server reflection. It is SERVING when every
-expert node is connected.
+The server also offers grpc.health.v1.Health and server reflection. It is SERVING once the nodes
+have warmed up, for as long as every expert has one. A server started with a token wants the
+metadata "authorization: Bearer TOKEN" on every call.
 """
 
 from collections import abc as _abc
@@ -41,7 +42,8 @@ class InferenceStub:
     INVALID_ARGUMENT    the request is wrong; the message names the field
     OUT_OF_RANGE        the prompt leaves no room in the context
     RESOURCE_EXHAUSTED  too many requests are waiting; try again later
-    UNAVAILABLE         an expert node is missing; try again later
+    UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
+                        again later
     """
     GenerateMany: _grpc.StreamStreamMultiCallable[_inference_pb2.GenerateManyRequest, _inference_pb2.GenerateManyResponse]
     """Carries any number of completions on one stream, with one message for each step of the model.
@@ -51,6 +53,8 @@ class InferenceStub:
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
+    """The state of the expert nodes, as this server sees it."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -61,7 +65,8 @@ class InferenceAsyncStub(InferenceStub):
     INVALID_ARGUMENT    the request is wrong; the message names the field
     OUT_OF_RANGE        the prompt leaves no room in the context
     RESOURCE_EXHAUSTED  too many requests are waiting; try again later
-    UNAVAILABLE         an expert node is missing; try again later
+    UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
+                        again later
     """
     GenerateMany: _aio.StreamStreamMultiCallable[_inference_pb2.GenerateManyRequest, _inference_pb2.GenerateManyResponse]  # type: ignore[assignment]
     """Carries any number of completions on one stream, with one message for each step of the model.
@@ -71,6 +76,8 @@ class InferenceAsyncStub(InferenceStub):
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
+    GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """The state of the expert nodes, as this server sees it."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -84,7 +91,8 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT    the request is wrong; the message names the field
         OUT_OF_RANGE        the prompt leaves no room in the context
         RESOURCE_EXHAUSTED  too many requests are waiting; try again later
-        UNAVAILABLE         an expert node is missing; try again later
+        UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
+                            again later
         """
 
     @_abc_1.abstractmethod
@@ -118,5 +126,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetModelInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelInfoResponse, _abc.Awaitable[_inference_pb2.GetModelInfoResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetStatus(
+        self,
+        request: _inference_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]:
+        """The state of the expert nodes, as this server sees it."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

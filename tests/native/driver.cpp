@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <cstring>
 #include <iostream>
 #include <numeric>
 #include <span>
@@ -48,25 +49,74 @@ Matrix ReadMatrix(Cpu& cpu) {
   return {cpu, type, data, shape[0], shape[1], shape[2], grid};
 }
 
-// One output for each of a list of token counts, which all start at the first token.
+StoredMatrix ReadStored(std::vector<int32_t>& shape, std::vector<std::byte>& grid) {
+  const std::string type = ReadText();
+  shape = Read<int32_t>();
+  const auto data = Read<std::byte>();
+  grid = Read<std::byte>();
+  std::FILE* stream = std::tmpfile();
+  std::fwrite(data.data(), 1, data.size(), stream);
+  std::fflush(stream);
+  const auto file = std::make_shared<File>(fileno(stream));
+  std::fclose(stream);
+  return {type, file, 0, static_cast<int64_t>(data.size() / shape[0]), grid, {}};
+}
+
+// One output for each of a list of token counts, which all start at the first token, while another
+// thread loads and evicts the experts. Then the sum of two strips, on the compact wire.
 void RunExperts(const std::shared_ptr<Cpu>& cpu) {
-  const Matrix gate = ReadMatrix(*cpu), up = ReadMatrix(*cpu), down = ReadMatrix(*cpu);
-  Experts experts(cpu);
-  const auto gate_bias = Read<float>(), up_bias = Read<float>(), down_bias = Read<float>();
-  const auto activation = gate_bias.empty() ? Activation::kSwiGlu : Activation::kClampedSwiGlu;
-  experts.AddLayer(0, {gate, up, down, activation, gate_bias, up_bias, down_bias});
-  auto hidden = Read<std::byte>();
+  std::vector<int32_t> shape;
+  std::vector<std::byte> grids[3];
+  std::array<StoredMatrix, 3> matrices;
+  for (const Role role : {kGate, kUp, kDown}) matrices[role] = ReadStored(shape, grids[role]);
+  for (StoredMatrix& matrix : matrices) matrix.bias = Read<float>();
+  const auto activation =
+      matrices[0].bias.empty() ? Activation::kSwiGlu : Activation::kClampedSwiGlu;
+  const int width = shape[1];
+  const auto layer =
+      std::make_shared<ExpertLayer>(cpu, shape[0], width, shape[2], matrices, activation);
+  Experts experts(cpu, {{0, layer}});
+  const auto states = Read<float>();
   const auto ids = Read<std::byte>(), weights = Read<std::byte>();
-  const size_t row_bytes = gate.columns() * 4, top_k = ids.size() / 4 / (hidden.size() / row_bytes);
-  hidden.insert(hidden.begin(), std::byte{0});  // off alignment, as it may be on the wire
+  const size_t row_bytes = width * 4, total = states.size() / width;
+  const int64_t top_k = ids.size() / 4 / total;
+  std::vector<std::byte> hidden(total * row_bytes + 1);  // off alignment, as it may be on the wire
+  std::memcpy(&hidden[1], states.data(), total * row_bytes);
+  std::thread keeper([&] {
+    layer->Load({0, 1});
+    layer->Evict(0);
+  });
   for (const size_t tokens : Read<int32_t>()) {
     std::vector<std::byte> out(tokens * row_bytes);
     experts.Run(
-        {0, static_cast<int64_t>(top_k), std::span(hidden).subspan(1, out.size()),
+        {0, top_k, std::span(hidden).subspan(1, out.size()),
          std::span(ids).first(tokens * top_k * 4), std::span(weights).first(tokens * top_k * 4)},
-        false, out);
+        out);
     Write(out.data(), out.size());
   }
+  keeper.join();
+
+  std::vector<std::byte> packed(RowBytes(DType::kInt8Blocks, width)), part(row_bytes / 2),
+      out(row_bytes);
+  PackBlocks(states.data(), 1, width, packed.data());
+  layer->Reset({1, 2});
+  layer->Load({1});
+  PartialSums sums;
+  sums.Start(1, width);
+  for (const int strip : {0, 1}) {
+    experts.Run({0,
+                 top_k,
+                 packed,
+                 std::span(ids).first(top_k * 4),
+                 std::span(weights).first(top_k * 4),
+                 DType::kInt8Blocks,
+                 DType::kBf16,
+                 {strip, 2}},
+                part);
+    sums.Add(std::vector{0}, part, DType::kBf16);
+  }
+  sums.Finish(out);
+  Write(out.data(), out.size());
 }
 
 // Every op of the graph on one sequence. For each chunk, both attentions' outputs and the routing.

@@ -12,6 +12,7 @@ from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
+from moesplit.exchange import Request
 from tests.support.blocks import ISAS
 
 PAGE = _kernels.PAGE_TOKENS
@@ -47,12 +48,14 @@ class LocalExperts:
 
     def __init__(self, path):
         self._store = ExpertStore(Checkpoint.open_supported(path), Cpu.start(1), None)
+        for cache in self._store.caches:
+            cache.load(range(self._store.expert_count))
 
     def send(self, layer, hidden, ids, weights):
-        self._request = layer, ids.shape[1], hidden.copy(), ids.copy(), weights.copy()
+        self._request = layer, ids.shape[1], ids.copy(), weights.copy(), hidden.copy()
 
     def collect(self, sums):
-        self._store.native.run(*self._request, False, sums)
+        self._store.native.run(sums, *Request(*self._request))
 
 
 def file_logits(path, ids, name=ISAS[0]):

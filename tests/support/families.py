@@ -76,7 +76,7 @@ VARIANTS = {
         _V3
         | _rope(
             "yarn",
-            factor=32.0,
+            factor=64.0,
             original_max_position_embeddings=200,
             beta_fast=1.0,
             mscale=1.0,

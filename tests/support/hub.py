@@ -14,25 +14,32 @@ NAME = "someone/model"
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, unquote(self.path.partition("?")[0])
-        match = re.fullmatch(f"/{NAME}/resolve/\\w+/(.*)", path)
+        match = re.fullmatch(f"/{NAME}/resolve/(\\w+)/(.*)", path)
         if path.startswith(f"/api/models/{NAME}/tree/"):
             sizes = {name: len(data) for name, data in files.items()} | self.server.claimed_sizes
             entries = [{"type": "file", "path": n, "size": s, "oid": "0"} for n, s in sizes.items()]
             self._reply(200, json.dumps(entries).encode())
-        elif match and match[1] in files:
-            if self.command == "GET":
-                self.server.fetched.append(match[1])
-            self._reply(200, files[match[1]])
+        elif path == f"/api/models/{NAME}":
+            self._reply(200, json.dumps({"id": NAME, "sha": self.server.commit}).encode())
+        elif match and match[2] in files:
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and self.server.gives_ranges:
+                self._reply(206, files[match[2]][int(span[1]) : int(span[2]) + 1])
+                return
+            if self.command == "GET" and not span:
+                self.server.fetched.append(match[2])
+                self.server.commit = f"{len(self.server.fetched):040}"  # someone is busy there
+            self._reply(200, files[match[2]], commit=match[1].replace("main", self.server.commit))
         else:
             self._reply(404, b"", "EntryNotFound" if match else "RepoNotFound")
 
     do_HEAD = do_GET
 
-    def _reply(self, status, body, error=""):
+    def _reply(self, status, body, error="", commit=""):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
@@ -46,6 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
 def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.files, server.claimed_sizes, server.fetched = {}, {}, []
+        server.commit, server.gives_ranges = "a" * 40, False
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
-from moesplit import ExpertClient, InferenceClient
+from moesplit import InferenceClient
 
 COMMAND = [sys.executable, "-m", "moesplit"]
 
@@ -58,6 +60,20 @@ class Service:
     def log(self):
         return self.log_path.read_text()
 
+    @property
+    def probes(self):
+        return self.wait_for_log(r"metrics are at (\S+)")[1]
+
+    def metrics(self):
+        """By name, summed over the labels."""
+        totals = Counter()
+        for family in text_string_to_metric_families(
+            httpx.get(f"{self.probes}/metrics", trust_env=False).text
+        ):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return dict(totals)
+
     def wait_for_log(self, pattern):
         def found():
             ended = self.process.poll() is not None
@@ -89,11 +105,11 @@ class Services:
     def socket(self):
         return f"unix:{self.folder}/{len(self._started)}.sock"
 
-    def start(self, *arguments, **variables):
+    def start(self, *arguments, wrapper=(), **variables):
         log_path = self.folder / f"{len(self._started)}.log"
         with log_path.open("w") as log:
             process = subprocess.Popen(
-                [*COMMAND, *map(str, arguments)],
+                [*wrapper, *COMMAND, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -103,24 +119,33 @@ class Services:
         self._started.append(Service(process, log_path))
         return self._started[-1]
 
-    def _listening(self, *arguments):
-        service = self.start(*arguments)
+    def listening(self, service):
         service.address = service.wait_for_log(r"listening on (\S+?):?\s")[1]
         return service
 
-    def expert(self, model, *flags, listen=None):
-        service = self._listening("expert", model, "--listen", listen or self.socket(), *flags)
-        with ExpertClient(service.address) as client:
-            wait_until(client.is_serving)
-        return service
+    def _listening(self, *arguments):
+        return self.listening(self.start(*arguments))
 
-    def attention(self, model, experts, *flags, listen=None, wait=True):
+    def expert(self, model, *flags, listen=None, **options):
+        arguments = "expert", model, "--listen", listen or self.socket(), *flags
+        return self.listening(self.start(*arguments, **options))
+
+    def experts(self, model, *flags_of_each):
+        """Starts them side by side, on one thread each."""
+        common = "--threads", 1
+        started = [
+            self.start("expert", model, "--listen", self.socket(), *common, *flags)
+            for flags in flags_of_each
+        ]
+        return list(map(self.listening, started))
+
+    def attention(self, model, experts, *flags, listen=None, wait=True, security=None):
         nodes = ",".join(getattr(expert, "address", expert) for expert in experts)
         listen = listen or self.socket()
         service = self._listening(
             "attention", model, "--listen", listen, "--experts", nodes, *flags
         )
-        with InferenceClient(service.address) as client:
+        with InferenceClient(service.address, security=security) as client:
             wait_until(lambda: not wait or client.is_serving())
         return service
 

@@ -12,7 +12,7 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "gpt_oss": gpt_oss.GptOss,
     "granitemoe": granite.GraniteMoe,
     "granitemoeshared": granite.GraniteMoe,
-    "kimi_k2": deepseek.KimiK2,
+    "kimi_k2": deepseek.DeepseekV3,
     "minimax_m2": mixtral.MiniMaxM2,
     "mixtral": mixtral.Mixtral,
     "olmoe": qwen.Olmoe,
@@ -31,7 +31,7 @@ def family_of(config: JsonFile) -> Family:
     method = config.get("quantization_config", dict, {}).get("quant_method")
     if method not in (None, "fp8", "mxfp4"):
         raise config.error(
-            f"is quantised with {method!r:.40}, which cannot be converted; use the model's BF16, "
-            "FP8 or MXFP4 checkpoint, or a GGUF file"
+            f"is quantised with {method!r:.40}, which cannot be converted; use the model's BF16 "
+            "checkpoint, or a GGUF file"
         )
     return _BY_MODEL_TYPE[kind](config)

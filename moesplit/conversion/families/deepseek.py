@@ -154,10 +154,6 @@ class DeepseekV3(_Latent):
     }
 
 
-class KimiK2(DeepseekV3):
-    pre = "kimi-k2"
-
-
 class Glm4MoeLite(_Latent):
     pre = "glm4"
     defaults: ClassVar = _GLM | {"q_lora_rank": 768, "routed_scaling_factor": 1.8}

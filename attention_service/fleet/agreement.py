@@ -1,11 +1,8 @@
-"""Checks that nodes hold this model, and says which node computes which expert."""
+"""Checks that nodes hold this model."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping
 
 from moesplit.address import Address
-from moesplit.arrays import Ints
 from moesplit.errors import MoesplitError
 from moesplit.v1 import experts_pb2 as pb
 
@@ -43,21 +40,3 @@ def check_weights(
                     f"the expert nodes at {address} and {other} have other weights in layer "
                     f"{layer.layer}; give all nodes the same file"
                 )
-
-
-def place(
-    model: Mapping[int, pb.ExpertLayer], nodes: Sequence[pb.DescribeResponse]
-) -> dict[int, Ints]:
-    """For each layer, the index of each expert's node.
-
-    Experts are dealt in turn to the nodes that have their layer, in the order of their names.
-    """
-    by_name = sorted(range(len(nodes)), key=lambda index: nodes[index].name)
-    held = [{layer.layer for layer in node.layers} for node in nodes]
-    owners = {}
-    for index, layer in model.items():
-        holders = np.array([node for node in by_name if index in held[node]], np.int32)
-        if not len(holders):
-            raise MoesplitError(f"no expert node has layer {index}; check their --layers")
-        owners[index] = holders[(np.arange(layer.expert_count) + index) % len(holders)]
-    return owners

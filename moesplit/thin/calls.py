@@ -1,28 +1,36 @@
-"""The thin end: one bidirectional gRPC call, carried by the thread that computes.
-
-grpcio hands every message from thread to thread, which costs several hundred microseconds for a
-round trip. This has no threads of its own, and speaks to grpcio at the other end just as well.
-"""
+"""gRPC over a Connection: messages, the client's call, and the server's loop."""
 
 import re
 import socket
+import ssl
 import struct
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from moesplit import http2
 from moesplit.address import Address
 from moesplit.arrays import Bytes
 from moesplit.rpc import MAX_MESSAGE_BYTES
+from moesplit.seats import Seat, Standing
+from moesplit.security import WRONG_TOKEN, Security
+from moesplit.system import keep_alive
+from moesplit.thin import frames
+from moesplit.thin.connection import Connection
+from moesplit.thin.stream import Stream
+from moesplit.thin.transport import TlsTransport, Transport
 
 OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 0, 4, 8, 9
-UNIMPLEMENTED, INTERNAL = 12, 13
+UNIMPLEMENTED, INTERNAL, UNAUTHENTICATED = 12, 13, 16
+
+GREETING_TIMEOUT_S = 5.0  # for a peer to start its first call
+# A client notices a broken path this soon. The node's kernel answers however long it computes.
+_CLIENT_PATIENCE_S, _SERVER_PATIENCE_S = 2, 30
 
 _PREFIX = struct.Struct(">BI")  # compressed, length
 _INSTANCE = "moesplit-instance"
 _CONTENT_TYPE = "application/grpc"
+_RESPONSE = {":status": "200", "content-type": _CONTENT_TYPE}
 _TIMEOUT_UNITS_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 
 
@@ -32,12 +40,12 @@ class CallError(ConnectionError):
         self.status = status
 
 
-def _send(connection: http2.Connection, stream: http2.Stream, parts: Sequence[Bytes]) -> None:
+def _send(connection: Connection, stream: Stream, parts: Sequence[Bytes]) -> None:
     size = sum(map(len, parts))
     connection.send_data(stream, (_PREFIX.pack(0, size), *parts), size + 5)
 
 
-def _receive(connection: http2.Connection, stream: http2.Stream) -> memoryview | None:
+def _receive(connection: Connection, stream: Stream, limit: int) -> memoryview | None:
     """The next message, valid until the connection is next used. None once the peer is done."""
     while True:
         unread = stream.end - stream.start
@@ -45,10 +53,10 @@ def _receive(connection: http2.Connection, stream: http2.Stream) -> memoryview |
             compressed, size = _PREFIX.unpack_from(stream.buffer, stream.start)
             if compressed:
                 raise CallError(UNIMPLEMENTED, "compressed messages are not supported here")
-            if size > MAX_MESSAGE_BYTES:
+            if size > limit:
                 raise CallError(
                     RESOURCE_EXHAUSTED,
-                    f"a message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}",
+                    f"a message has {size} bytes; the limit is {limit}",
                 )
             if unread >= size + 5:
                 return connection.consume(stream, size + 5)[5:]
@@ -65,22 +73,31 @@ def _receive(connection: http2.Connection, stream: http2.Stream) -> memoryview |
 class ThinCall:
     """The client's end. Methods raise OSError when the call is over."""
 
-    def __init__(self, address: Address, method: str, timeout_s: float, instance: str = "") -> None:
+    def __init__(
+        self, address: Address, method: str, timeout_s: float, instance: str, security: Security
+    ) -> None:
         """With `instance`, waits for the server to confirm that it is the one meant."""
-        sock = address.connect(timeout_s)
-        self._connection = connection = http2.Connection(sock, True, MAX_MESSAGE_BYTES)
+        sock, tls = address.connect(timeout_s), security.client_context(address)
+        keep_alive(sock, _CLIENT_PATIENCE_S)
+        transport = (
+            TlsTransport(sock, tls, security.server_name(address), timeout_s)
+            if tls
+            else Transport(sock)
+        )
+        self._connection = connection = Connection(transport, True, MAX_MESSAGE_BYTES)
         try:
-            connection.deadline = time.monotonic() + timeout_s
+            transport.deadline = time.monotonic() + timeout_s
             while not connection.settled:
                 connection.receive()
             self._stream = connection.open_stream()
             headers = {
                 ":method": "POST",
-                ":scheme": "http",
+                ":scheme": "https" if tls else "http",
                 ":path": method,
                 ":authority": "localhost" if address.path else str(address),
                 "te": "trailers",
                 "content-type": _CONTENT_TYPE,
+                **dict(security.metadata),
             }
             connection.send_headers(
                 self._stream, headers | ({_INSTANCE: instance} if instance else {})
@@ -89,7 +106,7 @@ class ThinCall:
                 connection.receive()
             if self._stream.ended:
                 self.receive()  # raises its status
-            connection.deadline = None
+            transport.deadline = None
         except OSError:
             connection.close()
             raise
@@ -99,19 +116,19 @@ class ThinCall:
 
     def receive(self) -> memoryview:
         """The next message, which is valid until the next call."""
-        message = _receive(self._connection, self._stream)
+        message = _receive(self._connection, self._stream, MAX_MESSAGE_BYTES)
         if message is None:
             status = self._stream.headers.get("grpc-status", "")
             reason = unquote(self._stream.headers.get("grpc-message", "the server ended the call"))
             raise CallError(int(status) if status.isdecimal() else INTERNAL, reason)
         return message
 
-    def await_hangup(self, timeout_s: float) -> bool:
-        return self._connection.await_hangup(timeout_s)
+    def has_hung_up(self) -> bool:
+        return self._connection.transport.has_hung_up()
 
     def interrupt(self) -> None:
         """Makes `send` or `receive` fail on another thread."""
-        self._connection.interrupt()
+        self._connection.transport.interrupt()
 
     def close(self) -> None:
         self._connection.close()
@@ -121,50 +138,69 @@ class ThinCall:
 class Service:
     method: str
     handle: Callable[[memoryview], Sequence[Bytes]]
+    security: Security
+    tls: ssl.SSLContext | None = None
     instance: str = ""
+    max_message_bytes: int = MAX_MESSAGE_BYTES
 
 
-def serve_connection(sock: socket.socket, service: Service) -> None:
-    """Answers each message of each call, until the client leaves."""
-    connection = http2.Connection(sock, False, MAX_MESSAGE_BYTES)
+def serve_connection(sock: socket.socket, service: Service, seat: Seat) -> None:
+    """Answers each message of each call, until the client leaves. Raises OSError if TLS fails."""
+    keep_alive(sock, _SERVER_PATIENCE_S)
+    deadline = time.monotonic() + GREETING_TIMEOUT_S
+    transport = (
+        TlsTransport(sock, service.tls, None, GREETING_TIMEOUT_S)
+        if service.tls
+        else Transport(sock)
+    )
+    transport.deadline = deadline
+    connection = Connection(transport, False, service.max_message_bytes, seat.charge)
     try:
         while True:
             while connection.stream is None:
                 connection.receive()
-            _serve_call(connection, connection.stream, service)
+            if refusal := _refusal(connection.stream.headers, service):
+                connection.finish(connection.stream, refusal)
+            else:
+                seat.touch(Standing.ADMITTED)
+                _serve_call(connection, connection.stream, service, seat)
     except OSError as error:
-        broke_rules = isinstance(error, http2.ProtocolError)
-        connection.close(http2.PROTOCOL_ERROR if broke_rules else http2.NO_ERROR)
+        broke_rules = isinstance(error, frames.ProtocolError)
+        connection.close(frames.PROTOCOL_ERROR if broke_rules else frames.NO_ERROR)
     finally:
-        sock.close()
+        transport.sock.close()
 
 
-def _serve_call(connection: http2.Connection, stream: http2.Stream, service: Service) -> None:
-    headers = {":status": "200", "content-type": _CONTENT_TYPE}
-    if not stream.headers.get("content-type", "").startswith(_CONTENT_TYPE):
-        connection.finish(stream, {":status": "415"})
-        return
-    if stream.headers.get(":path") != service.method:
-        refusal = _trailers(UNIMPLEMENTED, f"this port serves only {service.method}")
-        connection.finish(stream, headers | refusal)
-        return
-    if stream.headers.get(_INSTANCE, service.instance) != service.instance:
-        refusal = _trailers(FAILED_PRECONDITION, "that port belongs to another node")
-        connection.finish(stream, headers | refusal)
-        return
+def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None:
+    if not headers.get("content-type", "").startswith(_CONTENT_TYPE):
+        return {":status": "415"}
+    if not service.security.accepts(headers.get("authorization", "")):
+        return _RESPONSE | _trailers(UNAUTHENTICATED, WRONG_TOKEN)
+    if headers.get(":path") != service.method:
+        return _RESPONSE | _trailers(UNIMPLEMENTED, f"this port serves only {service.method}")
+    if headers.get(_INSTANCE, service.instance) != service.instance:
+        return _RESPONSE | _trailers(FAILED_PRECONDITION, "that port belongs to another node")
+    return None
+
+
+def _serve_call(connection: Connection, stream: Stream, service: Service, seat: Seat) -> None:
+    transport, limit = connection.transport, service.max_message_bytes
+    transport.deadline = None
     if not stream.reset:
-        connection.send_headers(stream, headers)
+        connection.send_headers(stream, _RESPONSE)
     if timeout := re.fullmatch(r"([0-9]{1,8})([HMSmun])", stream.headers.get("grpc-timeout", "")):
-        connection.deadline = time.monotonic() + int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]]
+        transport.deadline = time.monotonic() + int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]]
     trailers = _trailers(OK, "")
     try:
-        while not stream.reset and (message := _receive(connection, stream)) is not None:
+        while not stream.reset and (message := _receive(connection, stream, limit)) is not None:
+            seat.standing = Standing.SERVED
             _send(connection, stream, service.handle(message))
+            seat.used_at = time.monotonic()
     except CallError as error:
         trailers = _trailers(error.status, str(error))
     except TimeoutError:
         trailers = _trailers(DEADLINE_EXCEEDED, "the deadline has passed")
-    connection.deadline = None
+    transport.deadline = None
     connection.finish(stream, trailers)
 
 

@@ -1,0 +1,206 @@
+"""The two ways to divide experts among nodes. Each says what they keep, and gives routes."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_service.fleet.node import Node
+from attention_service.fleet.placement import Member, Placement, place
+from attention_service.fleet.routes import Routes, Target
+from moesplit.errors import MoesplitError
+from moesplit.v1 import experts_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_UNLIMITED = 1 << 62
+
+
+class Arrangement(Protocol):
+    @property
+    def missing_bytes(self) -> int: ...
+
+    def check(self, node: Node, description: pb.DescribeResponse) -> None:
+        """Raises MoesplitError for a node that cannot take part."""
+
+    def arrange(self, nodes: Sequence[Node]) -> None:
+        """Sets each node's wish. For the fleet's thread."""
+
+    def routes(self, nodes: Sequence[Node]) -> Routes:
+        """Quick, and for any thread."""
+
+    def is_spare(self, node: Node) -> bool: ...
+
+
+def members_of(
+    descriptions: Sequence[pb.DescribeResponse], addresses: Sequence[object]
+) -> list[Member]:
+    """Nodes that share a name are told apart by their addresses."""
+    names = Counter(description.name for description in descriptions)
+    return [
+        Member(
+            each.name if names[each.name] == 1 else f"{each.name}@{address}",
+            each.capacity.memory_bytes if each.HasField("capacity") else _UNLIMITED,
+            each.capacity.weight or 1.0,
+            frozenset(layer.layer for layer in each.layers),
+        )
+        for each, address in zip(descriptions, addresses, strict=True)
+    ]
+
+
+def expert_bytes_of(descriptions: Sequence[pb.DescribeResponse], layers: range) -> dict[int, int]:
+    sizes = dict.fromkeys(layers, 1)  # where no node says, there is no memory to count
+    for each in descriptions:
+        sizes |= zip(
+            (layer.layer for layer in each.layers), each.capacity.expert_bytes, strict=False
+        )
+    return sizes
+
+
+def _in_touch(nodes: Sequence[Node]) -> dict[Node, pb.DescribeResponse]:
+    return {node: description for node in nodes if (description := node.description)}
+
+
+def _troubles(nodes: Sequence[Node]) -> str:
+    troubles = [
+        f"the expert node at {node.address} {problem}"
+        for node in nodes
+        if (problem := node.problem)
+    ]
+    more = [f"and {len(troubles) - 3} more"] * (len(troubles) > 3)
+    return "; ".join(troubles[:3] + more) or (
+        "check their --layers" if nodes else "--experts names none"
+    )
+
+
+class ByExperts:
+    """Each node keeps some whole experts, and any node of a layer can stand in for another."""
+
+    def __init__(self, layers: range, experts: int, replicas: int) -> None:
+        self.missing_bytes = 0
+        self._layers, self._experts, self._replicas = layers, experts, replicas
+        self._last: tuple[object, Placement] | None = None
+        self._scores: dict[Node, NDArray[np.float64]] = {}
+
+    def check(self, node: Node, description: pb.DescribeResponse) -> None:
+        """Any node of the model will do."""
+
+    def is_spare(self, node: Node) -> bool:
+        return False
+
+    def arrange(self, nodes: Sequence[Node]) -> None:
+        in_touch = _in_touch(nodes)
+        descriptions = list(in_touch.values())
+        members = members_of(descriptions, [node.address for node in in_touch])
+        staying = {
+            node: member for node, member in zip(in_touch, members, strict=True) if not node.leaving
+        }
+        inputs = (
+            expert_bytes_of(descriptions, self._layers),
+            self._experts,
+            list(staying.values()),
+            self._replicas,
+        )
+        if not self._last or self._last[0] != inputs:
+            self._last = inputs, place(*inputs)
+        placement = self._last[1]
+        self.missing_bytes = placement.missing_bytes if staying else 0
+        for node, ranks in zip(staying, placement.ranks, strict=True):
+            node.assigned = ranks >= 0
+        for node in set(nodes) - set(staying):
+            node.assigned = np.zeros_like(node.assigned)
+
+        # A node also keeps what it has until those that take it over are warm.
+        unsettled = ~(placement.ranks == 0).any(axis=0)
+        for node in staying:
+            unsettled |= node.assigned & ~(node.resident & node.warmed)
+        for node, ranks in zip(staying, placement.ranks, strict=True):
+            tiers = [ranks == rank for rank in range(self._replicas)]
+            node.wish_for([*tiers, node.resident & ~node.assigned & unsettled])
+        leavers = {
+            node: self._scores[node] for node in in_touch if node.leaving and node in self._scores
+        }
+        self._scores = dict(zip(staying, placement.scores, strict=True)) | leavers
+
+    def routes(self, nodes: Sequence[Node]) -> Routes:
+        targets, covered = [], np.zeros(len(self._layers), np.bool_)
+        for node, description in _in_touch(nodes).items():
+            link, scores = node.link, self._scores.get(node)
+            if link and not link.problem and not node.released and scores is not None:
+                # The scores may still be those of a node that was here before, with other layers.
+                held = np.isin(self._layers, [layer.layer for layer in description.layers])
+                scores = np.where(held[:, None], scores, -np.inf)
+                weight = description.capacity.weight or 1.0
+                targets.append(
+                    Target(
+                        link,
+                        weight,
+                        node.resident,
+                        node.assigned,
+                        scores,
+                        node.warmed,
+                        node.leaving,
+                    )
+                )
+                covered |= scores[:, 0] > -np.inf
+        if covered.all():
+            return Routes(self._layers, None, targets)
+        layer = self._layers[int(covered.argmin())]
+        return Routes(self._layers, f"no expert node has layer {layer}: {_troubles(nodes)}")
+
+
+class ByWidth:
+    """Each node keeps a strip of every expert. The set of names is fixed once all are up."""
+
+    def __init__(self, layers: range, experts: int) -> None:
+        self.missing_bytes = 0
+        self._layers, self._experts = layers, experts
+        self._names: list[str] = []
+
+    def check(self, node: Node, description: pb.DescribeResponse) -> None:
+        if not description.HasField("capacity") or len(description.layers) != len(self._layers):
+            raise MoesplitError(
+                f"the expert node at {node.address} cannot take a strip; for --split width, "
+                "start it from this release and without --layers"
+            )
+
+    def is_spare(self, node: Node) -> bool:
+        return bool(self._names and node.description) and not node.assigned.any()
+
+    def _named(self, nodes: Sequence[Node]) -> dict[str, Node]:
+        """Of two with one name, the one that stays is the other's successor, once it is warm."""
+        by_merit = sorted(_in_touch(nodes), key=lambda n: (not n.problem, n.warmed, not n.leaving))
+        return {node.name: node for node in by_merit}
+
+    def arrange(self, nodes: Sequence[Node]) -> None:
+        if not self._names and nodes and len(self._named(nodes)) == len(nodes):
+            self._names = sorted(self._named(nodes))
+            log.info("splitting every expert by width among %s", ", ".join(map(repr, self._names)))
+        missing = {}
+        for node in nodes:
+            description = node.description
+            takes_part = description is not None and node.name in self._names
+            node.assigned = np.full_like(node.assigned, takes_part)
+            if description and takes_part:
+                node.wish_for([node.assigned], (self._names.index(node.name), len(self._names)))
+                strip_bytes = (
+                    sum(description.capacity.expert_bytes) * self._experts // len(self._names)
+                )
+                missing[node.name] = max(0, strip_bytes - description.capacity.memory_bytes)
+        self.missing_bytes = sum(missing.values())
+
+    def routes(self, nodes: Sequence[Node]) -> Routes:
+        named = self._named([node for node in nodes if not node.released])
+        links = {
+            name: link for name, node in named.items() if (link := node.link) and not link.problem
+        }
+        if not (absent := [name for name in self._names if name not in links]) and self._names:
+            return Routes(self._layers, None, strips=[links[name] for name in self._names])
+        lack = f"needs the node {absent[0]!r}" if absent else "waits for all its nodes"
+        cause = (
+            _troubles(nodes) if any(node.problem for node in nodes) else "each needs its own --name"
+        )
+        return Routes(self._layers, f"the split by width {lack}: {cause}")

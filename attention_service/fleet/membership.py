@@ -1,0 +1,90 @@
+"""Turns `--experts` into addresses, again and again: files are reread, and names looked up."""
+
+import codecs
+import logging
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from moesplit.address import Address
+from moesplit.errors import MoesplitError
+
+log = logging.getLogger(__name__)
+
+MAX_NODES = 256
+_MAX_FILE_BYTES = 1 << 20
+
+
+def _read_list(path: Path) -> list[Address]:
+    """Addresses, apart by lines, commas or spaces. A # starts a comment."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise MoesplitError(f"{path} is larger than a list of nodes can be")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        lines = data.decode("utf-16" if wide else "utf-8-sig").splitlines()
+    except OSError as error:
+        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise MoesplitError(f"{path} is not text") from None
+    addresses: list[Address] = []
+    for number, line in enumerate(lines, 1):
+        entries = line.partition("#")[0].replace(",", " ").split()
+        try:
+            addresses += map(Address.parse, entries)
+        except MoesplitError as error:
+            raise MoesplitError(f"{path}, line {number}: {error}") from None
+    return addresses
+
+
+def _resolve(name: Address) -> list[Address]:
+    try:
+        found = socket.getaddrinfo(name.host, name.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise MoesplitError(f"cannot look up {name.host}: {error}") from None
+    # A host with both kinds of address is one node.
+    found = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return [
+        Address(host, name.port, resolved_from=name.host)
+        for host in sorted({str(e[4][0]) for e in found})
+    ]
+
+
+class Membership:
+    """A file or a name that fails keeps the addresses that it gave last."""
+
+    def __init__(self, sources: Sequence[Address | str]) -> None:
+        """A string is @FILE, which must be readable now."""
+        self._sources = sources
+        self._last: dict[Address | str, list[Address]] = {
+            source: _read_list(Path(source[1:])) for source in sources if isinstance(source, str)
+        }
+        self.problems: dict[Address | str, str] = {}
+        self.is_fixed = all(isinstance(s, Address) and (s.path or s.is_ip) for s in sources)
+
+    def addresses(self) -> list[Address]:
+        problems: dict[Address | str, str] = {}
+
+        def expand(source: Address | str) -> list[Address]:
+            if isinstance(source, Address) and (source.path or source.is_ip):
+                return [source]
+            try:
+                self._last[source] = (
+                    _read_list(Path(source[1:])) if isinstance(source, str) else _resolve(source)
+                )
+            except MoesplitError as error:
+                problems[source] = str(error)
+                if self.problems.get(source) != str(error):
+                    log.warning("%s; the nodes that it last gave stay listed", error)
+            return [address for entry in self._last.get(source, []) for address in expand(entry)]
+
+        addresses = list(dict.fromkeys(a for source in self._sources for a in expand(source)))
+        if len(addresses) > MAX_NODES:
+            problems["count"] = (
+                f"--experts gives {len(addresses)} nodes, of which {MAX_NODES} are used"
+            )
+            if "count" not in self.problems:
+                log.warning("%s", problems["count"])
+        self.problems = problems
+        return addresses[:MAX_NODES]

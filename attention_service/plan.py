@@ -1,0 +1,193 @@
+"""`moesplit plan`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from attention_service.fleet.arrangements import expert_bytes_of, members_of
+from attention_service.fleet.fleet import Spread
+from attention_service.fleet.membership import Membership
+from attention_service.fleet.placement import Member, Placement, place
+from attention_service.models import check_model
+from moesplit import _kernels, budget, exchange, system
+from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
+from moesplit.client import ExpertClient
+from moesplit.errors import MoesplitError
+from moesplit.expert_layers import ExpertLayer
+from moesplit.security import Security
+from moesplit.sizes import show_size
+from moesplit.sources import headers_of
+from moesplit.tables import print_table
+
+_WORKING_BYTES = 1 << 30  # of the attention service: libraries, and the buffers of a step
+_CACHE_VALUE_BYTES = 2
+
+
+@dataclass(frozen=True, slots=True)
+class _Fleet:
+    members: list[Member]
+    expert_bytes: dict[int, int]
+    experts: int  # in a layer
+    spread: Spread
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.expert_bytes.values()) * self.experts
+
+    def placed(self, members: Sequence[Member], replicas: int = 1) -> Placement:
+        return place(self.expert_bytes, self.experts, members, replicas)
+
+
+def _ask(
+    sources: list[Address | str], security: Security, layers: range
+) -> tuple[list[Member], dict[int, int]]:
+    membership, descriptions = Membership(sources), []
+    if not (addresses := membership.addresses()):
+        raise MoesplitError("; ".join(membership.problems.values()) or "--experts names no node")
+    for address in addresses:
+        named = (
+            replace(security, tls_name=security.server_name(address) or None)
+            if security.tls_ca
+            else security
+        )
+        with ExpertClient(str(address), timeout_s=5, security=named) as client:
+            descriptions.append(client.describe())
+    return members_of(descriptions, addresses), expert_bytes_of(descriptions, layers)
+
+
+def _show_attention(checkpoint: Checkpoint, device_memory: int) -> int:
+    """Returns what its weights and its working memory take."""
+    survey, trained = check_model(checkpoint), checkpoint.size("context_length")
+    token_bytes = survey.cache_values * _CACHE_VALUE_BYTES
+    fixed = survey.weight_bytes + min(_WORKING_BYTES, device_memory // 8)
+    tokens = max(0, device_memory - fixed) // token_bytes
+    print(f"Attention, on a device with {show_size(device_memory)}")
+    print(f"  weights   {show_size(survey.weight_bytes)}; the embeddings stay in the file")
+    print(f"  KV cache  {show_size(token_bytes)} a token in f16, so {tokens:,} tokens fit")
+    if not tokens:
+        print(
+            f"  context   none: the device lacks {show_size(fixed + token_bytes - device_memory)}"
+        )
+    else:
+        print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
+    return fixed
+
+
+def _show_nodes(fleet: _Fleet, counts: Sequence[int], held: Sequence[int], missing: int) -> None:
+    what = "strips" if fleet.spread.split == "width" else "experts"
+    rows = [
+        [
+            member.name,
+            f"{member.weight:g}",
+            show_size(member.memory_bytes),
+            f"{count:,}",
+            show_size(size),
+        ]
+        for member, count, size in zip(fleet.members, counts, held, strict=True)
+    ]
+    print(
+        f"\nExperts: {len(fleet.expert_bytes) * fleet.experts:,}, in {show_size(fleet.total_bytes)}"
+    )
+    print_table(["node", "weight", "room", what, "memory"], rows, indent=2)
+    if missing:
+        print(
+            f"  The nodes lack {show_size(missing)}, so {missing / fleet.total_bytes:.0%} "
+            "would be read from disk."
+        )
+
+
+def _show_wire(fleet: _Fleet, checkpoint: Checkpoint, shares: Sequence[float]) -> None:
+    """`shares` is each node's part of the work. A token visits those with its experts."""
+    hidden, top_k = checkpoint.size("embedding_length"), checkpoint.size("expert_used_count")
+    by_width = fleet.spread.split == "width"
+    visits = len(shares) if by_width else sum(1 - (1 - share) ** top_k for share in shares)
+    sums = exchange.F64 if len(shares) > 1 and not by_width else exchange.F32
+    wires = {"exact": (exchange.F32, sums), "compact": (exchange.INT8_BLOCKS, exchange.BF16)}
+    print(f"\nOn the wire for each token, with {visits:.1f} nodes a layer and even routing")
+    for name, kinds in wires.items():
+        if fleet.spread.wire in (name, "auto"):
+            sent, returned = (_kernels.row_bytes(kind, hidden) for kind in kinds)
+            messages = visits * len(fleet.expert_bytes)
+            out, back = (sent + 8 * top_k) * messages, returned * messages
+            print(f"  {name:<8}  {show_size(out)} out, {show_size(back)} back")
+
+
+def _after_loss(fleet: _Fleet, placement: Placement, lost: int) -> str:
+    others = fleet.members[:lost] + fleet.members[lost + 1 :]
+    if uncovered := set(fleet.expert_bytes).difference(*(member.layers for member in others)):
+        return f"UNAVAILABLE until it returns: no other node has layer {min(uncovered)}"
+    kept = np.delete(placement.ranks >= 0, lost, axis=0).any(axis=0)
+    if kept.all():
+        return "absorbed in memory, and already warm"
+    if missing := fleet.placed(others).missing_bytes:
+        return f"served, but {show_size(missing)} stays on disk"
+    cold = int((~kept).sum(axis=1) @ np.array(list(fleet.expert_bytes.values())))
+    return f"absorbed in memory, once the others have loaded {show_size(cold)}"
+
+
+def _show_losses(fleet: _Fleet, placement: Placement) -> None:
+    print("\nIf a node is lost")
+    rows = [
+        [member.name, _after_loss(fleet, placement, i)] for i, member in enumerate(fleet.members)
+    ]
+    print_table([], rows, indent=2)
+    left, count = sorted(fleet.members, key=lambda member: member.memory_bytes), 0
+    while (left := left[:-1]) and not fleet.placed(left).missing_bytes:
+        count += 1
+    if count > 1:
+        print(f"  Memory is enough even without the {count} largest.")
+
+
+def _show_fleet(fleet: _Fleet, checkpoint: Checkpoint) -> None:
+    count = len(fleet.members)
+    if fleet.spread.split == "width":
+        strip = fleet.total_bytes // count
+        held = [min(strip, member.memory_bytes) for member in fleet.members]
+        strips = [len(fleet.expert_bytes) * fleet.experts * size // strip for size in held]
+        _show_nodes(fleet, strips, held, strip * count - sum(held))
+        _show_wire(fleet, checkpoint, [1 / count] * count)
+        print("\nIf a node is lost, requests are UNAVAILABLE until it returns.")
+        return
+    placement = fleet.placed(fleet.members, fleet.spread.replicas)
+    counts, sizes = (placement.ranks >= 0).sum(axis=2), np.array(list(fleet.expert_bytes.values()))
+    _show_nodes(
+        fleet, counts.sum(axis=1).tolist(), (counts @ sizes).tolist(), placement.missing_bytes
+    )
+    # An expert that nobody keeps goes to the node with the best score.
+    owners = np.where(placement.ranks == 0, np.inf, placement.scores).argmax(axis=0)
+    _show_wire(fleet, checkpoint, [float((owners == node).mean()) for node in range(count)])
+    _show_losses(fleet, placement)
+
+
+def run(
+    model: str,
+    nodes: list[tuple[int, float]] | None,
+    experts: list[Address | str] | None,
+    device_memory: int | None,
+    replicas: int,
+    split: str | None,
+    wire: str,
+    **credentials: str | None,
+) -> None:
+    if nodes and experts:
+        raise MoesplitError("give either --nodes or --experts")
+    spread, security = Spread(replicas, split or "experts", wire), Security(**credentials)
+    with headers_of(model) as path:
+        checkpoint = Checkpoint.open_supported(path)
+        layers, hidden = checkpoint.moe_layers, checkpoint.size("embedding_length")
+        sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
+        if experts:
+            members, sizes = _ask(experts, security, layers)
+        attention_bytes = _show_attention(checkpoint, device_memory or system.memory_limit())
+        if not experts:
+            here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
+            named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {
+                "here": (here, 1.0)
+            }
+            members = [
+                Member(name, budget.room_for_experts(memory, hidden), weight, frozenset(layers))
+                for name, (memory, weight) in named.items()
+            ]
+        _show_fleet(_Fleet(members, sizes, checkpoint.size("expert_count"), spread), checkpoint)

@@ -1,0 +1,178 @@
+"""Decides from the clients' wishes which experts stay in memory, and loads them on a thread."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expert_service.store import ExpertStore
+from moesplit._kernels import MAX_STRIPS
+from moesplit.errors import InvalidRequest, Overloaded
+from moesplit.expert_sets import ExpertSet, from_bitmap, to_bitmap
+from moesplit.sizes import show_size
+from moesplit.v1 import experts_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 10.0
+_MAX_CLIENTS, _MAX_TIERS, _MAX_ID = 64, 16, 64
+_BATCH_BYTES = 256 << 20  # loaded before wishes are looked at again
+_RETRY_S = 5.0
+
+Strip: TypeAlias = tuple[int, int]  # which, and of how many
+_WHOLE: Strip = (0, 1)
+
+
+@dataclass(slots=True)
+class _Client:
+    heard_at: float
+    wish: pb.PrepareRequest.Wish | None = None
+    tiers: list[ExpertSet] = field(default_factory=list)
+    strip: Strip = _WHOLE
+
+
+class Keeper:
+    def __init__(self, store: ExpertStore, memory_bytes: int) -> None:
+        self.memory_bytes = memory_bytes
+        self.draining = False
+        self._store = store
+        self._changed = threading.Condition()
+        self._clients: dict[str, _Client] = {}  # in order of arrival
+        self._ever_asked = False
+        self.resident: ExpertSet = np.zeros((len(store.layers), store.expert_count), np.bool_)
+        self._wanted = self.resident.copy()
+        self._strip = self._wanted_strip = _WHOLE
+        self._sizes = self._sizes_of(_WHOLE)
+        self.expert_bytes: list[int] = self._sizes[:, 0].tolist()
+        threading.Thread(target=self._work, name="keeper", daemon=True).start()
+
+    @property
+    def resident_bytes(self) -> int:
+        return int(self._sizes[self.resident].sum())
+
+    @property
+    def loading(self) -> bool:
+        return self._strip != self._wanted_strip or bool((self._wanted & ~self.resident).any())
+
+    @property
+    def clients(self) -> int:
+        with self._changed:
+            return sum(c.heard_at > time.monotonic() - LEASE_S for c in self._clients.values())
+
+    def prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
+        if not 0 < len(request.client_id) <= _MAX_ID:
+            raise InvalidRequest(f"client_id must have 1 to {_MAX_ID} characters")
+        with self._changed:
+            self._ever_asked, now = True, time.monotonic()
+            client = self._clients.get(request.client_id) or _Client(now)
+            client.heard_at = now
+            if fresh := request.HasField("wish") and request.wish != client.wish:
+                self._read_wish(client, request.wish)
+            clients = {k: c for k, c in self._clients.items() if c.heard_at > now - LEASE_S}
+            clients[request.client_id] = client
+            if request.release:
+                del clients[request.client_id]
+            if len(clients) > _MAX_CLIENTS:
+                raise Overloaded(f"the node already has {_MAX_CLIENTS} clients")
+            fresh, self._clients = fresh or clients.keys() != self._clients.keys(), clients
+            if fresh and (wishing := [each for each in clients.values() if each.wish is not None]):
+                self._want(wishing)
+            resident = self.resident & (client.strip == self._strip)
+            return pb.PrepareResponse(
+                resident=to_bitmap(resident),
+                resident_bytes=self.resident_bytes,
+                loading=self.loading,
+                draining=self.draining,
+                busy=self._store.native.running > 0,
+                busy_ns=self._store.native.busy_ns,
+            )
+
+    def keep_all_unless_asked(self) -> None:
+        """For clients that know nothing of Prepare."""
+        with self._changed:
+            if not self._ever_asked:
+                self._ever_asked = True
+                self._want([_Client(0, tiers=[np.ones_like(self.resident)])])
+
+    def _read_wish(self, client: _Client, wish: pb.PrepareRequest.Wish) -> None:
+        strip = wish.strip, wish.strips or 1
+        if len(wish.tiers) > _MAX_TIERS or not strip[0] < strip[1] <= MAX_STRIPS:
+            raise InvalidRequest(
+                f"a wish takes up to {_MAX_TIERS} tiers, and one of up to {MAX_STRIPS} strips"
+            )
+        client.tiers = [from_bitmap(tier, *self.resident.shape) for tier in wish.tiers]
+        client.wish, client.strip = wish, strip
+
+    def _sizes_of(self, strip: Strip) -> NDArray[np.int64]:
+        """They repeat from expert to expert, with the number of strips as their period."""
+        count = self._store.expert_count
+        period = range(min(strip[1], count))
+        return np.array(
+            [np.resize([c.nbytes(e, *strip) for e in period], count) for c in self._store.caches]
+        )
+
+    def _want(self, clients: list[_Client]) -> None:
+        strip = clients[0].strip
+        sizes, room = self._sizes_of(strip), self.memory_bytes
+        wanted = np.zeros_like(self.resident)
+        for rank in range(_MAX_TIERS):
+            tiers = [c.tiers[rank] for c in clients if c.strip == strip and rank < len(c.tiers)]
+            if not tiers:
+                break
+            # Expert by expert, so that what does not fit is spread over the layers; but what is
+            # here already goes first.
+            experts, layers = np.nonzero((np.any(tiers, axis=0) & ~wanted).T)
+            order = np.argsort(~self.resident[layers, experts], kind="stable")
+            fitting = order[np.cumsum(sizes[layers[order], experts[order]]) <= room]
+            wanted[layers[fitting], experts[fitting]] = True
+            room -= sizes[layers[fitting], experts[fitting]].sum()
+        self._wanted, self._wanted_strip = wanted, strip
+        self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self.loading or (self.resident & ~self._wanted).any()
+                )
+            began = time.monotonic()
+            try:
+                while self._advance():
+                    pass
+                log.info(
+                    "holding %d experts in %s, after %.1f s",
+                    self.resident.sum(),
+                    show_size(self.resident_bytes),
+                    time.monotonic() - began,
+                )
+            except (RuntimeError, MemoryError) as error:
+                log.warning("cannot load experts, and will try again: %s", error)
+                time.sleep(_RETRY_S)
+
+    def _advance(self) -> bool:
+        """Does a little of the work, evicting before it loads. Says whether there was any."""
+        caches = self._store.caches
+        with self._changed:
+            if reset := self._strip != self._wanted_strip:
+                self.resident[:], self._strip = False, self._wanted_strip
+                self._sizes = self._sizes_of(self._strip)
+            unwanted, missing = self.resident & ~self._wanted, self._wanted & ~self.resident
+            self.resident &= ~unwanted
+        for cache in caches if reset else ():
+            cache.reset(*self._strip)
+        for layer, expert in np.argwhere(unwanted).tolist():
+            caches[layer].evict(expert)
+        if not missing.any():
+            return False
+        layer = int(missing.any(axis=1).argmax())
+        experts = np.flatnonzero(missing[layer])
+        sizes = self._sizes[layer, experts]
+        experts = experts[np.cumsum(sizes) - sizes < _BATCH_BYTES]
+        caches[layer].load(experts.tolist())
+        with self._changed:
+            self.resident[layer, experts] = True
+        return True

@@ -1,0 +1,47 @@
+"""A node's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import Metric
+
+from expert_service.keeper import Keeper
+from expert_service.server import ExpertService
+from expert_service.store import ExpertStore
+from moesplit.probes import metric
+
+
+def collect(store: ExpertStore, keeper: Keeper, service: ExpertService) -> Iterator[Metric]:
+    native, seats = store.native, (service.thin_seats, service.grpcio_seats)
+    tokens = {
+        (layer, expert): count
+        for layer in store.layers
+        for expert, count in enumerate(native.token_counts(layer))
+        if count
+    }
+    yield metric(
+        "expert_tokens_total", "Tokens that each expert has computed", tokens, "layer", "expert"
+    )
+    yield metric(
+        "expert_busy_seconds_total",
+        "Time in exchanges, without waiting or spinning",
+        native.busy_ns / 1e9,
+    )
+    yield metric("expert_exchanges_total", "Exchanges computed", native.exchanges)
+    yield metric(
+        "expert_file_reads_total",
+        "Experts that an exchange read from the file",
+        native.experts_from_file,
+    )
+    yield metric("expert_resident", "Experts in memory", int(keeper.resident.sum()))
+    yield metric("expert_resident_bytes", "Their memory", keeper.resident_bytes)
+    yield metric(
+        "expert_capacity_bytes", "The most memory that experts may take", keeper.memory_bytes
+    )
+    yield metric("expert_loading", "1 while experts are on their way into memory", keeper.loading)
+    yield metric("expert_clients", "Attention services that use this node", keeper.clients)
+    yield metric("expert_streams", "Connections and calls for Exchange", sum(map(len, seats)))
+    yield metric(
+        "expert_streams_ejected_total",
+        "Those thrown out to make room",
+        sum(each.ejected for each in seats),
+    )

@@ -1,0 +1,110 @@
+// One layer's experts: a cache of repacked ones over the file that holds them all.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/check.h"
+#include "runtime/cpu.h"
+#include "runtime/file.h"
+#include "runtime/packing.h"
+
+namespace moesplit {
+
+// Part `index` of `count` of every expert's width. The default is all of it.
+struct Strip {
+  static constexpr int kMaxCount = 256;
+
+  bool operator==(const Strip&) const = default;
+
+  int index = 0, count = 1;
+};
+
+// Where a tensor of [experts][rows][columns] lies.
+struct StoredMatrix {
+  std::string type;
+  std::shared_ptr<const File> file;
+  int64_t offset, expert_stride;
+  std::span<const std::byte> grid;  // see Packing
+  std::vector<float> bias;          // empty, or [experts][rows]
+};
+
+enum Role { kGate, kUp, kDown };
+
+class ExpertLayer {
+ public:
+  // The rows of gate and up, which are columns of down, that one expert has in a strip.
+  struct Slice {
+    int expert, first, width;
+    const std::byte* resident;  // null if it has to be read from the file
+  };
+
+  ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
+              std::array<StoredMatrix, 3> matrices, Activation activation);
+
+  int experts() const { return static_cast<int>(places_.size()); }
+  int hidden() const { return hidden_; }
+  int width() const { return width_; }
+  Activation activation() const { return activation_; }
+  const Packing& packing(Role role) const { return packings_[role]; }
+
+  // The memory that an expert takes when it is resident.
+  size_t Bytes(int expert, Strip strip) const;
+
+  // These three take the Cpu's lock only briefly, and are for one thread at a time.
+  // Evicts every expert, and has later loads take this strip.
+  void Reset(Strip strip);
+  // Reads on threads of its own. Throws std::runtime_error if the file cannot be read.
+  void Load(const std::vector<int>& experts);
+  void Evict(int expert);
+
+  // The others need the Cpu's lock held.
+  Slice SliceOf(int expert, Strip strip) const;
+  int Rows(const Slice& slice, Role role) const { return role == kDown ? hidden_ : slice.width; }
+  int Columns(const Slice& slice, Role role) const { return role == kDown ? slice.width : hidden_; }
+  int Panels(const Slice& slice, Role role) const { return CeilDiv(Rows(slice, role), kPanelRows); }
+  size_t PanelBytes(const Slice& slice, Role role) const {
+    return packings_[role].format().PanelBytes(Columns(slice, role));
+  }
+  // From the start of a resident slice.
+  size_t PanelOffset(const Slice& slice, Role role, int panel) const;
+  // 32 values, or null. Down's bias belongs to the first strip alone.
+  const float* Bias(const Slice& slice, Role role, int panel) const;
+
+  // Enough for any one panel, in the file's form or repacked.
+  size_t spare_bytes() const { return spare_bytes_; }
+  void Announce(const Slice& slice) const;
+  // Reads through `spare`, and says whether that worked.
+  [[nodiscard]] bool ReadPanel(const Slice& slice, Role role, int panel, std::byte* spare,
+                               std::byte* out) const;
+
+ private:
+  // Resident slices of one size, side by side with no gaps, so that they keep their huge pages and
+  // take no more memory than their bytes.
+  struct Shelf {
+    std::shared_ptr<std::byte> memory;
+    std::vector<int> experts;
+  };
+
+  Slice Bounds(int expert, Strip strip) const;
+  size_t RowBytes(Role role) const;
+  Shelf& ShelfFor(size_t bytes);
+
+  std::shared_ptr<Cpu> cpu_;
+  int hidden_, width_;
+  std::array<StoredMatrix, 3> matrices_;  // with each expert's biases padded to whole panels
+  std::vector<Packing> packings_;
+  Activation activation_;
+  size_t spare_bytes_ = 0;
+  Strip strip_;
+  std::map<size_t, Shelf> shelves_;
+  std::vector<std::byte*> places_;  // null for an expert that is not resident
+};
+
+}  // namespace moesplit

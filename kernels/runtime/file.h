@@ -1,0 +1,26 @@
+// A file that is read rather than mapped: a page fault costs more than a small read, mapped pages
+// count as the process's memory, and a mapped file that is cut short kills the process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moesplit {
+
+class File {
+ public:
+  // Keeps a descriptor of its own.
+  explicit File(int descriptor);
+  File(const File&) = delete;
+  ~File();
+
+  // Whether all the bytes were there. Any thread may call it.
+  [[nodiscard]] bool Read(int64_t offset, size_t bytes, std::byte* out) const;
+  // Starts the disk on bytes that will be read soon.
+  void Announce(int64_t offset, size_t bytes) const;
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace moesplit
