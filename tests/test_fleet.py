@@ -260,7 +260,24 @@ def test_warm_replicas_share_each_step(count, tokens, three, tiny, sent, rng):
             (np.frombuffer(r.expert_ids, np.int32) >= 0).sum() for _, r in sent if r.layer == layer
         ]
         assert len(loads) == count and sum(loads) == 4 * tokens
-        assert max(loads) <= (1 if count == 2 else 1.25) * sum(loads) / count
+        if layer == 0 or tokens == 1 or count == 3:  # else their speeds count too
+            assert max(loads) <= (1 if count == 2 else 1.25) * sum(loads) / count
+
+
+def test_a_slower_replica_gets_fewer_tokens(three, tiny, sent, monkeypatch, rng):
+    receive = Link.receive
+
+    def timed(link, size):
+        sums = receive(link, size)
+        link.compute_ns = size * (2 if link is fleet.nodes[0].link else 1)
+        return sums
+
+    with connected(tiny.gguf, three[:2], replicas=2) as fleet:
+        monkeypatch.setattr(Link, "receive", timed)
+        work = Work(fleet, rng, 600)
+        work.check()
+
+    assert [len(request.hidden) / (96 * 4) for _, request in sent[-2:]] == pytest.approx([400, 200], abs=5)
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -41,6 +42,13 @@ def _selector(rows: Ints) -> slice | Ints:
     return slice(first, last + 1) if last - first + 1 == len(rows) else rows
 
 
+def _adjust_paces(links: list[Link]) -> None:
+    """Moves tokens towards the nodes that finished first, since other work may slow a machine."""
+    usual_ns = geometric_mean([link.compute_ns + 1 for link in links])
+    for link in links:
+        link.pace = min(2.0, max(0.5, link.pace * (usual_ns / (link.compute_ns + 1)) ** 0.5))
+
+
 class Dispatcher:
     """For the engine's thread. The arrays given to `send` must stay as they are until `collect`."""
 
@@ -58,6 +66,7 @@ class Dispatcher:
         self._sole: Link | None = None
         self._flying: deque[_Piece] = deque()  # at most one for each link
         self._queued: dict[Link, deque[_Piece]] = {}  # has the links with one flying
+        self._racing: list[Link] = []  # those among which the tokens were divided
         self._partial = _kernels.PartialSums()
         self._packed: np.ndarray | None = None
 
@@ -115,6 +124,9 @@ class Dispatcher:
         if failure:
             raise failure
         self._partial.finish(sums)
+        racing, self._racing = self._racing, []
+        if len(racing) > 1 and not self._losses:
+            _adjust_paces(racing)
 
     def _send_again(self, lost: list[_Piece]) -> None:
         self._reroute()
@@ -163,7 +175,8 @@ class Dispatcher:
 
     def _by_tokens(self, table: Table, rows: Ints, ids: Ints, whole: bool) -> list[_Piece]:
         """Where each node has every expert, this sends a token to one node only."""
-        ends = list(accumulate(table.weights[node] for node in table.whole))
+        self._racing = [table.links[node] for node in table.whole]
+        ends = list(accumulate(table.weights[n] * table.links[n].pace for n in table.whole))
         edges = pairwise([0, *(round(len(rows) * end / ends[-1]) for end in ends)])
         return [
             piece

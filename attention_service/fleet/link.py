@@ -22,6 +22,8 @@ class Link:
     def __init__(self, call: ExchangeCall, compact: bool, timings: "Timings") -> None:
         self.compact = compact
         self.problem: str | None = None
+        self.compute_ns = 0  # of the last reply
+        self.pace = 1.0  # how much faster than its weight says it has lately been
         self.sent_at_ns = 0  # while a reply is owed
         self._call, self._timings = call, timings
         self._in_use = threading.Lock()  # so that the socket is not closed under the engine
@@ -53,6 +55,7 @@ class Link:
             finally:
                 self.sent_at_ns = 0
         timings, now_ns = self._timings, time.perf_counter_ns()
+        self.compute_ns = compute_ns
         timings.exchanges += 1
         timings.compute_ns += compute_ns
         if now_ns - asked_at_ns > _WAITED_NS or not timings.recent:
