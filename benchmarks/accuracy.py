@@ -74,7 +74,7 @@ def main() -> None:
             line += f", llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}"
         for nodes in (1, 3):
             compact = mean_kl(reference, our_logits(path, ids, "compact", nodes))
-            line += f"; compact wire with {nodes} nodes {compact:.5f}"
+            line += f"; compact wire, {nodes} node(s), {compact:.5f}"
         print(line)
 
 

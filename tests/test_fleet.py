@@ -277,7 +277,9 @@ def test_a_slower_replica_gets_fewer_tokens(three, tiny, sent, monkeypatch, rng)
         work = Work(fleet, rng, 600)
         work.check()
 
-    assert [len(request.hidden) / (96 * 4) for _, request in sent[-2:]] == pytest.approx([400, 200], abs=5)
+    assert [len(request.hidden) / (96 * 4) for _, request in sent[-2:]] == pytest.approx(
+        [400, 200], abs=5
+    )
 
 
 @pytest.mark.parametrize("count", [1, 3])

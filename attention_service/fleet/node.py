@@ -212,7 +212,7 @@ class Node:
             self._idle_since_ns = time.perf_counter_ns()
         if (elapsed_s := time.monotonic() - self._busy[0]) > 1 or not self._busy[1]:
             share = (state.busy_ns - self._busy[1]) / 1e9 / elapsed_s if self._busy[1] else 0.0
-            self.load = 1.0 if state.busy and not share else min(1.0, share)
+            self.load = 1.0 if state.busy and state.busy_ns and not share else min(1.0, share)
             self._busy = time.monotonic(), state.busy_ns or 1
 
     def _check_exchange(self, link: Link) -> None:

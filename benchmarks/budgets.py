@@ -1,0 +1,43 @@
+"""A node's peak memory under a budget, and what reading the other experts from the file costs."""
+
+import argparse
+from pathlib import Path
+from statistics import median
+
+from benchmarks.running import await_warm, service
+from moesplit.client import InferenceClient
+from moesplit.speed import CASES, Stopwatch
+
+
+def measure(model: Path, budget: str) -> str:
+    with (
+        service(["expert", model, "--memory", budget]) as node,
+        service(["attention", model, "--device", "cpu", "--experts", node.address]) as front,
+        InferenceClient(str(front.address)) as client,
+    ):
+        await_warm(client, 1)
+        stopwatch, status = Stopwatch(client), client.status()
+        prefill, decode = (
+            median(stopwatch.tokens_per_second(CASES[case]) for _ in range(3))
+            for case in ("prefill", "decode")
+        )
+        peak_kib = int(
+            Path(f"/proc/{node.popen.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+        )
+    return (
+        f"--memory {budget}: {1 - status.cold_experts / status.experts:.0%} resident, peak RSS "
+        f"{peak_kib >> 10} MiB, prefill {prefill:.0f} and decode {decode:.1f} tokens/s"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--budgets", default="256M,512M,1G")
+    arguments = parser.parse_args()
+    for budget in arguments.budgets.split(","):
+        print(measure(arguments.model, budget))
+
+
+if __name__ == "__main__":
+    main()
