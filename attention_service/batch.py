@@ -14,7 +14,10 @@ class Limits:
 
     pages: int
     step_tokens: int = 512
-    sequences: int = 64  # and rows of logits
+    sequences: int = 64  # no more than step_tokens, or than outputs
+    outputs: int = 256  # rows of logits
+    kv_type: str = "f16"
+    context: int = 1 << 30  # tokens in one sequence, if the pages hold them
 
 
 @dataclass(frozen=True, slots=True)

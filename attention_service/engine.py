@@ -1,6 +1,7 @@
 """The loop that turns requests into steps, and steps into responses."""
 
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,26 +10,40 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from attention_service.batch import StepBatch
+from attention_service.batch import Chunk, StepBatch
+from attention_service.choice import Choice
 from attention_service.fleet.dispatch import Uncovered
-from attention_service.generation import Generation, Outbox, Result, is_last
+from attention_service.generation import Generation
+from attention_service.outbox import MAX_UNREAD_TOKENS, Outbox, Result
 from attention_service.runner import GraphRunner
-from attention_service.scheduler import Scheduler, Sequence
+from attention_service.scheduling.scheduler import Scheduler, Step
+from attention_service.scheduling.sequence import Sequence
+from moesplit._kernels import Logits
+from moesplit.arrays import Floats
+from moesplit.cpu import chosen_isa
 from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable
+from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS = 1024  # running and waiting
+MAX_REQUESTS = 1024  # running and waiting, each choice counted
 _STEP_ATTEMPTS = 5  # a step that keeps bringing its nodes down is given up
 STOPPING = "the attention service is stopping"
+_CANCELLED = "the request was cancelled"
 
 
 @dataclass(slots=True)
 class Totals:
     computed_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     failures: int = 0
     step_s: float = 0.0
+
+
+class _Abandoned(Exception):
+    """Ends a step between two layers."""
 
 
 class Engine:
@@ -42,28 +57,40 @@ class Engine:
         recovery_wait_s: float,
     ) -> None:
         """While there is an `outage`, each request waits for so long, and then fails with it."""
-        self.totals = Totals()
+        self.totals, self.scheduler = Totals(), scheduler
+        self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
-        self._runner, self._scheduler = runner, scheduler
+        self._runner, self._work = runner, Logits(chosen_isa())
         self._outage, self._recovery_wait_s = outage, recovery_wait_s
+        self._counting = threading.Lock()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._generations: dict[Sequence, Generation] = {}
+        self._generations: dict[Generation, list[Choice]] = {}  # with their unfinished choices
+        self._choices: dict[Sequence, Choice] = {}
         # With when they came. They are accepted only once there are nodes, so that a refusal can
         # still be the first that a client hears.
         self._newcomers: dict[Generation, float] = {}
         self._attempts = 0
-        self._mail: defaultdict[Outbox, list[tuple[int, Result]]] = defaultdict(list)
+        self._fatal: MoesplitError | None = None
+        self._mail: defaultdict[Outbox, list[Result]] = defaultdict(list)
 
-    @property
-    def requests(self) -> int:
-        return len(self._generations)
+    def reserve(self, generation: Generation) -> None:
+        """Takes places in the queue, or raises at once. `submit` or `withdraw` must follow."""
+        with self._counting:
+            if self.requests + generation.choices > MAX_REQUESTS:
+                self.totals.failures += 1
+                raise Overloaded(f"the queue is full: it takes {MAX_REQUESTS} requests")
+            self.requests += generation.choices
+
+    def withdraw(self, generation: Generation) -> None:
+        self._vacate(generation.choices)
 
     def submit(self, generations: list[Generation]) -> None:
         self._commands.put(partial(self._admit, generations))
 
     def cancel(self, generation: Generation) -> None:
-        """Does nothing to a request that has ended."""
-        self._commands.put(partial(self._emit, generation, Cancelled("the request was cancelled")))
+        """Also before `submit`. Does nothing to a request that has ended."""
+        generation.is_cancelled = True
+        self._commands.put(partial(self._fail, generation, Cancelled(_CANCELLED)))
 
     def drain(self, wait_s: float) -> None:
         """Refuses new requests, and has `run` return when the others are done or the time is up."""
@@ -71,13 +98,14 @@ class Engine:
         self._commands.put(lambda: None)
 
     def abort(self, error: MoesplitError) -> None:
-        def raise_it() -> None:
-            raise error
-
-        self._commands.put(raise_it)
+        """Has `run` raise this."""
+        self._fatal = error
+        self._commands.put(lambda: None)
 
     def run(self) -> None:
         while self.stop_by is None or (self._generations and time.monotonic() < self.stop_by):
+            if self._fatal:
+                raise self._fatal
             if not (self._generations and self._commands.empty()):
                 self._deliver()
                 self._commands.get()()
@@ -85,73 +113,129 @@ class Engine:
                 self._await_nodes()
             else:
                 self._step()
-        for generation in list(self._generations.values()):
-            self._emit(generation, Unavailable(STOPPING))
+        for generation in list(self._generations):
+            self._fail(generation, Unavailable(STOPPING))
         self._deliver()
+
+    def _vacate(self, places: int) -> None:
+        with self._counting:
+            self.requests -= places
 
     def _admit(self, generations: list[Generation]) -> None:
         for generation in generations:
-            self._generations[generation.sequence] = generation
-            self._scheduler.add(generation.sequence)
-            self._newcomers[generation] = time.monotonic()
-            if self.stop_by is not None:
-                self._emit(generation, Unavailable(STOPPING))
-            elif len(self._generations) > MAX_REQUESTS:
-                self._emit(generation, Overloaded(f"{MAX_REQUESTS} requests are already waiting"))
+            choices = [Choice(generation, index) for index in range(generation.choices)]
+            self._generations[generation], self._newcomers[generation] = choices, time.monotonic()
+            for choice in choices:
+                self._choices[choice.sequence] = choice
+                self.scheduler.add(choice.sequence)
+            if generation.is_cancelled:
+                self._fail(generation, Cancelled(_CANCELLED))
+            elif self.stop_by is not None:
+                self._fail(generation, Unavailable(STOPPING))
+
+    def _accept_newcomers(self) -> None:
+        for generation in self._newcomers:
+            self._mail[generation.outbox].append(
+                Result(generation.id, generation.accepted(), False)
+            )
+        self._newcomers.clear()
 
     def _await_nodes(self) -> None:
         began = time.monotonic()
-        while self._generations and (problem := self._outage()):
+        while self._generations and not self._fatal and (problem := self._outage()):
             now = time.monotonic()
-            for generation in list(self._generations.values()):
+            for generation in list(self._generations):
                 waited_s = now - max(began, self._newcomers.get(generation, began))
                 if waited_s >= self._recovery_wait_s or now >= (self.stop_by or now + 1):
-                    self._emit(generation, Unavailable(problem))
+                    self._fail(generation, Unavailable(problem))
             self._deliver()
             with suppress(Empty):
                 self._commands.get(timeout=0.01)()
 
     def _step(self) -> None:
-        for generation in self._newcomers:
-            self._emit(generation, generation.accepted())
-        self._newcomers.clear()
-        step, began = self._scheduler.next_step(), time.monotonic()
+        self._accept_newcomers()
+        step, began = self.scheduler.next_step(), time.monotonic()
         batch = StepBatch.pack([chunk for _, chunk in step])
         try:
             # The last step's responses go out while this one computes, rather than before it.
-            logits = self._runner.step(batch, on_start=self._deliver)
+            logits = self._runner.step(batch, self._deliver, partial(self._between_layers, step))
+        except _Abandoned:
+            return
         except MoesplitError as error:
             self._attempts += 1
-            if isinstance(error, Uncovered) and self._attempts < _STEP_ATTEMPTS:
-                self._scheduler.undo(step)
-                return
-            log.warning("a step of %d requests failed: %s", len(step), error)
-            for sequence, _ in step:
-                self._emit(self._generations[sequence], error.with_traceback(None))
-            self._attempts = 0
+            if not isinstance(error, Uncovered) or self._attempts >= _STEP_ATTEMPTS:
+                log.warning("a step of %d sequences failed: %s", len(step), error)
+                for sequence, _ in step:
+                    if choice := self._choices.get(sequence):
+                        self._fail(choice.generation, error.with_traceback(None))
+                self._attempts = 0
             return
-        self._attempts = 0
-        ready = [self._generations[sequence] for sequence, chunk in step if chunk.outputs]
-        for generation, row in zip(ready, logits, strict=True):
-            try:
-                self._emit(generation, generation.advance(row))
-            except MoesplitError as error:
-                self._emit(generation, error)
+        self._attempts = row = 0
+        for sequence, chunk in step:
+            if choice := self._choices.get(sequence):
+                self._advance(choice, chunk, logits[row : row + chunk.outputs])
+            row += chunk.outputs
+        self.scheduler.observe(step, seconds := time.monotonic() - began)
         self.totals.computed_tokens += len(batch.token_ids)
-        self.totals.generated_tokens += len(ready)
-        self.totals.step_s += time.monotonic() - began
+        self.totals.step_s += seconds
 
-    def _emit(self, generation: Generation, result: Result) -> None:
-        if generation.sequence not in self._generations:
+    def _between_layers(self, step: Step) -> None:
+        """Takes requests in and lets them go, and drops a step that is now mostly in vain."""
+        if self._commands.empty():
             return
-        self._mail[generation.outbox].append((generation.id, result))
-        if is_last(result):
-            self._scheduler.remove(generation.sequence)
-            del self._generations[generation.sequence]
-            self._newcomers.pop(generation, None)
-            self.totals.failures += isinstance(result, MoesplitError) and not isinstance(
-                result, Cancelled
-            )
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        self._accept_newcomers()
+        self._deliver()
+        live = [len(chunk.token_ids) for sequence, chunk in step if sequence in self._choices]
+        # A step with a decoding sequence is short, and others' cancellations must not stall that.
+        if 1 not in live and 2 * sum(live) < sum(len(chunk.token_ids) for _, chunk in step):
+            raise _Abandoned
+
+    def _advance(self, choice: Choice, chunk: Chunk, logits: Floats) -> None:
+        sequence, generation = choice.sequence, choice.generation
+        length = len(sequence.token_ids)
+        try:
+            responses = list(choice.advance(chunk, logits, self._work)) if chunk.outputs else []
+        except MoesplitError as error:
+            self._fail(generation, error.with_traceback(None))
+            return
+        self.scheduler.advance(sequence, chunk)
+        self.totals.generated_tokens += (generated := len(sequence.token_ids) - length)
+        if (drafted := chunk.start + len(chunk.token_ids) - length) > 0:
+            self.totals.drafted_tokens += drafted
+            self.totals.accepted_tokens += generated - 1
+        for response in responses:
+            self._respond(choice, response)
+        if generation.outbox.is_overfull:
+            unread = f"the client has left {MAX_UNREAD_TOKENS} tokens of its responses unread"
+            self._fail(generation, Overloaded(unread))
+
+    def _respond(self, choice: Choice, response: pb.GenerateResponse) -> None:
+        generation = choice.generation
+        if response.finish_reason:
+            self._remove(choice)
+        tokens = response.tokens or response.prompt_tokens
+        size = len(tokens) * (1 + len(tokens[-1].candidates)) if tokens else 0
+        if size:
+            is_last = generation not in self._generations
+            self._mail[generation.outbox].append(Result(generation.id, response, is_last, size))
+
+    def _fail(self, generation: Generation, error: MoesplitError) -> None:
+        if generation in self._generations:
+            for choice in self._generations[generation][::-1]:
+                self._remove(choice)
+            self._mail[generation.outbox].append(Result(generation.id, error, True))
+            self.totals.failures += not isinstance(error, Cancelled)
+
+    def _remove(self, choice: Choice) -> None:
+        self.scheduler.remove(choice.sequence)
+        del self._choices[choice.sequence]
+        (unfinished := self._generations[choice.generation]).remove(choice)
+        if not unfinished:
+            del self._generations[choice.generation]
+            self._newcomers.pop(choice.generation, None)
+        self._vacate(1)
 
     def _deliver(self) -> None:
         """One item for each call, since every message that grpcio sends takes our GIL."""

@@ -2,22 +2,27 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-
-from prometheus_client.core import Metric
+from typing import Any
 
 from attention_service import server
-from attention_service.backends import start_backend
-from attention_service.backends.base import Backend
+from attention_service.backends import choose_device
+from attention_service.backends.base import Backend, Device
 from attention_service.batch import Limits
 from attention_service.engine import MAX_REQUESTS, Engine
 from attention_service.fleet.fleet import Fleet, Spread
-from attention_service.fleet.report import fleet_metrics
+from attention_service.fleet.membership import Membership
+from attention_service.generation import Terms
+from attention_service.metrics import metrics_of
 from attention_service.models import check_model, load_model
 from attention_service.runner import GraphRunner
-from attention_service.scheduler import Scheduler
+from attention_service.sampling.constraints import Constraints
+from attention_service.sampling.settings import DEFAULTED, Sampling
+from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.pages import PagePool
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.sizing import Room, Wishes, choose_limits, costs_of, expert_bytes, host_bytes
 from attention_service.survey import Survey
 from attention_service.tokenizer import Tokenizer
 from moesplit import process
@@ -25,26 +30,35 @@ from moesplit._kernels import PAGE_TOKENS
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
-from moesplit.probes import Probes, metric, serving_probes
+from moesplit.probes import Probes, serving_probes
 from moesplit.rpc_server import Server
 from moesplit.security import Security
+from moesplit.sizes import show_size
 from moesplit.sources import resolve_model
 from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_KV_TOKENS = 32768
 
-
-def _sizes(checkpoint: Checkpoint, context: int | None, kv_tokens: int | None) -> tuple[int, int]:
-    trained = checkpoint.size("context_length")
-    kv_tokens = kv_tokens or max(context or 0, _DEFAULT_KV_TOKENS)
-    context = context or min(trained, kv_tokens)
-    if context > trained:
-        raise MoesplitError(f"--context {context} is more than the model's own {trained} tokens")
-    if context > kv_tokens:
-        raise MoesplitError(f"--context {context} does not fit in --kv-tokens {kv_tokens}")
-    return context, kv_tokens
+def _fit(
+    checkpoint: Checkpoint, survey: Survey, device: Device, wishes: Wishes, beside_nodes: bool
+) -> tuple[Limits, Costs]:
+    weights, free = device.weight_bytes(survey), device.free_bytes()
+    if is_shared := free is None:
+        free = host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
+    room, trained = Room(free or 0, weights, survey, is_shared), checkpoint.size("context_length")
+    costs = costs_of(checkpoint, survey, on_gpu=not device.is_host)
+    limits = choose_limits(room, wishes, costs, trained)
+    if limits.context < trained and not (wishes.context or wishes.kv_tokens):
+        with_q8 = min(trained, room.kv_tokens(limits.step_tokens, "q8"))
+        log.warning(
+            "the context is %d tokens, not the model's own %d, since no more fit in %s%s",
+            limits.context,
+            trained,
+            show_size(room.device_bytes),
+            f"; --kv-type q8 would give {with_q8}" * (with_q8 > limits.context),
+        )
+    return limits, costs
 
 
 def _load(
@@ -63,20 +77,6 @@ def _load(
         ) from None
 
 
-def _metrics(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
-    totals = engine.totals
-    yield metric("requests", "Requests running or waiting", engine.requests)
-    yield metric(
-        "requests_failed_total", "Requests that ended in an error, not cancelled", totals.failures
-    )
-    yield metric(
-        "computed_tokens_total", "Tokens that have been through the model", totals.computed_tokens
-    )
-    yield metric("generated_tokens_total", "Tokens sampled", totals.generated_tokens)
-    yield metric("step_seconds_total", "Time in steps, that of the experts included", totals.step_s)
-    yield from fleet_metrics(fleet)
-
-
 def run(
     model: str,
     listen: Address,
@@ -86,37 +86,47 @@ def run(
     backend: str,
     context: int | None,
     kv_tokens: int | None,
+    kv_type: str,
+    chunk_tokens: int | None,
+    step_time: float,
+    draft_tokens: int,
     replicas: int,
     split: str | None,
     wire: str,
     recovery_wait: float,
     metrics_listen: Address | None,
     drain_wait: float,
-    **credentials: str | None,
+    **settings: Any,
 ) -> None:
-    security, spread = Security(**credentials), Spread(replicas, split or "experts", wire)
+    defaults = {name: settings.pop(name) for name in DEFAULTED}
+    security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
     main = Server(addresses, server.SERVICE, security, MAX_REQUESTS, server.MAX_REQUEST_BYTES)
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)
-    context, kv_tokens = _sizes(checkpoint, context, kv_tokens)
-    limits = Limits(pages=-(-kv_tokens // PAGE_TOKENS))
+    sampling = Sampling.defaults(checkpoint, defaults)
+    target, wishes = (
+        choose_device(backend, device, threads),
+        Wishes(context, kv_tokens, kv_type, chunk_tokens),
+    )
+    limits, costs = _fit(checkpoint, survey, target, wishes, Membership(experts).names_this_host())
+    kv_tokens = limits.pages * PAGE_TOKENS
 
     with ExitStack() as cleanup:
         fleet = Fleet(checkpoint, experts, spread, security)
         cleanup.callback(fleet.close)
         fleet.start()  # the nodes load while this service does
         tokenizer = Tokenizer(checkpoint)
-        info = server.model_info(checkpoint, tokenizer, context)
-        compute = start_backend(
-            backend, device, threads, limits, checkpoint.size("embedding_length")
-        )
+        terms = Terms(tokenizer, limits.context, sampling, Constraints(tokenizer), draft_tokens)
+        info = server.model_info(checkpoint, terms, kv_tokens)
+        compute = target.start(limits, checkpoint.size("embedding_length"))
         runner = _load(checkpoint, survey, compute, fleet, kv_tokens)
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 
-        engine = Engine(runner, Scheduler(limits), fleet.outage, recovery_wait)
-        service = server.InferenceService(engine, fleet, tokenizer, info)
+        scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
+        engine = Engine(runner, scheduler, fleet.outage, recovery_wait)
+        service = server.InferenceService(engine, fleet, terms, info)
 
         def on_change() -> None:
             main.set_healthy(not service.problem())
@@ -128,16 +138,20 @@ def run(
             fleet.wake()
 
         add_InferenceServicer_to_server(service, main.grpc)
-        probes = Probes(service.problem, partial(_metrics, engine, fleet))
+        probes = Probes(service.problem, partial(metrics_of, engine, fleet))
         cleanup.enter_context(serving_probes(metrics_listen, probes))
         cleanup.enter_context(main.running())
         log.info(
-            "listening on %s: %r on %s, with a context of %d tokens and a KV cache of %d",
+            "listening on %s: %r on %s, with a context of %d tokens and a KV cache of %d "
+            "(%s in %s when full); by default %s",
             addresses[0],
             info.name,
             compute,
-            context,
+            limits.context,
             kv_tokens,
+            show_size(kv_tokens * survey.token_bytes(kv_type)),
+            kv_type,
+            sampling,
         )
         fleet.on_change = on_change
         fleet.wake()

@@ -10,6 +10,7 @@ from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
+from attention_service.sizing import Room, costs_of
 from moesplit import _kernels, budget, exchange, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
@@ -20,9 +21,6 @@ from moesplit.security import Security
 from moesplit.sizes import show_size
 from moesplit.sources import headers_of
 from moesplit.tables import print_table
-
-_WORKING_BYTES = 1 << 30  # of the attention service: libraries, and the buffers of a step
-_CACHE_VALUE_BYTES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,19 +55,21 @@ def _ask(
     return members_of(descriptions, addresses), expert_bytes_of(descriptions, layers)
 
 
-def _show_attention(checkpoint: Checkpoint, device_memory: int) -> int:
+def _show_attention(checkpoint: Checkpoint, device_memory: int, kv_type: str) -> int:
     """Returns what its weights and its working memory take."""
     survey, trained = check_model(checkpoint), checkpoint.size("context_length")
-    token_bytes = survey.cache_values * _CACHE_VALUE_BYTES
-    fixed = survey.weight_bytes + min(_WORKING_BYTES, device_memory // 8)
-    tokens = max(0, device_memory - fixed) // token_bytes
+    room, token_bytes = (
+        Room(device_memory, survey.weight_bytes, survey, False),
+        survey.token_bytes(kv_type),
+    )
+    step_tokens = room.step_tokens(costs_of(checkpoint, survey, on_gpu=False).full_chunk)
+    fixed, tokens = room.fixed_bytes(step_tokens), room.kv_tokens(step_tokens, kv_type)
     print(f"Attention, on a device with {show_size(device_memory)}")
     print(f"  weights   {show_size(survey.weight_bytes)}; the embeddings stay in the file")
-    print(f"  KV cache  {show_size(token_bytes)} a token in f16, so {tokens:,} tokens fit")
+    print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
     if not tokens:
-        print(
-            f"  context   none: the device lacks {show_size(fixed + token_bytes - device_memory)}"
-        )
+        lacking = fixed + token_bytes * _kernels.PAGE_TOKENS - device_memory
+        print(f"  context   none: the device lacks {show_size(lacking)}")
     else:
         print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
     return fixed
@@ -166,6 +166,7 @@ def run(
     nodes: list[tuple[int, float]] | None,
     experts: list[Address | str] | None,
     device_memory: int | None,
+    kv_type: str,
     replicas: int,
     split: str | None,
     wire: str,
@@ -180,7 +181,9 @@ def run(
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         if experts:
             members, sizes = _ask(experts, security, layers)
-        attention_bytes = _show_attention(checkpoint, device_memory or system.memory_limit())
+        attention_bytes = _show_attention(
+            checkpoint, device_memory or system.memory_limit(), kv_type
+        )
         if not experts:
             here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
             named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {

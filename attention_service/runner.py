@@ -22,24 +22,29 @@ class Exchanger(Protocol):
 
 
 @dataclass(slots=True)
-class _Rows:
-    """How many rows of the static buffers are real in this step. Padding reaches no expert."""
+class _Current:
+    """The step being run. Only so many rows are real, and padding reaches no expert."""
 
     tokens: int = 0
     outputs: int = 0
+    between_layers: Action = lambda: None
 
 
 class _Pass:
     """One pass through the model's code. It turns the model's exchanges into host actions."""
 
     def __init__(
-        self, backend: Backend, fleet: Exchanger, rows: _Rows, on_host: Callable[[Action], None]
+        self,
+        backend: Backend,
+        fleet: Exchanger,
+        current: _Current,
+        on_host: Callable[[Action], None],
     ) -> None:
-        self._backend, self._fleet, self._rows, self._on_host = backend, fleet, rows, on_host
+        self._backend, self._fleet, self._current, self._on_host = backend, fleet, current, on_host
         self._sent: tuple[Tensor, Routing, bool] | None = None
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
-        backend, fleet, rows = self._backend, self._fleet, self._rows
+        backend, fleet, current = self._backend, self._fleet, self._current
         states = backend.to_host("hidden", hidden)
         ids, weights = (
             backend.to_host("ids", routing.ids),
@@ -49,7 +54,7 @@ class _Pass:
         self._sent = hidden, routing, outputs_only
 
         def send() -> None:
-            if count := rows.outputs if outputs_only else rows.tokens:
+            if count := current.outputs if outputs_only else current.tokens:
                 backend.wait()
                 fleet.send(layer, states[:count], ids[:count], weights[:count])
 
@@ -57,13 +62,14 @@ class _Pass:
 
     def receive(self) -> Tensor:
         assert self._sent is not None
-        fleet, rows, (hidden, _, outputs_only) = self._fleet, self._rows, self._sent
+        fleet, current, (hidden, _, outputs_only) = self._fleet, self._current, self._sent
         sums, upload = self._backend.from_host(hidden)
         self._sent = None
 
         def collect() -> None:
-            if count := rows.outputs if outputs_only else rows.tokens:
+            if count := current.outputs if outputs_only else current.tokens:
                 fleet.collect(sums[:count])
+            current.between_layers()
 
         self._on_host(collect)
         return upload()
@@ -80,7 +86,7 @@ class GraphRunner:
 
     def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
         self._model, self._backend, self._fleet = model, backend, fleet
-        self._rows = _Rows()
+        self._current = _Current()
         self._graphs: dict[int | None, _Graph] = {}
         try:
             for bucket in backend.buckets:
@@ -89,14 +95,21 @@ class GraphRunner:
             log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
             self._graphs.clear()
 
-    def step(self, batch: StepBatch, on_start: Action = lambda: None) -> Floats:
+    def step(
+        self,
+        batch: StepBatch,
+        on_start: Action = lambda: None,
+        between_layers: Action = lambda: None,
+    ) -> Floats:
         """Logits [outputs, vocabulary], which are valid until the next step.
 
         `on_start` is called when the step is loaded, and native code is about to free the GIL.
+        `between_layers` is called with no exchange in flight, and may raise to drop the step.
         """
         bucket = self._backend.bucket_for(batch) if self._graphs else None
         embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
-        self._rows.tokens, self._rows.outputs = len(batch.token_ids), len(batch.output_rows)
+        self._current.tokens, self._current.outputs = len(batch.token_ids), len(batch.output_rows)
+        self._current.between_layers = between_layers
         on_start()
         if graph := self._graphs.get(bucket):
             for action in graph.actions:
@@ -105,7 +118,10 @@ class GraphRunner:
         else:
             logits = self._run_eagerly(embedded)
         self._backend.wait()
-        return logits[: self._rows.outputs]
+        return logits[: self._current.outputs]
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._backend.copy_page(source, target)
 
     def close(self) -> None:
         self._graphs.clear()
@@ -113,7 +129,7 @@ class GraphRunner:
         self._backend.close()
 
     def _forward(self, embedded: Tensor, on_host: Callable[[Action], None]) -> Floats:
-        experts = _Pass(self._backend, self._fleet, self._rows, on_host)
+        experts = _Pass(self._backend, self._fleet, self._current, on_host)
         return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))
 
     def _run_eagerly(self, embedded: Tensor) -> Floats:

@@ -6,14 +6,35 @@ from attention_service.ops import RouterSpec
 from moesplit.arrays import Floats
 from moesplit.tensors import Tensor
 
+_BLOCK_VALUES, _BLOCK_BYTES = 32, 34  # of a q8 cache
+_HEADS = ("output.weight", "token_embd.weight")
+
 
 @dataclass(slots=True)
 class Survey:
     weight_bytes: int = 0  # as they are in the file
+    weight_values: int = 0
     cache_values: int = 0  # for each token
+    cache_blocks: int = 0
+    widest: int = 0  # of the results within a layer
+    hidden: int = 0
+
+    @property
+    def activation_bytes(self) -> int:
+        """About what a step needs for each of its tokens."""
+        return 4 * (3 * self.widest + 8 * self.hidden)
+
+    def token_bytes(self, kv_type: str) -> int:
+        return self.cache_blocks * _BLOCK_BYTES if kv_type == "q8" else self.cache_values * 2
 
     def load_matrix(self, tensor: Tensor, transposed: bool = False) -> None:
+        count, rows, columns = (1, *tensor.shape)[-3:]
         self.weight_bytes += tensor.data.size
+        self.weight_values += count * rows * columns
+        if tensor.name in _HEADS:
+            self.hidden = columns
+        else:
+            self.widest = max(self.widest, count * max(rows, columns))
 
     def load_vector(self, values: Floats) -> None:
         self.weight_bytes += values.nbytes
@@ -22,7 +43,12 @@ class Survey:
         """Its matrix is counted with the others."""
 
     def new_cache(self, kv_heads: int, head_dim: int) -> None:
-        self.cache_values += 2 * kv_heads * head_dim
+        self._add_cache(2 * kv_heads, head_dim)
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> None:
-        self.cache_values += latent_dim + rotary_dim
+        self._add_cache(1, latent_dim)
+        self._add_cache(1, rotary_dim)
+
+    def _add_cache(self, count: int, size: int) -> None:
+        self.cache_values += count * size
+        self.cache_blocks += count * -(-size // _BLOCK_VALUES)

@@ -41,8 +41,8 @@ def our_logits(path: Path, ids: list[int], wire: str = "exact", nodes: int = 1) 
         closing(GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)) as runner,
     ):
         rows = []
-        for start in range(0, len(ids), limits.sequences):
-            part = ids[start : start + limits.sequences]
+        for start in range(0, len(ids), limits.outputs):
+            part = ids[start : start + limits.outputs]
             chunk = Chunk(part, start, range(limits.pages), len(part))
             rows.append(runner.step(StepBatch.pack([chunk])).copy())
     return np.concatenate(rows)

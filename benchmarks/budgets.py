@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import median
 
-from benchmarks.running import await_warm, service
+from benchmarks.running import await_warm, service, status_mb
 from moesplit.client import InferenceClient
 from moesplit.speed import CASES, Stopwatch
 
@@ -21,12 +21,10 @@ def measure(model: Path, budget: str) -> str:
             median(stopwatch.tokens_per_second(CASES[case]) for _ in range(3))
             for case in ("prefill", "decode")
         )
-        peak_kib = int(
-            Path(f"/proc/{node.popen.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-        )
+        peak_mb = status_mb(node.popen.pid, "VmHWM")
     return (
         f"--memory {budget}: {1 - status.cold_experts / status.experts:.0%} resident, peak RSS "
-        f"{peak_kib >> 10} MiB, prefill {prefill:.0f} and decode {decode:.1f} tokens/s"
+        f"{peak_mb * 1e6 / 2**20:.0f} MiB, prefill {prefill:.0f} and decode {decode:.1f} tokens/s"
     )
 
 

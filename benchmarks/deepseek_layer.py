@@ -88,7 +88,7 @@ def main() -> None:
     if not arguments.model.exists():
         write_model(arguments.model, vocabulary)
     checkpoint = Checkpoint.open_supported(arguments.model)
-    limits, cpu = Limits((_LONG + _STEPS) // PAGE_TOKENS, _CHUNK, _CHUNK), Cpu.start()
+    limits, cpu = Limits((_LONG + _STEPS) // PAGE_TOKENS, _CHUNK, outputs=_CHUNK), Cpu.start()
     backend = NativeBackend(cpu, limits, checkpoint.size("embedding_length"))
     with (
         one_node(checkpoint) as fleet,

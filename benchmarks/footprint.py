@@ -5,23 +5,18 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import httpx
 import psutil
 
+from benchmarks.running import status_mb
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
 from moesplit.sources import resolve_model
 from moesplit.speed import CASES, Stopwatch
 
 _READY = re.compile(r"at (\S+), and for gRPC at (\S+)\. ")
-
-
-def _status_mb(process: psutil.Process, field: str) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
 def measure(model: str) -> dict[str, float]:
@@ -37,8 +32,8 @@ def measure(model: str) -> dict[str, float]:
 
             parent = psutil.Process(serve.pid)
             node = next(child for child in parent.children() if "expert" in child.cmdline())
-            figures["MB in the node once loaded (RSS)"] = _status_mb(node, "VmRSS")
-            figures["MB in the node at its peak while loading"] = _status_mb(node, "VmHWM")
+            figures["MB in the node once loaded (RSS)"] = status_mb(node.pid, "VmRSS")
+            figures["MB in the node at its peak while loading"] = status_mb(node.pid, "VmHWM")
             with InferenceClient(grpc) as client:
                 for case in ("prefill", "batch32"):
                     Stopwatch(client).tokens_per_second(CASES[case])

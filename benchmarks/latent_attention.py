@@ -21,7 +21,7 @@ def gigaflops(cpu: Cpu, heads: int, tokens: int, context: int) -> float:
     q, rotary_q, latent, rotary_k = inputs = [graph.empty(size, False) for size in sizes]
     for tensor in inputs:
         graph.view(tensor)[:] = rng.standard_normal((_CHUNK, tensor.width), np.float32)
-    caches = [KvCache(pages, 1, _LATENT, _ROTARY) for _ in range(_LAYERS)]
+    caches = [KvCache(pages, 1, _LATENT, _ROTARY, False) for _ in range(_LAYERS)]
 
     def load(start: int, count: int) -> None:
         batch = StepBatch.pack([Chunk([0] * count, start, range(pages), 0)])

@@ -1,4 +1,4 @@
-"""Starts the services that a benchmark measures."""
+"""Starts the services that a benchmark measures, and reads and shows their figures."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from attention_service.fleet.fleet import Fleet, Spread
 from moesplit.address import LOOPBACK, Address
@@ -19,10 +20,10 @@ from moesplit.v1.inference_pb2 import NodeStatus
 
 
 @contextmanager
-def all_services(model: Path) -> Iterator[InferenceClient]:
+def all_services(model: Path, **settings: object) -> Iterator[InferenceClient]:
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     with (
-        supervisor.running(str(model), {"device": "cpu"}),
+        supervisor.running(str(model), {"device": "cpu"} | settings),
         InferenceClient(str(supervisor.grpc)) as client,
     ):
         yield client
@@ -82,3 +83,12 @@ def await_warm(client: InferenceClient, nodes: int) -> None:
             ):
                 return
         time.sleep(0.05)
+
+
+def status_mb(pid: int, field: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def summary(values: Sequence[float], digits: int = 1) -> str:
+    return f"{median(values):7.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from benchmarks.running import all_services
+from benchmarks.running import all_services, summary
 from moesplit.ceilings import Ceilings, Workload
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -25,14 +25,10 @@ class Rounds:
     ceilings: list[Ceilings] = field(default_factory=list)
 
     def compare(self, case: str) -> str:
-        line = _summary(self.ours[case])
+        line = summary(self.ours[case])
         if theirs := self.theirs[case]:
-            line += f"  peer {_summary(theirs)} {median(self.ours[case]) / median(theirs):5.2f}x"
+            line += f"  peer {summary(theirs)} {median(self.ours[case]) / median(theirs):5.2f}x"
         return line
-
-
-def _summary(speeds: list[float]) -> str:
-    return f"{median(speeds):6.1f} ({min(speeds):4.0f} to {max(speeds):4.0f})"
 
 
 def take_turns(model: Path, cases: list[str], count: int, peer: str | None) -> Rounds:

@@ -40,7 +40,7 @@ async def _generate(
         # Clients look for these words to know that they should shorten the conversation.
         limit = f"This model's maximum context length is {link.info.context_tokens} tokens"
         raise ContextOverflow(f"{limit}: {error}") from None
-    reply = shape(link.info.name, request.HasField("top_logprobs"))
+    reply = shape(link.info.name, request.HasField("top_logprobs"), request.n or 1)
     if body.stream:
         return EventStream(reply.chunks(responses, body.wants_usage), responses.aclose)
     return JSONResponse(await while_connected(http, reply.whole(responses)))

@@ -17,11 +17,13 @@ _FINISH_REASONS = {
 }
 
 
-def _usage(usage: pb.Usage) -> Json:
+def _usage(usages: dict[int, pb.Usage]) -> Json:
+    first, generated = usages[0], sum(usage.completion_tokens for usage in usages.values())
     return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens": first.prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": first.prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
     }
 
 
@@ -41,45 +43,57 @@ class Reply(ABC):
     _whole_object: str
     _chunk_object: str
 
-    def __init__(self, model: str, wants_logprobs: bool) -> None:
+    def __init__(self, model: str, wants_logprobs: bool, choices: int) -> None:
         self._head = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": model,
         }
         self._wants_logprobs = wants_logprobs
+        self._indices = range(choices)
+        self._offsets = [0] * choices  # characters of each completion so far
 
     async def whole(self, responses: AsyncIterator[pb.GenerateResponse]) -> Json:
-        parts = [response async for response in responses]
-        text = "".join(part.text for part in parts)
-        tokens = [token for part in parts for token in part.tokens]
-        choice = self._choice(self._whole_content(text), tokens, parts[-1].finish_reason)
-        usage = _usage(parts[-1].usage)
-        return self._head | {"object": self._whole_object, "choices": [choice], "usage": usage}
+        merged, texts = (
+            [pb.GenerateResponse() for _ in self._indices],
+            [[""] for _ in self._indices],
+        )
+        async for response in responses:
+            merged[response.choice].MergeFrom(response)
+            texts[response.choice].append(response.text)
+        choices = [
+            self._choice(self._whole_content("".join(t)), m)
+            for m, t in zip(merged, texts, strict=True)
+        ]
+        usage = _usage({part.choice: part.usage for part in merged})
+        return self._head | {"object": self._whole_object, "choices": choices, "usage": usage}
 
     async def chunks(
         self, responses: AsyncIterator[pb.GenerateResponse], with_usage: bool
     ) -> AsyncIterator[Json]:
         head = self._head | {"object": self._chunk_object} | ({"usage": None} if with_usage else {})
-        for opening in self._openings():
-            yield head | {"choices": [self._choice(opening, [], 0)]}
+        usages = {}
+        for index in self._indices:
+            for opening in self._openings():
+                yield head | {"choices": [self._choice(opening, pb.GenerateResponse(choice=index))]}
         async for response in responses:
             if response.text or response.finish_reason or self._wants_logprobs:
-                content = self._chunk_content(response.text)
                 yield head | {
-                    "choices": [self._choice(content, response.tokens, response.finish_reason)]
+                    "choices": [self._choice(self._chunk_content(response.text), response)]
                 }
-            if response.finish_reason and with_usage:
-                yield head | {"choices": [], "usage": _usage(response.usage)}
+            if response.finish_reason:
+                usages[response.choice] = response.usage
+        if with_usage:
+            yield head | {"choices": [], "usage": _usage(usages)}
 
-    def _choice(self, content: Json, tokens: Sequence[pb.Token], finish_reason: Any) -> Json:
+    def _choice(self, content: Json, response: pb.GenerateResponse) -> Json:
         # Control tokens are not part of the text, so they are not among its logprobs.
-        shown = [token for token in tokens if not token.control]
+        shown = [token for token in response.tokens if not token.control]
         return {
-            "index": 0,
+            "index": response.choice,
             **content,
-            "logprobs": self._logprobs(shown) if self._wants_logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(finish_reason),
+            "logprobs": self._logprobs(response.choice, shown) if self._wants_logprobs else None,
+            "finish_reason": _FINISH_REASONS.get(response.finish_reason),
         }
 
     def _openings(self) -> list[Json]:
@@ -92,7 +106,7 @@ class Reply(ABC):
     def _chunk_content(self, text: str) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json: ...
+    def _logprobs(self, index: int, tokens: Sequence[pb.Token]) -> Json: ...
 
 
 class ChatReply(Reply):
@@ -111,7 +125,7 @@ class ChatReply(Reply):
     def _chunk_content(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
+    def _logprobs(self, index: int, tokens: Sequence[pb.Token]) -> Json:
         def entry(token: pb.Token) -> Json:
             return {
                 "token": _text(token),
@@ -128,18 +142,19 @@ class ChatReply(Reply):
 
 class CompletionReply(Reply):
     _id_prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
-    _offset = 0  # characters of the completion so far
 
     def _whole_content(self, text: str) -> Json:
         return {"text": text}
 
     _chunk_content = _whole_content
 
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
+    def _logprobs(self, index: int, tokens: Sequence[pb.Token]) -> Json:
         offsets = []
         for token in tokens:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in token.spelling)  # first bytes
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(
+                byte & 0xC0 != 0x80 for byte in token.spelling
+            )  # first bytes
         return {
             "tokens": [_text(token) for token in tokens],
             "token_logprobs": [_logprob(token) for token in tokens],

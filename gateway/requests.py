@@ -1,39 +1,53 @@
 """The bodies of OpenAI's requests, and the GenerateRequest that each stands for."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 
 from gateway.template import ChatTemplate
+from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 
 _MAX_UINT32 = 2**32 - 1
 
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Candidates = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[StrictInt, Field(ge=0, le=_MAX_UINT32)]
 
 # Options that would change the answer, with the values that leave it alone. Ignoring any other
 # value would answer a question that was not asked.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
 }
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class JsonSchema(BaseModel):
+    body: dict[str, Any] | bool = Field(True, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def to_proto(self) -> pb.Constraint | None:
+        if self.type != "json_schema":
+            return pb.Constraint(json_object=True) if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest("response_format lacks its json_schema")
+        return pb.Constraint(json_schema=json.dumps(self.json_schema.body))
 
 
 class _Request(BaseModel):
@@ -44,6 +58,13 @@ class _Request(BaseModel):
     top_p: Fraction | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None  # -1, like 0, keeps all
     min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], Bias] | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
     seed: int | None = None
     stop: list[str] | None = None
     ignore_eos: bool | None = None
@@ -77,12 +98,19 @@ class _Request(BaseModel):
                 top_k=None if self.top_k is None else min(max(self.top_k, 0), _MAX_UINT32),
                 top_p=self.top_p,
                 min_p=self.min_p,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                repetition_penalty=self.repetition_penalty,
+                logit_bias=self.logit_bias,
                 seed=None if self.seed is None else self.seed % 2**64,
             ),
             max_tokens=max_tokens and min(max_tokens, _MAX_UINT32),
             stop=filter(None, self.stop or []),
             top_logprobs=top_logprobs,
             ignore_eos=bool(self.ignore_eos),
+            n=self.n,
+            cache_salt=self.cache_salt or "",
+            constraint=self.response_format.to_proto() if self.response_format else None,
         )
 
 

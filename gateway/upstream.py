@@ -47,18 +47,18 @@ class Link:
         inbox = self._inboxes[request_id] = Inbox()
         start = pb.GenerateManyRequest.Start(id=request_id, request=request)
         self._outgoing.put_nowait(pb.GenerateManyRequest(start=[start]))
-        finished = False
+        unfinished = request.n or 1
         try:
-            while not finished:
+            while unfinished:
                 result = await inbox.get()
                 if isinstance(result, MoesplitError):
-                    finished = True
+                    unfinished = 0
                     raise result
-                finished = bool(result.finish_reason)
+                unfinished -= bool(result.finish_reason)
                 yield result
         finally:
             del self._inboxes[request_id]
-            if not finished:
+            if unfinished:
                 self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=[request_id]))
 
     async def _requests(self) -> AsyncIterator[pb.GenerateManyRequest]:

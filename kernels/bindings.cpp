@@ -13,6 +13,7 @@
 #include "runtime/experts.h"
 #include "runtime/format.h"
 #include "runtime/graph.h"
+#include "runtime/logits.h"
 #include "runtime/matrix.h"
 #include "runtime/protobuf.h"
 #include "runtime/row_reader.h"
@@ -40,6 +41,11 @@ class Buffer {
 
   std::span<std::byte> bytes() const {
     return {static_cast<std::byte*>(view_.buf), static_cast<size_t>(view_.len)};
+  }
+
+  template <class T>
+  std::span<const T> as() const {
+    return {static_cast<const T*>(view_.buf), view_.len / sizeof(T)};
   }
 
  private:
@@ -163,14 +169,32 @@ void BindWire(nb::module_& module) {
       .def("start", &PartialSums::Start)
       .def("add",
            [](PartialSums& self, nb::handle rows, nb::handle part, int type) {
-             const Buffer indices(rows);
-             self.Add({reinterpret_cast<const int32_t*>(indices.bytes().data()),
-                       indices.bytes().size() / 4},
-                      Buffer(part).bytes(), DType{type});
+             self.Add(Buffer(rows).as<int32_t>(), Buffer(part).bytes(), DType{type});
            })
       .def("finish", [](const PartialSums& self, nb::handle out) {
         self.Finish(Buffer(out, PyBUF_WRITABLE).bytes());
       });
+}
+
+void BindLogits(nb::module_& module) {
+  nb::class_<Logits>(module, "Logits")
+      .def("__init__",
+           [](Logits* self, const std::string& isa) { new (self) Logits(FindKernels(isa)); })
+      .def("load", [](Logits& self, nb::handle row) { self.Load(Buffer(row).as<float>()); })
+      .def("adjust",
+           [](Logits& self, nb::handle ids, nb::handle divisors, nb::handle shifts) {
+             self.Adjust(Buffer(ids).as<int32_t>(), Buffer(divisors).as<float>(),
+                         Buffer(shifts).as<float>());
+           })
+      .def("restrict",
+           [](Logits& self, nb::handle allowed) { self.Restrict(Buffer(allowed).bytes()); })
+      .def("draw",
+           [](Logits& self, float temperature, int64_t top_k, float top_p, float min_p,
+              double uniform, double spare) {
+             return self.Draw({temperature, top_k, top_p, min_p}, uniform, spare);
+           })
+      .def("log_total", &Logits::LogTotal)
+      .def("likeliest", &Logits::Likeliest);
 }
 
 void BindGraph(nb::module_& module) {
@@ -178,7 +202,9 @@ void BindGraph(nb::module_& module) {
       .def_ro("width", &Tensor::width)
       .def_ro("per_output", &Tensor::per_output);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int>(), "pages"_a, "kv_heads"_a, "head_dim"_a, "rotary_dim"_a);
+      .def(nb::init<int, int, int, int, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
+           "rotary_dim"_a, "quantized"_a)
+      .def("copy_page", &KvCache::CopyPage);
   nb::class_<Router>(module, "Router")
       .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), "experts"_a,
            "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a, "renormalize"_a,
@@ -242,5 +268,6 @@ NB_MODULE(_kernels, module) {
   BindWeights(module);
   BindExperts(module);
   BindWire(module);
+  BindLogits(module);
   BindGraph(module);
 }

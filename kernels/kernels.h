@@ -39,6 +39,12 @@ struct FormatKernels {
 // the values.
 inline constexpr int kPageTokens = kPanelRows;
 
+// A quantised page is tiles of 32 dimensions, which hold what the f16 page does in the same order.
+struct ByteTile {
+  int8_t codes[kPanelRows][kPageTokens];  // keys: [dimension][token]; values: [token][dimension]
+  Half scales[kPageTokens];               // one for each token
+};
+
 // Softmax runs over spans of keys that start at multiples of this, and spans are merged in order.
 // So a query's result does not depend on its neighbours or on how spans are shared among threads.
 inline constexpr int kSpanPages = 8;
@@ -68,6 +74,14 @@ enum class Activation {
   kClampedSwiGlu,  // (u + 1) * g * sigmoid(1.702 g), with g = min(gate, 7) and u = up within ±7
 };
 
+inline constexpr int kLogitRun = 64;
+
+// Of the tokens whose logits reach some floor.
+struct Tally {
+  int count;
+  float weight;
+};
+
 struct Kernels {
   FormatKernels formats[formats::All::kCount];
   // `values` is f32 and need not be aligned.
@@ -75,6 +89,8 @@ struct Kernels {
 
   void (*store_key)(const float* key, int dim, int slot, Half* keys);
   void (*store_value)(const float* value, int dim, int slot, Half* values);
+  void (*store_bytes)(const float* values, int dim, int slot, bool as_key, ByteTile* tiles);
+  void (*widen_bytes)(const ByteTile* tiles, int dim, bool as_keys, Half* out);
   // Lays a page's first `padded_dim` key dimensions out as values.
   void (*keys_to_values)(const Half* keys, int padded_dim, Half* values);
   void (*attend)(const Span&, const Query* queries, int count);
@@ -92,6 +108,19 @@ struct Kernels {
   // sums[ids[i]][0..32) += weights[i] * values[i], rounded to f32. `values` is [count][32].
   void (*add_weighted)(const float* values, const float* weights, const int32_t* ids, int count,
                        double* sums);
+
+  // These take a multiple of kLogitRun logits. The largest is NaN if any is.
+  float (*largest)(const float* logits, int count);
+  // weights[i] = exp((logits[i] - top) * scale).
+  void (*weigh)(const float* logits, int count, float top, float scale, float* weights);
+  // For one floor, or for three in one pass. `weights` may be null.
+  void (*tally)(const float* logits, const float* weights, int count, const float* floor, Tally*);
+  void (*tally_three)(const float* logits, const float* weights, int count, const float* floors,
+                      Tally*);
+  // Lists the ids with floor <= logit < ceiling, and returns how many. It may write one more.
+  int (*find_between)(const float* logits, int count, float floor, float ceiling, int32_t* ids);
+  // Sets the logits whose bit is clear to minus infinity.
+  void (*forbid)(const uint32_t* allowed, int count, float* logits);
 
   // These two only show how fast the machine can go. They return what they computed, so that it
   // cannot be optimised away.

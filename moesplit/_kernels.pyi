@@ -1,5 +1,6 @@
 """The native module. kernels/bindings.cpp defines it; the headers there describe each call."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -101,7 +102,28 @@ class Tensor:
     def per_output(self) -> bool: ...
 
 class KvCache:
-    def __init__(self, pages: int, kv_heads: int, head_dim: int, rotary_dim: int) -> None: ...
+    def __init__(
+        self, pages: int, kv_heads: int, head_dim: int, rotary_dim: int, quantized: bool
+    ) -> None: ...
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+class Logits:
+    def __init__(self, isa: str, /) -> None: ...
+    def load(self, row: Buffer, /) -> None: ...
+    def adjust(self, ids: array[int], divisors: array[float], shifts: array[float], /) -> None: ...
+    def restrict(self, allowed: Buffer, /) -> None: ...
+    def draw(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        uniform: float,
+        spare: float,
+        /,
+    ) -> int: ...
+    def log_total(self) -> float: ...
+    def likeliest(self, count: int, /) -> list[int]: ...
 
 class Router:
     def __init__(

@@ -22,7 +22,14 @@ class Command:
 
 _MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"}
 _HTTP = (flags.HOST, flags.PORT, flags.API_KEY)
-_ATTENTION = (*flags.ENGINE, *flags.SPREAD, flags.RECOVERY_WAIT, *flags.OPERATION, *flags.SECURITY)
+_ATTENTION = (
+    *flags.ENGINE,
+    *flags.SAMPLING,
+    *flags.SPREAD,
+    flags.RECOVERY_WAIT,
+    *flags.OPERATION,
+    *flags.SECURITY,
+)
 
 COMMANDS = {
     "serve": Command(

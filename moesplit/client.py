@@ -1,10 +1,11 @@
 """Python clients of the two gRPC services. Their methods raise MoesplitError."""
 
+import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Self, TypeAlias, cast
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,6 +39,15 @@ def _pieces(prompt: Prompt) -> Sequence[pb.Piece]:
     if all(isinstance(item, Integral) for item in prompt):
         return [pb.Piece(ids=pb.TokenIds(ids=cast("Sequence[int]", prompt)))]
     return cast("Sequence[pb.Piece]", prompt)
+
+
+def _constraint(**kinds: Any) -> pb.Constraint | None:
+    given = {name: value for name, value in kinds.items() if value is not None}
+    if len(given) > 1:
+        raise ValueError(f"give only one of {' and '.join(given)}")
+    if not isinstance(given.get("json_schema", ""), str):
+        given["json_schema"] = json.dumps(given["json_schema"])
+    return pb.Constraint(**given) if given else None
 
 
 class _Client:
@@ -84,6 +94,17 @@ class InferenceClient(_Client):
         stop: str | Sequence[str] = (),
         top_logprobs: int | None = None,
         ignore_eos: bool = False,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        n: int | None = None,
+        prompt_logprobs: int | None = None,
+        cache_salt: str = "",
+        json_schema: Mapping[str, Any] | str | None = None,
+        json_object: bool = False,
+        regex: str | None = None,
+        grammar: str | None = None,
         timeout_s: float | None = None,
     ) -> Iterator[pb.GenerateResponse]:
         """Streams a completion. Closing the iterator, or dropping it, cancels the request."""
@@ -91,12 +112,29 @@ class InferenceClient(_Client):
             request = pb.GenerateRequest(
                 prompt=_pieces(prompt),
                 sampling=pb.Sampling(
-                    temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+                    temperature=temperature,
+                    top_k=top_k,
+                    top_p=top_p,
+                    min_p=min_p,
+                    seed=seed,
+                    presence_penalty=presence_penalty,
+                    frequency_penalty=frequency_penalty,
+                    repetition_penalty=repetition_penalty,
+                    logit_bias=logit_bias,
                 ),
                 max_tokens=max_tokens,
                 stop=[stop] if isinstance(stop, str) else stop,
                 top_logprobs=top_logprobs,
                 ignore_eos=ignore_eos,
+                n=n,
+                prompt_logprobs=prompt_logprobs,
+                cache_salt=cache_salt,
+                constraint=_constraint(
+                    json_schema=json_schema,
+                    json_object=json_object or None,
+                    regex=regex,
+                    grammar=grammar,
+                ),
             )
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,19 +28,18 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _from_zero(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise MoesplitError(f"{text!r} is not a number from 0 up")
+def _number(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= float(text) <= high and math.isfinite(float(text)):
+                return float(text)
+        upper = "up" if high == math.inf else f"to {high:.10g}"
+        raise MoesplitError(f"{text!r} is not a number from {low:g} {upper}")
+
+    return parse
 
 
-def _weight(text: str) -> float:
-    if not 1e-3 <= (weight := _from_zero(text)) <= 1e6:
-        raise MoesplitError(f"{text!r} is not a number from 0.001 to 1000000")
-    return weight
+_from_zero, _weight = _number(0), _number(1e-3, 1e6)
 
 
 def _seconds(text: str) -> float:
@@ -239,7 +239,9 @@ SECURITY = (
     *CLIENT_SECURITY,
     Flag("tls-client-ca", "FILE", _not_empty, "accept only clients that this authority has signed"),
 )
+KV_TYPE = Flag("kv-type", "TYPE", _one_of("f16", "q8"), "f16, or q8 for half the memory", "f16")
 PLAN = (
+    KV_TYPE,
     Flag(
         "nodes",
         "SIZE,…",
@@ -279,7 +281,38 @@ ENGINE = (
         _TOKENS,
         "tokens in one request; by default the model's, if the cache fits it",
     ),
-    Flag("kv-tokens", "N", _TOKENS, "tokens in the KV cache; by default 32768 or --context"),
+    Flag("kv-tokens", "N", _TOKENS, "tokens in the KV cache; by default sized from the memory"),
+    KV_TYPE,
+    Flag(
+        "chunk-tokens",
+        "N",
+        _whole(1, 4096),
+        "the most tokens in one step; by default 512 to 4096, to suit the model",
+    ),
+    Flag(
+        "step-time",
+        "S",
+        _seconds,
+        "seconds that a step may take for prompts while others decode",
+        "0.3",
+    ),
+    Flag(
+        "draft-tokens",
+        "N",
+        _whole(0, 64),
+        "the most tokens guessed for a request in one step; 0 turns speculation off",
+        "15",
+    ),
+)
+_UNSET = "for requests that set none; by default the file's"
+SAMPLING = (
+    Flag("temperature", "T", _from_zero, _UNSET),
+    Flag("top-k", "K", _whole(0, 2**32 - 1), _UNSET),
+    Flag("top-p", "P", _number(0, 1), _UNSET),
+    Flag("min-p", "P", _number(0, 1), _UNSET),
+    Flag("repetition-penalty", "X", _number(0.01, 100), _UNSET),
+    Flag("presence-penalty", "X", _number(-2, 2), "for requests that set none"),
+    Flag("frequency-penalty", "X", _number(-2, 2), "for requests that set none"),
 )
 CHAT = (
     Flag("url", "URL", str.strip, "the gateway", f"http://{LOOPBACK}:8000"),

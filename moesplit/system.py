@@ -59,6 +59,18 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def memory_available(root: Path = Path("/")) -> int:
+    """What could be taken now without swapping. Files that are merely cached do not count."""
+    free = re.search(r"MemAvailable:\s*(\d+) kB", _read(root / "proc/meminfo"))
+    rooms = [int(free[1]) << 10 if free else memory_limit(root)]
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+        if limit.isdigit():
+            rooms.append(max(0, int(limit) - (int(used[1]) if used else 0)))
+    return min(rooms)
+
+
 @dataclass(frozen=True, slots=True)
 class NumaNode:
     cpus: set[int]  # that this process may run on

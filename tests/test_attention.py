@@ -1,6 +1,7 @@
 from functools import partial
 from itertools import pairwise
 
+import gguf
 import numpy as np
 import pytest
 
@@ -9,17 +10,21 @@ from moesplit import _kernels
 from tests.support.backends import BACKENDS, PAGE, make_backend, run_ops
 from tests.support.blocks import ISAS, relative_error
 
-SCALE = 0.3
+SCALE, Q8_0 = 0.3, gguf.GGMLQuantizationType.Q8_0
 
 
 class Paged:
     """Attention whose queries, keys and values are the columns of one input."""
 
-    def __init__(self, name, heads, kv_heads, head_dim, window, threads=2, sinks=None):
+    def __init__(
+        self, name, heads, kv_heads, head_dim, window, threads=2, sinks=None, kv_type="f16"
+    ):
         self.shape, self.window = (heads, kv_heads, head_dim), window
         self.sinks = sinks
         self.widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-        self.backend = make_backend(name, Limits(64, 800, 8), sum(self.widths), threads)
+        self.backend = make_backend(
+            name, Limits(64, 800, 8, kv_type=kv_type), sum(self.widths), threads
+        )
         self.cache = self.backend.ops.new_cache(kv_heads, head_dim)
 
     def random(self, rng, length):
@@ -69,10 +74,12 @@ class Paged:
 
 
 class Latent(Paged):
-    def __init__(self, name, heads, latent_dim, rotary_dim, threads=2):
+    def __init__(self, name, heads, latent_dim, rotary_dim, threads=2, kv_type="f16"):
         self.heads, self.window, self.sinks = heads, 0, None
         self.widths = [heads * latent_dim, heads * rotary_dim, latent_dim, rotary_dim]
-        self.backend = make_backend(name, Limits(64, 800, 8), sum(self.widths), threads)
+        self.backend = make_backend(
+            name, Limits(64, 800, 8, kv_type=kv_type), sum(self.widths), threads
+        )
         self.cache = self.backend.ops.new_latent_cache(latent_dim, rotary_dim)
 
     def attend(self, ops, inputs):
@@ -105,6 +112,38 @@ def test_latent_attention_matches_plain_attention(name, shape, rng):
     check_against_plain(Latent(name, *shape), rng, 6e-6)  # its sums are longer
 
 
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_q8_cache_is_close_to_plain_attention(name, rng):
+    # Rounding to 255 levels of a block's largest value is an error of about 0.5%.
+    check_against_plain(Paged(name, 6, 2, 40, 300, kv_type="q8"), rng, 0.02)
+    check_against_plain(Latent(name, 5, 72, 6, kv_type="q8"), rng, 0.02)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_q8_cache_rounds_as_q8_0_does_and_stays_finite(name, rng):
+    paged = Paged(name, 1, 1, 64, 1, kv_type="q8")  # a token that sees only itself
+    rows = paged.random(rng, 20)
+    rows[19, 128:] = [np.nan, np.inf, -1e9, 0] * 16
+
+    [actual] = paged.step((rows, 0, 20, [0]))
+
+    expected = gguf.dequantize(gguf.quantize(rows[:19, 128:], Q8_0), Q8_0)
+    assert np.isclose(actual[:19], expected, rtol=1e-3).mean() > 0.97  # its scale is rounded first
+    np.testing.assert_allclose(actual[19], [0, 65504, -65504, 0] * 16, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+def test_a_copied_page_continues_as_its_original_does(name, kv_type, rng):
+    paged = Paged(name, 4, 2, 40, 0, kv_type=kv_type)
+    rows = paged.random(rng, 30)
+    paged.step((rows, 0, 20, [3]))
+
+    paged.backend.copy_page(3, 9)
+
+    np.testing.assert_array_equal(*paged.step((rows, 20, 30, [3]), (rows, 20, 30, [9])))
+
+
 def check_against_plain(paged, rng, tolerance=2e-6):
     long, short, fresh = (paged.random(rng, length) for length in (600, 70, 33))
     order = rng.permutation(64).tolist()
@@ -131,6 +170,7 @@ def check_against_plain(paged, rng, tolerance=2e-6):
         partial(Paged, heads=6, kv_heads=2, head_dim=64, window=270),
         partial(Paged, heads=32, kv_heads=1, head_dim=8, window=0, sinks=np.arange(32.0) / 8),
         partial(Latent, heads=128, latent_dim=16, rotary_dim=4),
+        partial(Paged, heads=6, kv_heads=2, head_dim=64, window=270, kv_type="q8"),
     ],
 )
 def test_the_bits_depend_on_neither_chunks_nor_threads(isa, make, rng):

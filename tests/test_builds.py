@@ -26,6 +26,7 @@ from tests.support.blocks import (
     random_weights,
     relative_error,
 )
+from tests.support.sampling import reference_draw
 
 pytestmark = pytest.mark.timeout(3600)  # the first run compiles
 
@@ -118,19 +119,19 @@ def check_rows(command, isa, rng):
     np.testing.assert_array_equal(drive(command, isa, 1, script), expected)
 
 
-def check_layer(command, isa, rng):
+def check_layer(command, isa, rng, kv_type):
     tokens, hidden, head_dim, window = 300, 50, 40, 280
     shapes = [(6 * head_dim, hidden), (2 * head_dim, hidden), (2 * head_dim, hidden), (12, hidden)]
     shapes += [(3, hidden, 2 * head_dim), (1, hidden)]
     *qkv, scores, stack, share = (rng.standard_normal(shape, np.float32) / 5 for shape in shapes)
     x, norm = rng.standard_normal((tokens, hidden), np.float32), rng.random(hidden, np.float32)
     frequencies, sinks = rng.random(head_dim // 4, np.float32), rng.random(6, np.float32)
-    script = ["layer", ints(2, head_dim, window, 3)]
+    script = ["layer", ints(2, head_dim, window, 3, kv_type == "q8")]
     script += [
         a for values in (*qkv, scores, stack, share) for a in matrix("F32", values, values.shape)
     ]
     script += [sinks, norm, frequencies, x]
-    backend = make_backend("torch", Limits(10), hidden)
+    backend = make_backend("torch", Limits(10, kv_type=kv_type), hidden)
 
     def reference(x, ops=backend.ops):
         h, angles = (
@@ -154,9 +155,26 @@ def check_layer(command, isa, rng):
 
     expected = run_ops(backend, one_sequence(tokens), x, reference)
     for index, name in enumerate(["heads", "mixed"]):
-        assert relative_error(whole[index], expected[name].reshape(-1)) < 1e-3  # the cache is f16
+        assert relative_error(whole[index], expected[name].reshape(-1)) < 2e-3  # the cache rounds
         np.testing.assert_array_equal(np.concatenate(chunked[index::3]), whole[index])
     np.testing.assert_allclose(whole[2], expected["weights"][-1], rtol=1e-5)
+
+
+def check_logits(command, isa, rng):
+    row, allowed = rng.standard_normal(3001, np.float32) * 2, rng.random(3001) < 0.8
+    uniforms, changed = rng.random(9, np.float32), row.copy()
+    changed[3] = (row[3] * 2 if row[3] < 0 else row[3] / 2) + 6
+    changed, options = (
+        np.where(allowed, changed, -np.inf),
+        {"temperature": 1.5, "top_k": 900, "top_p": 0.9, "min_p": 0.001},
+    )
+
+    [ids] = drive(
+        command, isa, 1, ["logits", row, np.packbits(allowed, bitorder="little"), uniforms]
+    )
+
+    drawn = [reference_draw(changed, uniform, 0.5, **options) for uniform in uniforms]
+    assert ids.view(np.int32).tolist() == [*np.argsort(-row)[:5], *drawn]
 
 
 def check_pool(command, threads):
@@ -171,7 +189,9 @@ def check_all(command, rng):
     for isa in isas:
         check_experts(command, isa, rng)
         check_rows(command, isa, rng)
-        check_layer(command, isa, rng)
+        check_layer(command, isa, rng, "f16")
+        check_layer(command, isa, rng, "q8")
+        check_logits(command, isa, rng)
     check_pool(command, 4)
     return isas
 

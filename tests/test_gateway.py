@@ -39,6 +39,35 @@ def post(server, route, body):
     return httpx.post(f"{server.url}/v1/{route}", content=content, trust_env=False, timeout=60)
 
 
+def test_choices_penalties_formats_and_cached_tokens_pass_through(api, server):
+    knobs = {
+        "frequency_penalty": 1.5,
+        "presence_penalty": 0.5,
+        "logit_bias": {40: 9},
+        "max_tokens": 12,
+    }
+    expected = complete(server.client, [5] * 50, cache_salt="s", repetition_penalty=1.5, **knobs)
+    options = (
+        SEEDED
+        | knobs
+        | {"extra_body": {"ignore_eos": True, "cache_salt": "s", "repetition_penalty": 1.5}}
+    )
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["yes", 4]}}}
+
+    reply = api.completions.create(prompt=[5] * 50, n=3, **options)
+    chunks = list(api.completions.create(prompt=[5] * 50, n=3, stream=True, **options))
+    formed = api.chat.completions.create(messages=MESSAGES, model="", response_format=schema)
+
+    assert reply.choices[0].text == expected.text != reply.choices[1].text
+    for index, choice in enumerate(reply.choices):
+        assert choice.text == "".join(c.text for k in chunks for c in k.choices if c.index == index)
+    assert (reply.usage.completion_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (
+        36,
+        49,
+    )
+    assert json.loads(formed.choices[0].message.content) in ("yes", 4)
+
+
 def test_chat_answers_the_prompt_that_transformers_would_build(api, server, tiny):
     prompt = tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     expected = complete(server.client, prompt, max_tokens=30, temperature=0.9, top_p=0.95)
@@ -163,7 +192,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
             "text only",
         ),
         ("chat/completions", {"messages": MESSAGES, "tools": [{}]}, 400, "tools is not supported"),
-        ("completions", {"prompt": "a", "n": 2}, 400, "n is not supported"),
+        ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
         ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ("completions", {"prompt": "\ud800"}, 400, "Invalid JSON"),

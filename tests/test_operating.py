@@ -115,7 +115,7 @@ def test_plan_foretells_what_running_nodes_hold(cluster, tiny):
 
 def planned(capsys, path, experts_of_each, device=1 << 30, replicas=1, split=None):
     nodes = [(2 * count * EXPERT_BYTES, 1.0) for count in experts_of_each]
-    plan.run(str(path), nodes, None, device, replicas, split, "auto")
+    plan.run(str(path), nodes, None, device, "f16", replicas, split, "auto")
     return capsys.readouterr().out
 
 
@@ -124,10 +124,10 @@ def test_plan_gives_the_context_and_the_losses_that_fit(tiny, capsys):
     weights = sum(
         p.numel() * 4 for name, p in tiny.reference.named_parameters() if "experts" not in name
     )
-    device = (weights + 300 * token_bytes) * 8 // 7
+    device = (weights + 300 * token_bytes) * 3 // 2  # a third is kept for working memory
 
     assert re.search(
-        r"context +(299|300) tokens of the model's 1,024", planned(capsys, tiny.gguf, [24], device)
+        r"context +288 tokens of the model's 1,024", planned(capsys, tiny.gguf, [24], device)
     )
     assert "no other node has layer 0" in planned(capsys, tiny.gguf, [24])
     assert planned(capsys, tiny.gguf, [16] * 3, replicas=2).count("already warm") == 3

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from attention_service.backends import start_backend
+from attention_service.backends import choose_device
 from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
@@ -150,7 +150,7 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
     attention = runner._model.blocks[0][0]
     held = [
         weakref.ref(t)
-        for t in (attention.cache, attention.output.matrix, runner._backend._embedded)
+        for t in (attention.cache[0].data, attention.output.matrix, runner._backend._embedded)
     ]
     del attention
 
@@ -163,7 +163,7 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_cuda_graphs_match_transformers(tiny, fleet_for, rng):
-    backend = start_backend("torch", "cuda:0", None, LIMITS, HIDDEN)
+    backend = choose_device("torch", "cuda:0", None).start(LIMITS, HIDDEN)
     runner = GraphRunner(
         load_model(Checkpoint(tiny.gguf), backend.ops), backend, fleet_for(tiny.gguf)
     )

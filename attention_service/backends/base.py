@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from attention_service.batch import StepBatch
+from attention_service.batch import Limits, StepBatch
 from attention_service.ops import Ops, Tensor
+from attention_service.survey import Survey
 from moesplit.arrays import Floats
 
 Action: TypeAlias = Callable[[], None]
@@ -17,6 +18,20 @@ Cut: TypeAlias = Callable[[], Action | None]
 
 class CaptureError(Exception):
     """The backend cannot record a step, but can still run it eagerly."""
+
+
+class Device(Protocol):
+    """Where a backend will run, once the memory there has decided its limits."""
+
+    @property
+    def is_host(self) -> bool: ...
+
+    def free_bytes(self) -> int | None:
+        """None where it has the host's memory, or cannot tell."""
+
+    def weight_bytes(self, survey: Survey) -> int: ...
+
+    def start(self, limits: Limits, hidden_size: int) -> "Backend": ...
 
 
 class Backend(Protocol):
@@ -44,6 +59,9 @@ class Backend(Protocol):
 
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
         """A static array for the host to fill, and the op that makes it a tensor."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """In every layer's cache, between steps."""
 
     def wait(self) -> None:
         """Returns when all ops so far have run."""

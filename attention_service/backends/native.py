@@ -5,7 +5,7 @@ Ops are only ever recorded. The token count is data, so one graph serves every s
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import gguf
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
 from attention_service.ops import RouterSpec, Routing
+from attention_service.survey import Survey
 from moesplit import tensors
 from moesplit._kernels import Graph, KvCache, Matrix, Router, Tensor
 from moesplit.arrays import Floats
@@ -22,8 +23,9 @@ from moesplit.cpu import Cpu
 
 
 class NativeOps:
-    def __init__(self, cpu: Cpu, graph: Graph, pages: int) -> None:
-        self._cpu, self._graph, self._pages = cpu, graph, pages
+    def __init__(self, cpu: Cpu, graph: Graph, limits: Limits) -> None:
+        self._cpu, self._graph, self._limits = cpu, graph, limits
+        self.caches: list[KvCache] = []
 
     def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Matrix:
         if not transposed:
@@ -45,10 +47,15 @@ class NativeOps:
         return Router(**fields)
 
     def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
-        return KvCache(self._pages, kv_heads, head_dim, 0)
+        return self._new_cache(kv_heads, head_dim, 0)
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> KvCache:
-        return KvCache(self._pages, 1, latent_dim, rotary_dim)
+        return self._new_cache(1, latent_dim, rotary_dim)
+
+    def _new_cache(self, heads: int, head_dim: int, rotary_dim: int) -> KvCache:
+        pages, quantized = self._limits.pages, self._limits.kv_type == "q8"
+        self.caches.append(KvCache(pages, heads, head_dim, rotary_dim, quantized))
+        return self.caches[-1]
 
     def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
         return self._graph.rms_norm(x, vector.tolist(), epsilon)
@@ -111,10 +118,10 @@ class NativeOps:
 class NativeBackend:
     def __init__(self, cpu: Cpu, limits: Limits, hidden_size: int) -> None:
         self._cpu = cpu
-        self._graph = Graph(cpu.native, limits.step_tokens, limits.sequences, limits.pages)
+        self._graph = Graph(cpu.native, limits.step_tokens, limits.outputs, limits.pages)
         self._embedded = self._graph.empty(hidden_size, False)
         self._embedded_view = self._graph.view(self._embedded)
-        self.ops = NativeOps(cpu, self._graph, limits.pages)
+        self.ops = NativeOps(cpu, self._graph, limits)
         self.buckets = [limits.step_tokens]
 
     def bucket_for(self, batch: StepBatch) -> int:
@@ -143,6 +150,10 @@ class NativeBackend:
         tensor = self._graph.empty(like.width, like.per_output)
         return self._graph.view(tensor), lambda: tensor
 
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self.ops.caches:
+            cache.copy_page(source, target)
+
     def wait(self) -> None:
         """A segment has run when its call returns."""
 
@@ -154,3 +165,18 @@ class NativeBackend:
 
     def __str__(self) -> str:
         return f"the native backend ({self._cpu})"
+
+
+@dataclass(frozen=True, slots=True)
+class NativeDevice:
+    threads: int | None
+    is_host = True
+
+    def free_bytes(self) -> None:
+        return None
+
+    def weight_bytes(self, survey: Survey) -> int:
+        return survey.weight_bytes
+
+    def start(self, limits: Limits, hidden_size: int) -> NativeBackend:
+        return NativeBackend(Cpu.start(self.threads), limits, hidden_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,12 +29,14 @@ class TorchBackend:
         self._embedded = torch.zeros(limits.step_tokens, hidden_size, device=device)
         # Positions, slots, sequences and output rows.
         self._indices = torch.zeros(4, limits.step_tokens, dtype=torch.int64, device=device)
-        self._page_starts = torch.zeros(
-            limits.sequences, limits.pages, dtype=torch.int32, device=device
+        table_pages = min(limits.pages, -(-limits.context // PAGE_TOKENS))
+        self._page_table = torch.zeros(
+            limits.sequences, table_pages, dtype=torch.int32, device=device
         )
+        self._spare_slot = limits.pages * PAGE_TOKENS  # padding writes here, and nothing reads it
         self._host: dict[str, tuple[Tensor, NDArray[Any]]] = {}
         self._is_cuda = device.type == "cuda"
-        self.ops = TorchOps(device, limits.pages)
+        self.ops = TorchOps(device, limits)
         sizes = {1, 2, 4, *range(8, limits.sequences, 8), limits.sequences}
         self.buckets = sorted((s for s in sizes if capture and s <= limits.sequences), reverse=True)
 
@@ -43,9 +46,8 @@ class TorchBackend:
         return min((size for size in self.buckets if is_decode and size >= tokens), default=None)
 
     def padding(self, bucket: int) -> Tensor:
-        self._indices.zero_()[1].fill_(self.ops.spare_slot)
-        self._page_starts.zero_()
-        return self._point(bucket, bucket, self._limits.pages)
+        self._indices.zero_()[1].fill_(self._spare_slot)
+        return self._point_at_bucket(bucket)
 
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
         tokens, outputs = len(batch.token_ids), len(batch.output_rows)
@@ -54,28 +56,36 @@ class TorchBackend:
         indices = np.zeros((4, bucket or tokens), np.int64)
         indices[0, :tokens] = batch.positions
         indices[1, :tokens] = batch.page_table[sequences, page_indices] * PAGE_TOKENS + offsets
-        indices[1, tokens:] = self.ops.spare_slot
+        indices[1, tokens:] = self._spare_slot
         indices[2, :tokens] = sequences
         indices[3, :outputs] = batch.output_rows
 
-        page_starts = np.full((len(batch.page_table), self._limits.pages), -1, np.int32)
-        for sequence, last in enumerate(page_indices[batch.seq_starts[1:] - 1]):
-            pages = batch.page_table[sequence, : last + 1]
-            page_starts[sequence, pages] = np.arange(last + 1) * PAGE_TOKENS
-
         self._indices[:, : indices.shape[1]] = torch.from_numpy(indices)
-        self._page_starts[: len(page_starts)] = torch.from_numpy(page_starts)
+        rows, pages = batch.page_table.shape
+        self._page_table[:rows, :pages] = torch.from_numpy(batch.page_table)
         self._embedded[:tokens] = torch.from_numpy(embedded)
         if bucket:
-            return self._point(bucket, bucket, self._limits.pages)
-        return self._point(tokens, outputs, int(batch.page_table.max()) + 1)
+            return self._point_at_bucket(bucket)
+        edges = pairwise(batch.seq_starts.tolist())
+        return self._point(
+            [(range(a, b), int(batch.positions[b - 1]) + 1) for a, b in edges], outputs
+        )
 
-    def _point(self, rows: int, outputs: int, pages: int) -> Tensor:
+    def _point_at_bucket(self, bucket: int) -> Tensor:
+        longest = self._page_table.shape[1] * PAGE_TOKENS
+        return self._point([(range(row, row + 1), longest) for row in range(bucket)], bucket)
+
+    def _point(self, runs: list[tuple[range, int]], outputs: int) -> Tensor:
+        rows = runs[-1][0].stop
         positions, slots, sequences, output_rows = self._indices[:, :rows]
         self.ops.step = StepTensors(
-            positions, slots, sequences, self._page_starts[:, :pages], output_rows[:outputs]
+            positions, slots, sequences, self._page_table, output_rows[:outputs], runs
         )
         return self._embedded[:rows]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pages in self.ops.pages:
+            pages[target] = pages[source]
 
     def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
         assert self._capture is not None
@@ -84,7 +94,7 @@ class TorchBackend:
     def _host_buffer(self, name: str, like: Tensor) -> tuple[Tensor, NDArray[Any]]:
         """Its rows for a tensor like this, and all of it as an array. The warm-up allocates it."""
         if name not in self._host:
-            rows = self._limits.sequences if name == "logits" else self._limits.step_tokens
+            rows = self._limits.outputs if name == "logits" else self._limits.step_tokens
             buffer = torch.zeros(rows, like.shape[1], dtype=like.dtype, pin_memory=self._is_cuda)
             self._host[name] = buffer, buffer.numpy()
         buffer, array = self._host[name]
@@ -107,7 +117,7 @@ class TorchBackend:
         """torch places its own threads."""
 
     def close(self) -> None:
-        del self.ops, self._capture, self._embedded, self._indices, self._page_starts, self._host
+        del self.ops, self._capture, self._embedded, self._indices, self._page_table, self._host
         if self._is_cuda:
             torch.cuda.empty_cache()
 

@@ -1,32 +1,39 @@
 """The ops in plain torch, in f32 on any device. They are the readable reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attention_service.backends.torch_cache import Slots
+from attention_service.batch import Limits
 from attention_service.ops import RouterSpec, Routing
 from moesplit import tensors
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
+
+_QUERY_ROWS = 64  # at a time, which bounds the memory of the scores
 
 
 @dataclass(frozen=True, slots=True)
 class StepTensors:
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where in the cache each token's key and value go
-    sequences: Tensor  # [tokens], rows of page_starts
-    page_starts: Tensor  # [seqs, pages], each page's first position in each sequence, or -1
+    sequences: Tensor  # [tokens], rows of page_table
+    page_table: Tensor  # [seqs, pages]
     output_rows: Tensor
+    # The rows of each sequence, and a length that it does not exceed. The host knows these.
+    runs: list[tuple[range, int]]
 
 
 class TorchOps:
     step: StepTensors  # the backend points this at the current step
 
-    def __init__(self, device: torch.device, pages: int) -> None:
-        self._device = device
-        self.spare_slot = pages * PAGE_TOKENS  # padding writes here, and nothing reads it
+    def __init__(self, device: torch.device, limits: Limits) -> None:
+        self._device, self._limits = device, limits
+        self.pages: list[Tensor] = []  # of all caches
 
     def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Tensor:
         matrix = self.load_vector(tensor.floats())
@@ -39,11 +46,16 @@ class TorchOps:
     def load_router(self, spec: RouterSpec) -> tuple[RouterSpec, Tensor | None]:
         return spec, None if spec.bias is None else self.load_vector(spec.bias)
 
-    def new_cache(self, kv_heads: int, head_dim: int) -> Tensor:
-        return torch.zeros(2, kv_heads, self.spare_slot + 1, head_dim, device=self._device)
+    def new_cache(self, kv_heads: int, head_dim: int) -> tuple[Slots, Slots]:
+        return self._new_slots(kv_heads, head_dim), self._new_slots(kv_heads, head_dim)
 
-    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> Tensor:
-        return torch.zeros(1, 1, self.spare_slot + 1, latent_dim + rotary_dim, device=self._device)
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> tuple[Slots, Slots]:
+        return self._new_slots(1, latent_dim), self._new_slots(1, rotary_dim)
+
+    def _new_slots(self, heads: int, size: int) -> Slots:
+        slots = Slots.new(self._limits.pages, heads, size, self._limits.kv_type, self._device)
+        self.pages += slots.pages()
+        return slots
 
     def rms_norm(self, x: Tensor, vector: Tensor, epsilon: float) -> Tensor:
         runs: Tensor = x.unflatten(1, (-1, len(vector)))
@@ -89,14 +101,16 @@ class TorchOps:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: Tensor,
+        cache: tuple[Slots, Slots],
         scale: float,
         window: int,
         sinks: Tensor | None,
     ) -> Tensor:
-        self._store(cache, torch.stack([k, v]))
-        heads = q.unflatten(1, (-1, cache.shape[3]))
-        return self._attend(heads, cache[0], cache[1], scale, window, sinks).flatten(1)
+        keys, values = cache
+        keys.write(self.step.slots, k)
+        values.write(self.step.slots, v)
+        heads = q.unflatten(1, (-1, keys.size)) * scale
+        return self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
 
     def latent_attention(
         self,
@@ -104,57 +118,47 @@ class TorchOps:
         rotary_q: Tensor,
         latent: Tensor,
         rotary_k: Tensor,
-        cache: Tensor,
+        cache: tuple[Slots, Slots],
         scale: float,
     ) -> Tensor:
-        self._store(cache, torch.cat([latent, rotary_k], dim=1)[None])
-        size = latent.shape[1]
-        parts = [q.unflatten(1, (-1, size)), rotary_q.unflatten(1, (-1, rotary_k.shape[1]))]
-        attended = self._attend(torch.cat(parts, dim=2), cache[0], cache[0], scale, 0, None)
-        return attended[:, :, :size].flatten(1)
+        latents, rotaries = cache
+        latents.write(self.step.slots, latent)
+        rotaries.write(self.step.slots, rotary_k)
 
-    def _store(self, cache: Tensor, fresh: Tensor) -> None:
-        """cache: [kinds, kv_heads, slots, head_dim]. fresh: [kinds, tokens, width]."""
-        fresh = fresh.unflatten(2, (cache.shape[1], -1)).transpose(1, 2)
-        # A NaN would reach other sequences through its weight of zero.
-        cache.index_copy_(2, self.step.slots, fresh.nan_to_num(0, 0, 0))
+        def read(slots: Tensor) -> tuple[Tensor, Tensor]:
+            values = latents.read(slots)
+            return torch.cat([values, rotaries.read(slots)], dim=2), values
 
-    def _visible(self, window: int) -> Tensor:
-        """[tokens, slots]."""
-        step = self.step
-        starts = step.page_starts.index_select(0, step.sequences)[:, :, None]  # [tokens, pages, 1]
-        offsets = torch.arange(PAGE_TOKENS, device=self._device)
-        ages = step.positions[:, None, None] - (starts + offsets)
-        visible = (starts >= 0) & (ages >= 0)
-        return (visible & (ages < window) if window else visible).flatten(1)
+        parts = [q.unflatten(1, (-1, latents.size)), rotary_q.unflatten(1, (-1, rotaries.size))]
+        return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None)
 
     def _attend(
         self,
         q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
+        read: Callable[[Tensor], tuple[Tensor, Tensor]],
         window: int,
         sinks: Tensor | None,
     ) -> Tensor:
-        """Scores every token against the pages where they lie, and masks those not its own.
-
-        q and the result: [tokens, heads, head_dim]. keys, values: [kv_heads, slots, head_dim].
-        """
-        visible = self._visible(window)
-        tokens, slots = visible.shape
-        keys, values = keys[None, :, :slots], values[None, :, :slots]
-        queries = q.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
-        group = queries.shape[1]  # heads that share keys become more rows of queries
-        mask = visible.repeat(group, 1)
-        if sinks is not None:  # one more slot of zeros, whose logit comes from the mask
-            keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
-            logits = sinks.view(-1, group, 1, 1).expand(-1, -1, tokens, 1).flatten(1, 2)
-            mask = torch.cat([mask.float().log().expand(len(logits), -1, -1), logits], dim=2)
-        attended = functional.scaled_dot_product_attention(
-            queries.flatten(1, 2)[None], keys, values, mask, scale=scale
-        )
-        return torch.unflatten(attended[0], 1, (group, -1)).permute(2, 0, 1, 3).flatten(1, 2)
+        """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
+        step, results = self.step, []
+        for run, length in step.runs:
+            table = step.page_table.index_select(0, step.sequences[run.start : run.start + 1])[0]
+            places = torch.arange(length, device=self._device)
+            pages = table.index_select(0, places // PAGE_TOKENS)
+            keys, values = read(pages * PAGE_TOKENS + places % PAGE_TOKENS)
+            for first in run[::_QUERY_ROWS]:
+                rows = slice(first, min(first + _QUERY_ROWS, run.stop))
+                ages = step.positions[rows, None] - places
+                hidden = (ages < 0) | (ages >= window) if window else ages < 0
+                groups = q[rows].unflatten(1, (len(keys), -1))
+                scores = torch.einsum("tkgd,ksd->tkgs", groups, keys)
+                scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+                if sinks is not None:
+                    extra = sinks.view(1, len(keys), -1, 1).expand(len(scores), -1, -1, -1)
+                    scores = torch.cat([scores, extra], dim=3)
+                shares = scores.softmax(3)[..., :length]
+                results.append(torch.einsum("tkgs,ksd->tkgd", shares, values).flatten(1))
+        return torch.cat(results)
 
     def route(self, logits: Tensor, router: tuple[RouterSpec, Tensor | None]) -> Routing:
         spec, bias = router

@@ -63,6 +63,12 @@ class Membership:
         self.problems: dict[Address | str, str] = {}
         self.is_fixed = all(isinstance(s, Address) and (s.path or s.is_ip) for s in sources)
 
+    def names_this_host(self) -> bool:
+        """As far as that shows without looking up a name."""
+        listed = [*self._sources, *(a for addresses in self._last.values() for a in addresses)]
+        known = [a for a in listed if isinstance(a, Address) and (a.is_ip or a.is_loopback)]
+        return any(address.is_on_this_host() for address in known)
+
     def addresses(self) -> list[Address]:
         problems: dict[Address | str, str] = {}
 

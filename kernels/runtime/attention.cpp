@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <utility>
 
 namespace moesplit {
 namespace {
@@ -27,14 +26,6 @@ int GroupParts(int group, int tasks, int threads) {
 
 }  // namespace
 
-KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim)
-    : pages_(pages), kv_heads_(kv_heads), head_dim_(head_dim), rotary_dim_(rotary_dim) {
-  Require(pages > 0 && kv_heads > 0 && kv_heads <= 1024 && head_dim > 0 && head_dim <= 4096 &&
-              rotary_dim >= 0 && rotary_dim <= 4096,
-          "a KV cache cannot have ", pages, " pages of ", kv_heads, " heads of ", head_dim);
-  memory_ = Reserve(PageHalves() * sizeof(Half) * kv_heads * pages);
-}
-
 // The arithmetic of one call, on one tile and one group at a time. A group is the query heads of a
 // KV head, or one of `parts` equal parts of them.
 class Attention::Job {
@@ -53,31 +44,26 @@ class Attention::Job {
     for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token) {
       const int position = step_.positions[token], slot = position % kPageTokens;
       const size_t at = static_cast<size_t>(token) * cache_.kv_heads() + kv_head;
-      Half* page = PageAt(tile, kv_head, position / kPageTokens);
-      kernels_.store_key(call_.keys + at * dim, dim, slot, page);
-      page += dim * kPageTokens;
-      if (cache_.latent()) {
-        kernels_.store_key(call_.rotary_keys + at * rotary_dim, rotary_dim, slot, page);
-      } else {
-        kernels_.store_value(call_.values + at * dim, dim, slot, page);
-      }
+      cache_.Store(kernels_, PageAt(tile, position / kPageTokens), kv_head, slot,
+                   call_.keys + at * dim,
+                   cache_.latent() ? call_.rotary_keys + at * rotary_dim : call_.values + at * dim);
     }
   }
 
   // `partials` and `totals` hold one PartialAttention for each of the tile's tokens and heads.
-  // `spare` has room for a span of values.
+  // `spare` has room for a span of pages.
   void Attend(const Tile& tile, int group, int index, Half* spare, std::byte* partials) const {
     Span span = {{}, {}, cache_.head_dim(), cache_.rotary_dim(), cache_.padded_dim(), call_.scale};
     const int last_page = step_.positions[tile.first_token + tile.tokens - 1] / kPageTokens;
+    const int kv_head = group / parts_;
     for (int i = 0; i < 2 * kSpanPages; ++i) {
-      span.keys[i] = PageAt(tile, group / parts_, std::min(index * kSpanPages + i, last_page));
-    }
-    for (int i = 0; i < kSpanPages && index * kSpanPages + i <= last_page; ++i) {
-      if (cache_.latent()) {
-        kernels_.keys_to_values(span.keys[i], span.padded_dim, spare);
-        span.values[i] = std::exchange(spare, spare + span.padded_dim * kPageTokens);
+      const int nth = index * kSpanPages + i, page = PageAt(tile, std::min(nth, last_page));
+      if (i < kSpanPages && nth <= last_page) {
+        const auto view = cache_.Read(kernels_, page, kv_head, spare + i * cache_.SpareHalves());
+        span.keys[i] = view.keys;
+        span.values[i] = view.values;
       } else {
-        span.values[i] = span.keys[i] + span.head_dim * kPageTokens;
+        span.keys[i] = reinterpret_cast<const Half*>(cache_.Page(page, kv_head));
       }
     }
     Query queries[kMaxGroup];
@@ -132,9 +118,7 @@ class Attention::Job {
     return token * call_.heads + HeadOf(group, row);
   }
 
-  Half* PageAt(const Tile& tile, int kv_head, int index) const {
-    return cache_.Page(step_.PagesOf(tile.sequence)[index], kv_head);
-  }
+  int PageAt(const Tile& tile, int index) const { return step_.PagesOf(tile.sequence)[index]; }
 
   PartialAttention* At(std::byte* partials, int row) const {
     return reinterpret_cast<PartialAttention*>(partials + row * partial_bytes);
@@ -185,8 +169,8 @@ void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
   const size_t tile_bytes = widest * job.group_heads * job.partial_bytes;
   std::byte* own = partials_.Fit(tile_bytes * (2 * threads + (split ? groups * spans : 0)));
   std::byte* shared = own + tile_bytes * 2 * threads;  // [group][span of a tile]
-  const size_t spare_halves = latent ? call.cache.padded_dim() * kSpanTokens : 0;
-  Half* spares = latent_values_.Fit(spare_halves * threads);
+  const size_t spare_halves = call.cache.SpareHalves() * kSpanPages;
+  Half* spares = spares_.Fit(spare_halves * threads);
   // Tasks run group by group, which keeps a thread on the same keys.
   if (split) {
     cpu.pool.Run(groups * spans, [&](int task, int thread) {

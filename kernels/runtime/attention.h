@@ -1,47 +1,16 @@
-// Paged attention: one layer's cache, and the sharing of its work among threads.
+// Paged attention: the sharing of its work among threads.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <memory>
 #include <vector>
 
 #include "kernels.h"
-#include "runtime/check.h"
 #include "runtime/cpu.h"
+#include "runtime/kv_cache.h"
 #include "runtime/memory.h"
 #include "runtime/step.h"
 
 namespace moesplit {
-
-// [page][KV head] pages of f16, laid out as kernels.h says. Copies share the memory.
-class KvCache {
- public:
-  // With a `rotary_dim` it holds latents: `head_dim` values that are both key and value, and
-  // `rotary_dim` more that only the key has.
-  KvCache(int pages, int kv_heads, int head_dim, int rotary_dim);
-
-  int pages() const { return pages_; }
-  int kv_heads() const { return kv_heads_; }
-  int head_dim() const { return head_dim_; }
-  int rotary_dim() const { return rotary_dim_; }
-  int padded_dim() const { return CeilDiv(head_dim_, kPanelRows) * kPanelRows; }
-  bool latent() const { return rotary_dim_ > 0; }
-
-  Half* Page(size_t page, int head) const {
-    return reinterpret_cast<Half*>(memory_.get()) + (page * kv_heads_ + head) * PageHalves();
-  }
-
- private:
-  size_t PageHalves() const {
-    const int columns =
-        latent() ? std::max(head_dim_ + rotary_dim_, padded_dim()) : head_dim_ + padded_dim();
-    return static_cast<size_t>(columns) * kPageTokens;
-  }
-
-  int pages_, kv_heads_, head_dim_, rotary_dim_;
-  std::shared_ptr<std::byte> memory_;
-};
 
 struct AttentionCall {
   KvCache cache;
@@ -81,7 +50,7 @@ class Attention {
 
   std::vector<Tile> tiles_;
   Scratch<std::byte> partials_;
-  Scratch<Half> latent_values_;  // a span for each thread
+  Scratch<Half> spares_;  // a span of pages for each thread
 };
 
 }  // namespace moesplit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "simd/math.h"
 #include "simd/tiles.h"
 
 namespace moesplit {
@@ -35,6 +36,46 @@ void StoreKey(const float* key, int dim, int slot, Half* keys) {
 void StoreValue(const float* value, int dim, int slot, Half* values) {
   for (int first = 0; first < dim; first += kPanelRows) {
     StoreFinite(values + (first + slot) * kPanelRows, value + first, Min(kPanelRows, dim - first));
+  }
+}
+
+void StoreBytes(const float* values, int dim, int slot, bool as_key, ByteTile* tile) {
+  constexpr int kRun = kPanelRows / kLanes;
+  for (int first = 0; first < dim; first += kPanelRows, ++tile) {
+    Half halves[kPanelRows], scales[kLanes];
+    StoreFinite(halves, values + first, Min(kPanelRows, dim - first));
+    F32 x[kRun], tops = {};
+    MOESPLIT_EACH(r, kRun) {
+      x[r] = LoadHalves(halves + r * kLanes);
+      tops = Max(tops, Max(x[r], -x[r]));
+    }
+    // 127 times a larger scale would not be finite in f16.
+    StoreHalves(scales, Splat(Min(MaxOfLanes(tops) / 127, 515.5f)));
+    tile->scales[slot] = scales[0];
+    const float scale = LoadHalves(scales)[0], inverse = scale > 0 ? 1 / scale : 0;
+    MOESPLIT_EACH(r, kRun) {
+      const F32 codes = Max(Min(x[r] * inverse, Splat(127.0f)), Splat(-127.0f));
+      const I32 rounded = I32(codes + 0x1.8p23f);  // in the low bits
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int i = r * kLanes + lane;
+        (as_key ? tile->codes[i][slot] : tile->codes[slot][i]) = static_cast<int8_t>(rounded[lane]);
+      }
+    }
+  }
+}
+
+void WidenBytes(const ByteTile* tile, int dim, bool as_keys, Half* out) {
+  for (int first = 0; first < dim; first += kPanelRows, ++tile) {
+    Prefetcher(tile + 1, 1).Cover(sizeof(ByteTile));
+    float scales[kPageTokens];
+    for (int i = 0; i < kPageTokens; i += kLanes) Store(scales + i, LoadHalves(tile->scales + i));
+    for (int row = 0; row < Min(kPanelRows, dim - first); ++row, out += kPageTokens) {
+      MOESPLIT_EACH(r, kPageTokens / kLanes) {
+        const F32 scale = as_keys ? Load<F32>(scales + r * kLanes) : Splat(scales[row]);
+        StoreHalves(out + r * kLanes,
+                    ToFloat(LoadSignedBytes(&tile->codes[row][r * kLanes])) * scale);
+      }
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include "simd/attention.h"
 #include "simd/decode.h"
 #include "simd/grids.h"
+#include "simd/logits.h"
 #include "simd/matmul.h"
 #include "simd/pages.h"
 #include "simd/probes.h"
@@ -32,6 +33,8 @@ constexpr Kernels MakeKernels(formats::List<Formats...>) {
       .quantize = Quantize,
       .store_key = StoreKey,
       .store_value = StoreValue,
+      .store_bytes = StoreBytes,
+      .widen_bytes = WidenBytes,
       .keys_to_values = KeysToValues,
       .attend = Attend,
       .merge = Merge,
@@ -41,6 +44,12 @@ constexpr Kernels MakeKernels(formats::List<Formats...>) {
       .activate = Activate,
       .add_bias = AddBias,
       .add_weighted = AddWeighted,
+      .largest = Largest,
+      .weigh = Weigh,
+      .tally = TallyFrom<1>,
+      .tally_three = TallyFrom<3>,
+      .find_between = FindBetween,
+      .forbid = Forbid,
       .probe_reads = ProbeReads,
       .probe_dots = ProbeDots,
   };

@@ -1,6 +1,7 @@
-"""Copies a checkpoint's tokenizer and chat template into GGUF metadata."""
+"""Copies a checkpoint's tokenizer, chat template and sampling advice into GGUF metadata."""
 
 from pathlib import Path
+from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
@@ -66,7 +67,23 @@ def _write_roles(
         writer.add_bos_token_id(starts[0])
     writer.add_add_bos_token(settings.get("add_bos_token", bool, bool(vocabulary.leading_ids)))
     if (generation := config.path.with_name("generation_config.json")).exists():
-        ends += known(JsonFile.read(generation).values.get("eos_token_id"))
+        advice = JsonFile.read(generation).values
+        ends += known(advice.get("eos_token_id"))
+        _add_sampling(writer, advice)
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, index in zip(adders, dict.fromkeys(ends), strict=False):
         add(index)
+
+
+def _add_sampling(writer: GGUFWriter, advice: dict[str, Any]) -> None:
+    """The settings that the model's makers recommend."""
+    if type(top_k := advice.get("top_k")) is int and 0 <= top_k < 1 << 31:
+        writer.add_sampling_top_k(top_k)
+    for name, add in (
+        ("temperature", writer.add_sampling_temp),
+        ("top_p", writer.add_sampling_top_p),
+        ("min_p", writer.add_sampling_min_p),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat),
+    ):
+        if isinstance(value := advice.get(name), int | float) and 0 <= value <= 100:
+            add(float(value))

@@ -74,7 +74,8 @@ class InferenceServicer:
 
         INVALID_ARGUMENT    the request is wrong; the message names the field
         OUT_OF_RANGE        the prompt leaves no room in the context
-        RESOURCE_EXHAUSTED  too many requests are waiting; try again later
+        RESOURCE_EXHAUSTED  too many requests are waiting; try again later. Or the client has left
+        1,048,576 tokens and candidates unread
         UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
         again later
         """

@@ -14,6 +14,7 @@
 
 #include "runtime/experts.h"
 #include "runtime/graph.h"
+#include "runtime/logits.h"
 #include "runtime/row_reader.h"
 
 using namespace moesplit;
@@ -123,6 +124,7 @@ void RunExperts(const std::shared_ptr<Cpu>& cpu) {
 void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const auto sizes = Read<int32_t>();
   const int kv_heads = sizes[0], head_dim = sizes[1], window = sizes[2], top_k = sizes[3];
+  const bool quantized = sizes[4];
   const std::vector<Matrix> matrices = {ReadMatrix(*cpu), ReadMatrix(*cpu), ReadMatrix(*cpu)};
   const Matrix scores = ReadMatrix(*cpu), stack = ReadMatrix(*cpu), share = ReadMatrix(*cpu);
   const auto sinks = Read<float>();
@@ -140,12 +142,12 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const Tensor queries = graph->Rope(qkv[0], angles, head_dim, false);
   const Tensor heads =
       graph->Attend(queries, graph->Rope(qkv[1], angles, head_dim, true), qkv[2],
-                    KvCache(pages.size(), kv_heads, head_dim, 0), 0.2f, window, sinks);
+                    KvCache(pages.size(), kv_heads, head_dim, 0, quantized), 0.2f, window, sinks);
   const Tensor latents =
       graph->Gate(graph->SwiGlu(graph->AddBias(h, norm), x), graph->Project(h, {share})[0]);
   const Tensor mixed =
       graph->AttendLatents(graph->ProjectHeads(queries, stack), queries, latents, qkv[2],
-                           KvCache(pages.size(), 1, width, qkv[2].width), 0.1f);
+                           KvCache(pages.size(), 1, width, qkv[2].width, quantized), 0.1f);
   const Tensor logits =
       graph->Project(graph->SelectOutputs(graph->AddScaled(x, h, 0.5f)), {scores})[0];
   const auto [ids, weights] = graph->Route(logits, {scores.rows(), top_k, true, {}, 4, 2, true, 1});
@@ -179,6 +181,22 @@ void RunRows(const Cpu& cpu) {
   Write(out.data(), out.size());
 }
 
+// The likeliest tokens, and then one drawn at each of some fractions of the distribution.
+void RunLogits(const Cpu& cpu) {
+  const auto row = Read<float>();
+  const auto allowed = Read<std::byte>();
+  Logits logits(cpu.kernels);
+  logits.Load(row);
+  std::vector<int32_t> ids = logits.Likeliest(5);
+  for (const float uniform : Read<float>()) {
+    logits.Load(row);
+    logits.Adjust(std::vector{3}, std::vector{2.0f}, std::vector{6.0f});
+    logits.Restrict(allowed);
+    ids.push_back(logits.Draw({1.5f, 900, 0.9f, 0.001f}, uniform, 0.5));
+  }
+  Write(ids.data(), ids.size());
+}
+
 // Many small jobs, with pauses in which the workers fall asleep. Counts how often each task ran.
 void RunPool(Pool& pool) {
   const int jobs = Read<int32_t>()[0];
@@ -203,6 +221,7 @@ int main(int count, char** arguments) {
     if (command == "experts") RunExperts(cpu);
     if (command == "layer") RunLayer(cpu);
     if (command == "rows") RunRows(*cpu);
+    if (command == "logits") RunLogits(*cpu);
     if (command == "pool") RunPool(cpu->pool);
   }
 }

@@ -1,5 +1,7 @@
 """Runs single ops, or a whole model, on a backend in the test's own process."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -22,6 +24,8 @@ BACKENDS = [*ISAS, "torch"]
 def make_backend(name, limits, width, threads=2, capture=None):
     """`name` is an instruction set, or torch."""
     if name == "torch":
+        if limits.kv_type == "f16":  # as the reference, it rounds nothing
+            limits = replace(limits, kv_type="f32")
         return TorchBackend(torch.device("cpu"), limits, width, capture)
     return NativeBackend(Cpu.start(threads, name), limits, width)
 
@@ -66,7 +70,7 @@ def file_logits(path, ids, name=ISAS[0]):
 
 def make_runner(path, fleet, name, limits=None, **options):
     checkpoint = Checkpoint.open_supported(path)
-    limits = limits or Limits(pages=48, step_tokens=256, sequences=256)
+    limits = limits or Limits(pages=48, step_tokens=256)
     backend = make_backend(name, limits, checkpoint.size("embedding_length"), **options)
     return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
 

@@ -1,0 +1,187 @@
+"""Continuous batching: decides which tokens go into each step, and which pages they use."""
+
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+from typing import TypeAlias
+
+from attention_service.batch import Chunk, Limits
+from attention_service.scheduling.costs import Costs, Pacer, work_of
+from attention_service.scheduling.drafts import Draft, worthwhile
+from attention_service.scheduling.pages import PagePool, common_length
+from attention_service.scheduling.sequence import Sequence
+from moesplit._kernels import PAGE_TOKENS
+
+Step: TypeAlias = list[tuple[Sequence, Chunk]]
+
+_ARRIVAL = attrgetter("arrival")
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Scheduler:
+    """Admits in order of arrival. No sequence may outgrow the whole cache.
+
+    When pages run out, the newest sequence gives up its own, so the oldest always advances. It
+    resumes later from whatever the prefix cache has kept.
+    """
+
+    def __init__(self, limits: Limits, pool: PagePool, costs: Costs, step_s: float) -> None:
+        """`step_s` is how long a step with prompts should take while other sequences decode."""
+        self.pool, self._limits, self._costs = pool, limits, costs
+        self.preemptions = self.cached_tokens = 0
+        self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens))
+        self._arrivals = count()
+        self._running: list[Sequence] = []  # both in order of arrival
+        self._waiting: list[Sequence] = []
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Also while a step runs."""
+        (self._running if sequence.pages else self._waiting).remove(sequence)
+        self._release(sequence)
+
+    def next_step(self) -> Step:
+        """The step can be dropped at any point. Nothing counts as computed until `advance`."""
+        self._grow_running()
+        self._admit()
+        decoding = [s for s in self._running if s.pending == 1]
+        room = self._limits.step_tokens - len(decoding)
+        outputs = self._limits.outputs - len(decoding)
+        if not (prefilling := [s for s in self._running if s.pending > 1]):
+            return self._with_drafts(decoding, min(room, outputs))
+        if decoding:
+            work = sum(work_of(sequence.computed, 1) for sequence in decoding)
+            room = min(room, self._pacer.prompt_tokens(work, max(s.computed for s in prefilling)))
+        step = [(s, Chunk(s.token_ids[-1:], s.computed, s.page_ids, 1)) for s in decoding]
+        return step + self._prompt_chunks(prefilling, room, outputs)
+
+    def observe(self, step: Step, seconds: float) -> None:
+        self._pacer.observe((chunk for _, chunk in step), seconds)
+
+    def advance(self, sequence: Sequence, chunk: Chunk) -> None:
+        """After a chunk has run, and the tokens sampled from it have been appended.
+
+        Keys of a draft beyond what was accepted are left out, and are overwritten later.
+        """
+        end = chunk.start + len(chunk.token_ids)
+        sequence.computed = end = min(end, len(sequence.token_ids) - 1)
+        pages = sequence.pages
+        for index in range(chunk.start // PAGE_TOKENS, _pages_for(end)):
+            tokens = sequence.token_ids[index * PAGE_TOKENS : min(end, (index + 1) * PAGE_TOKENS)]
+            parent = pages[index - 1] if index else sequence.salt
+            pages[index] = self.pool.record(pages[index], parent, tuple(tokens))
+            sequence.page_ids[index] = pages[index].index
+
+    def _prompt_chunks(self, prefilling: list[Sequence], room: int, outputs: int) -> Step:
+        """The oldest prompt is sure of half the room. The rest goes to those nearest their end."""
+        oldest = prefilling[0]
+        sizes = {oldest: min(oldest.pending, -(-room // 2))}
+        room -= sizes[oldest]
+        for sequence in sorted(prefilling, key=lambda s: s.pending - sizes.get(s, 0)):
+            given = sizes.get(sequence, 0)
+            sizes[sequence] = min(sequence.pending, given + room)
+            room -= sizes[sequence] - given
+        step = []
+        for sequence, size in sizes.items():
+            start = sequence.computed
+            end = min(start + size, sequence.first_output + outputs)
+            if end > start:
+                wanted = max(0, end - sequence.first_output)
+                outputs -= wanted
+                ids = sequence.token_ids[start:end]
+                step.append((sequence, Chunk(ids, start, sequence.page_ids, wanted)))
+        return step
+
+    def _with_drafts(self, decoding: list[Sequence], room: int) -> Step:
+        drafts = [s.drafter.draft(s.token_ids) if s.drafter else Draft() for s in decoding]
+        sizes = worthwhile(drafts, room, self._costs) if drafts else []
+        step = []
+        for sequence, draft, size in zip(decoding, drafts, sizes, strict=True):
+            if size:
+                length = len(sequence.token_ids)
+                size = min(size, sequence.last_length - length - 1)
+                if not self._cover(sequence, length + size):  # a guess preempts nobody
+                    size = len(sequence.pages) * PAGE_TOKENS - length
+            ids = [sequence.token_ids[-1], *draft.token_ids[:size]]
+            step.append((sequence, Chunk(ids, sequence.computed, sequence.page_ids, len(ids))))
+        return step
+
+    def _grow_running(self) -> None:
+        index = 0
+        while index < len(self._running):
+            if self._cover(self._running[index], len(self._running[index].token_ids)):
+                index += 1
+            else:
+                self._release(newest := self._running.pop())
+                insort(self._waiting, newest, key=_ARRIVAL)
+                self.preemptions += 1
+
+    def _admit(self) -> None:
+        """Only a sequence that waits for another's prefix can be overtaken."""
+        index = 0
+        while index < len(self._waiting) and len(self._running) < self._limits.sequences:
+            sequence = self._waiting[index]
+            if self._follows(sequence):
+                index += 1
+                continue
+            match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
+            if leader := self._leader_for(sequence, match.tokens):
+                sequence.leader = leader
+                index += 1
+                continue
+            if not (pages := self.pool.claim(match, _pages_for(len(sequence.token_ids)))):
+                return
+            sequence.pages, sequence.page_ids = pages, [page.index for page in pages]
+            sequence.computed = match.tokens
+            if sequence.cached is None:
+                sequence.cached = match.tokens
+                self.cached_tokens += match.tokens
+            insort(self._running, self._waiting.pop(index), key=_ARRIVAL)
+
+    def _follows(self, sequence: Sequence) -> bool:
+        if sequence.leader:
+            leader, common = sequence.leader
+            if leader.pages and leader.computed < common:
+                return True
+            sequence.leader = None
+        return False
+
+    def _leader_for(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
+        """Waiting a step is worth it for another page of the prefix, or for all that is left."""
+        ids, limit = sequence.token_ids, sequence.first_output
+        if not (ahead := ids[cached : min(limit, cached + PAGE_TOKENS)]):
+            return None
+        end = cached + len(ahead)
+        for other in self._running:
+            if (
+                other.computed < end
+                and other.salt == sequence.salt
+                and other.token_ids[cached:end] == ahead
+                and (common := common_length(other.token_ids, ids)) >= end
+            ):
+                return other, min(common, limit)
+        return None
+
+    def _cover(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives a sequence pages for so many tokens, if there are enough."""
+        missing = _pages_for(tokens) - len(sequence.pages)
+        if missing > self.pool.available:
+            return False
+        for _ in range(missing):
+            sequence.pages.append(page := self.pool.take())
+            sequence.page_ids.append(page.index)
+        return True
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.page_ids, sequence.computed = [], [], 0

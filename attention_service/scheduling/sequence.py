@@ -1,0 +1,32 @@
+"""One run of tokens, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+from attention_service.scheduling.drafts import Drafter
+from attention_service.scheduling.pages import Page
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    token_ids: list[int]  # the prompt, then what has been generated
+    last_length: int  # it ends with this many, at the latest
+    salt: str = ""  # only sequences with the same one share pages
+    # The first position whose logits have yet to be given. By default, only the last one's are.
+    wants_from: int | None = None
+    drafter: Drafter | None = None
+
+    arrival: int = 0
+    computed: int = 0  # how many of its tokens are in its pages
+    cached: int | None = None  # how many were there when it first ran
+    pages: list[Page] = field(default_factory=list)
+    page_ids: list[int] = field(default_factory=list)  # the same, ready for a step's table
+    # While it waits: a running sequence with the same start, and how long that start is.
+    leader: "tuple[Sequence, int] | None" = None
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        return len(self.token_ids) - 1 if self.wants_from is None else self.wants_from

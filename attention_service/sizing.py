@@ -1,0 +1,101 @@
+"""How large a step, the KV cache and the context can be in the memory that there is."""
+
+from dataclasses import dataclass
+
+from attention_service.batch import Limits
+from attention_service.scheduling.costs import Costs
+from attention_service.survey import Survey
+from moesplit import budget, system
+from moesplit._kernels import PAGE_TOKENS
+from moesplit.checkpoint import Checkpoint
+from moesplit.errors import MoesplitError
+from moesplit.expert_layers import ExpertLayer
+from moesplit.sizes import show_size
+
+_PROCESS_BYTES = 512 << 20  # libraries and the tokenizer, or a GPU's context and graphs
+_MOST_CONTEXTS, _MOST_TOKENS = 64, 1 << 22  # that a cache holds unless told otherwise
+_LEAST_CONTEXT = 256
+_MOST_SEQUENCES, _MOST_OUTPUTS = 64, 256
+
+
+def expert_bytes(checkpoint: Checkpoint) -> int:
+    each = sum(ExpertLayer.find(checkpoint, layer).expert_bytes for layer in checkpoint.moe_layers)
+    return each * checkpoint.size("expert_count")
+
+
+def host_bytes(weight_bytes: int, local_expert_bytes: int) -> int:
+    """What this service can have of the host. Nodes beside it may not have loaded yet."""
+    limit = system.memory_limit()
+    beside = max(budget.usual_budget() - local_expert_bytes, weight_bytes + limit // 8)
+    return min(system.memory_available(), beside)
+
+
+def costs_of(checkpoint: Checkpoint, survey: Survey, on_gpu: bool) -> Costs:
+    sparsity = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
+    routed = expert_bytes(checkpoint) * sparsity
+    # A GPU reads its weights several times as fast as a node does.
+    return Costs(sparsity, routed / (routed + survey.weight_bytes / (4 if on_gpu else 1)))
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """A device's memory, and what a model needs of it."""
+
+    device_bytes: int
+    weight_bytes: int
+    survey: Survey
+    is_shared: bool  # with other programs, as a host's memory is
+
+    def step_tokens(self, wanted: int) -> int:
+        """Fewer if their activations would take over a quarter of what the weights leave."""
+        fitting = (self.device_bytes - self.weight_bytes) // 4 // self.survey.activation_bytes
+        return min(wanted, max(512, fitting // 512 * 512))
+
+    def fixed_bytes(self, step_tokens: int) -> int:
+        working = _PROCESS_BYTES + step_tokens * self.survey.activation_bytes
+        return self.weight_bytes + min(working, self.device_bytes // 3)
+
+    def kv_tokens(self, step_tokens: int, kv_type: str) -> int:
+        spare = max(0, self.device_bytes - self.fixed_bytes(step_tokens))
+        return spare // self.survey.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """The flags. None leaves it to the memory."""
+
+    context: int | None = None
+    kv_tokens: int | None = None
+    kv_type: str = "f16"
+    chunk_tokens: int | None = None
+
+
+def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Limits:
+    if wishes.context and wishes.context > trained:
+        raise MoesplitError(
+            f"--context {wishes.context} is more than the model's own {trained} tokens"
+        )
+    step_tokens = wishes.chunk_tokens or room.step_tokens(costs.full_chunk)
+    if not (kv_tokens := wishes.kv_tokens):
+        fitting, context = room.kv_tokens(step_tokens, wishes.kv_type), wishes.context or trained
+        if fitting < (needed := wishes.context or min(trained, _LEAST_CONTEXT)):
+            remedies = ["a lower --context"] * bool(wishes.context and fitting)
+            remedies += ["--kv-type q8"] * (room.kv_tokens(step_tokens, "q8") >= needed)
+            raise MoesplitError(
+                f"the {show_size(room.device_bytes)} available hold {show_size(room.weight_bytes)} "
+                f"of weights and a KV cache of {fitting} tokens, not {needed}; try "
+                f"{' or '.join(remedies) or 'another --device'}, or insist with --kv-tokens"
+            )
+        # The prefix cache fills whatever it is given, so it leaves half of a host to others.
+        usual = min(fitting // (1 + room.is_shared), _MOST_CONTEXTS * context, _MOST_TOKENS)
+        kv_tokens = max(usual, min(context, fitting))
+    elif wishes.context and wishes.context > kv_tokens:
+        raise MoesplitError(f"--context {wishes.context} does not fit in --kv-tokens {kv_tokens}")
+    return Limits(
+        pages=-(-kv_tokens // PAGE_TOKENS),
+        step_tokens=step_tokens,
+        sequences=min(_MOST_SEQUENCES, step_tokens),
+        outputs=min(_MOST_OUTPUTS, step_tokens),
+        kv_type=wishes.kv_type,
+        context=wishes.context or min(trained, kv_tokens),
+    )

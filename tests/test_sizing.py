@@ -1,0 +1,66 @@
+import psutil
+import pytest
+
+from attention_service.scheduling.costs import Costs
+from attention_service.sizing import Room, Wishes, choose_limits
+from attention_service.survey import Survey
+from moesplit import InferenceClient, MoesplitError
+from tests.support.generating import complete
+from tests.support.services import run
+
+GIB = 1 << 30
+# 64 KiB a token in f16.
+SURVEY = Survey(cache_values=32768, cache_blocks=1024, widest=4096, hidden=2048)
+
+
+def limits(gib, trained=131072, shared=True, **wishes):
+    room = Room(int(gib * GIB), 2 * GIB, SURVEY, shared)
+    return choose_limits(room, Wishes(**wishes), Costs(1 / 32, 0.5), trained)
+
+
+def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
+    ample, tight, quantized = limits(100), limits(6), limits(6, kv_type="q8")
+
+    assert ample.context == 131072
+    assert 45 * GIB < ample.pages * 32 * 65536 < 49 * GIB
+    assert 2.5 * GIB < tight.context * 65536 == tight.pages * 32 * 65536 < 4 * GIB
+    assert quantized.context == pytest.approx(tight.context * 64 / 34, abs=64)
+    assert limits(100, shared=False).pages == pytest.approx(2 * ample.pages, abs=1)
+    assert limits(100, trained=1024).pages * 32 == 64 * 1024
+
+
+def test_chunks_shrink_where_their_activations_would_crowd_out_the_cache():
+    assert (limits(100).step_tokens, limits(3).step_tokens) == (4096, 2048)
+
+
+@pytest.mark.parametrize(
+    ("gib", "wishes", "message"),
+    [
+        (6, {"context": 80_000}, "not 80000; try a lower --context or --kv-type q8"),
+        (2, {}, "KV cache of 0 tokens.*--kv-tokens"),
+        (100, {"context": 200_000}, "more than the model's own 131072"),
+        (100, {"context": 900, "kv_tokens": 800}, "does not fit in --kv-tokens 800"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_flag_to_change(gib, wishes, message):
+    with pytest.raises(MoesplitError, match=message):
+        limits(gib, **wishes)
+
+
+def test_a_context_that_memory_cuts_short_is_logged_and_the_cache_is_not_touched(
+    services, tiny_model
+):
+    path = tiny_model(max_position_embeddings=2**31 - 1).gguf
+    service = services.attention(path, [services.expert(path)], "--device", "cpu")
+
+    with InferenceClient(service.address) as client:
+        complete(client, [5], max_tokens=3)
+        info = client.model_info()
+
+    assert f"the context is {info.context_tokens} tokens, not the model's own" in service.log
+    assert info.kv_tokens == info.context_tokens > 100_000
+    assert psutil.Process(service.process.pid).memory_info().rss < 300 << 20
+
+
+def test_plan_counts_a_q8_cache(tiny):
+    assert "a token in q8" in run("plan", tiny.gguf, "--kv-type", "q8").stdout
