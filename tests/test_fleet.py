@@ -10,6 +10,7 @@ import pytest
 
 from attention_service.fleet import membership
 from attention_service.fleet.link import Link
+from attention_service.fleet.node import Node
 from moesplit import ExpertClient, InferenceClient, MoesplitError, Unavailable, budget, system
 from moesplit.address import Address
 from moesplit.exchange import BF16, INT8_BLOCKS
@@ -20,6 +21,7 @@ from tests.support.fleets import (
     NATIVE,
     PROMPT,
     Work,
+    cold_until,
     connected,
     memory_for,
     settled,
@@ -120,23 +122,19 @@ def test_services_start_in_any_order(services, tiny):
 
 
 def test_a_new_node_gets_no_work_until_it_is_warm(services, tiny, tmp_path, rng):
-    """Its file is cut short, so it stays loading until that is mended."""
-    data, copy, listing = tiny.gguf.read_bytes(), tmp_path / "copy.gguf", tmp_path / "nodes"
-    copy.write_bytes(data)
-    old, new = services.expert(tiny.gguf), services.expert(copy)
-    copy.write_bytes(b"")
+    gate, listing = tmp_path / "gate", tmp_path / "nodes"
+    old, new = services.expert(tiny.gguf), services.expert(tiny.gguf, wrapper=cold_until(gate))
     listing.write_text(old.address)
 
     with connected(tiny.gguf, [f"@{listing}"]) as fleet:
         work = Work(fleet, rng)
         listing.write_text(f"{old.address},{new.address}")
-        new.wait_for_log("cannot load experts")
-        wait_until(lambda: fleet.nodes[1].link)
+        wait_until(lambda: fleet.nodes[-1].loading and fleet.nodes[-1].link)
         work.check()
         assert fleet.nodes[1].timings.exchanges == fleet.nodes[1].losses == 0
         assert fleet.nodes[0].resident.all()  # it has handed nothing over yet
 
-        copy.write_bytes(data)
+        gate.touch()
         wait_until(lambda: fleet.nodes[0].resident.sum() == ALL // 2)
         work.check()
         assert fleet.nodes[1].timings.exchanges > 0
@@ -245,6 +243,40 @@ def test_serve_adds_a_local_node_to_remote_ones(services, tiny):
 def three(tiny):
     with Services() as services:
         yield services.experts(tiny.gguf, *(["--name", name] for name in "abc"))
+
+
+def test_a_successor_takes_over_its_namesakes_share_and_the_others_load_nothing(
+    three, services, tiny, tmp_path, monkeypatch
+):
+    gate, listing, wishes, wish_for = tmp_path / "gate", tmp_path / "nodes", [], Node.wish_for
+    successor = services.expert(tiny.gguf, "--name", "a", wrapper=cold_until(gate))
+    listing.write_text(" ".join(node.address for node in three))
+
+    with connected(tiny.gguf, [f"@{listing}"]) as fleet:
+        shares = {node.name: node.assigned for node in fleet.nodes}
+        monkeypatch.setattr(
+            Node, "wish_for", lambda n, t: wishes.append((n.name, t[0])) or wish_for(n, t)
+        )
+        listing.write_text(" ".join(node.address for node in [successor, *three[1:]]))
+        wait_until(lambda: fleet.nodes[-1].loading)
+        assert fleet.nodes[0].link and not fleet.cold_experts()
+        gate.touch()
+        wait_until(lambda: len(fleet.nodes) == 3)
+
+    assert all((tier == shares[name]).all() for name, tier in wishes)
+
+
+def test_a_late_report_does_not_bring_back_what_a_node_is_evicting(three, tiny):
+    with connected(tiny.gguf, three[:2]) as fleet:
+        nodes = [Node(node.address, fleet._terms) for node in fleet.nodes]
+        for node, real in zip(nodes, fleet.nodes, strict=True):
+            node.description = real.description
+
+    fleet.arrangement.arrange(nodes)
+    nodes[0].resident = np.ones_like(nodes[0].resident)
+    fleet.arrangement.arrange(nodes)
+
+    assert not nodes[0]._wish[0][-1].any()
 
 
 @pytest.mark.parametrize(("count", "tokens"), [(2, 1), (2, 400), (3, 400)])

@@ -94,10 +94,10 @@ class ByExperts:
     def arrange(self, nodes: Sequence[Node]) -> None:
         in_touch = _in_touch(nodes)
         descriptions = list(in_touch.values())
-        members = members_of(descriptions, [node.address for node in in_touch])
-        staying = {
-            node: member for node, member in zip(in_touch, members, strict=True) if not node.leaving
-        }
+        # A leaver's name is free for its successor.
+        stayers = {node: each for node, each in in_touch.items() if not node.leaving}
+        members = members_of(list(stayers.values()), [node.address for node in stayers])
+        staying = dict(zip(stayers, members, strict=True))
         inputs = (
             expert_bytes_of(descriptions, self._layers),
             self._experts,
@@ -119,7 +119,8 @@ class ByExperts:
             unsettled |= node.assigned & ~(node.resident & node.warmed)
         for node, ranks in zip(staying, placement.ranks, strict=True):
             tiers = [ranks == rank for rank in range(self._replicas)]
-            node.wish_for([*tiers, node.resident & ~node.assigned & unsettled])
+            # `resident` lags the wish: alone, it would bring back what is being evicted.
+            node.wish_for([*tiers, node.resident & node.wished & ~node.assigned & unsettled])
         leavers = {
             node: self._scores[node] for node in in_touch if node.leaving and node in self._scores
         }

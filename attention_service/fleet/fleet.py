@@ -170,12 +170,16 @@ class Fleet:
 
     def _update(self, listed: list[Address]) -> None:
         self._enlist(listed)
-        # Until all have had their chance, a placement would only make the first load too much.
-        if not self._arranged and not all(node.tried for node in self.nodes):
+        # Until all have had their chance, a placement would only make the first load too much, or
+        # give the others a share that is meant for a successor.
+        if all(node.tried for node in self.nodes) or (
+            self._arranged and all(node.listed for node in self.nodes)
+        ):
+            self.arrangement.arrange(self.nodes)
+            self._arranged = True
+            self._release_leavers()
+        elif not self._arranged:
             return
-        self.arrangement.arrange(self.nodes)
-        self._arranged = True
-        self._release_leavers()
         self._reroute()
         if not self._ever_warm:
             self._check_start()

@@ -86,6 +86,12 @@ class Node:
         """Whether `loading` and `resident` are its answer to the latest wish."""
         return self._wish is not None and self._wish is self._answered
 
+    @property
+    def wished(self) -> ExpertSet:
+        """All that the latest wish names. Before the first, whatever it holds may stay."""
+        wish = self._wish
+        return np.logical_or.reduce(wish[0]) if wish else np.ones_like(self.resident)
+
     def start(self) -> None:
         self._thread.start()
 

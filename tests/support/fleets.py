@@ -1,5 +1,6 @@
 """Helpers for tests of several nodes."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -22,6 +23,26 @@ EXPERT_BYTES = 3 * 64 * HIDDEN * 4  # of the tiny Granite
 def memory_for(experts):
     """A budget this small is halved."""
     return ["--memory", 2 * experts * EXPERT_BYTES]
+
+
+def before_loads(statement):
+    """A wrapper for a node's command, which runs this before each batch of loads or evictions."""
+    code = f"""
+import os, sys, time
+from expert_service import keeper
+from moesplit.cli import main
+advance, keeper._RETRY_S = keeper.Keeper._advance, 0.05
+def hindered(self):
+    {statement}
+    return advance(self)
+keeper.Keeper._advance, sys.argv = hindered, sys.argv[3:]
+sys.exit(main())
+"""
+    return [sys.executable, "-c", code]
+
+
+def cold_until(gate):
+    return before_loads(f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)")
 
 
 @contextmanager
