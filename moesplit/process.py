@@ -14,6 +14,9 @@ from moesplit.address import Address
 
 # Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
+# A supervisor's word for SIGTERM. Its children never take the real one, which systemd sends to all
+# of a unit's processes at once: the gateway and the nodes must outlast the requests that drain.
+SUPERVISOR_SIGTERM = signal.SIGUSR1
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -37,6 +40,9 @@ def prepare(name: str) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     if folder := os.environ.get(SUPERVISOR_VARIABLE):
+        # Blocked before any thread starts, since a library may replace a handler that ignores it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        signal.signal(SUPERVISOR_SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         threading.Thread(target=_follow_supervisor, args=[folder], daemon=True).start()
 
 
@@ -48,12 +54,13 @@ def supervisor_socket(folder: str | None = None) -> Address | None:
 
 def drain_on_sigterm(start_draining: Callable[[], None]) -> None:
     """A second SIGTERM, like SIGINT, stops the process at once."""
+    order = SUPERVISOR_SIGTERM if os.environ.get(SUPERVISOR_VARIABLE) else signal.SIGTERM
 
     def handle(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(order, signal.default_int_handler)
         start_draining()
 
-    signal.signal(signal.SIGTERM, handle)
+    signal.signal(order, handle)
 
 
 def _follow_supervisor(folder: str) -> None:

@@ -99,7 +99,7 @@ class Supervisor:
         attention = next(
             child.process for child in self._children if child.arguments[0] == "attention"
         )
-        attention.terminate()
+        attention.send_signal(process.SUPERVISOR_SIGTERM)
         attention.wait()
 
     def _restart(self, child: _Child, end: str) -> None:
@@ -150,9 +150,10 @@ class Supervisor:
         children = [child.process for child in self._children]
         try:
             for each in reversed(self._children):
-                # One that is ready would drain on SIGTERM. One that is still importing would print
-                # a traceback on SIGINT.
-                each.process.send_signal(signal.SIGINT if each.is_ready else signal.SIGTERM)
+                # One that is ready would drain on the second. One that is still importing would
+                # print a traceback on SIGINT.
+                stop = signal.SIGINT if each.is_ready else process.SUPERVISOR_SIGTERM
+                each.process.send_signal(stop)
             deadline = time.monotonic() + _STOP_TIMEOUT_S
             for child in children:
                 with suppress(subprocess.TimeoutExpired):

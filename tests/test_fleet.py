@@ -165,6 +165,10 @@ def test_sigterm_lets_a_running_request_finish(which, services, tiny):
         responses = client.generate_many([request_for(PROMPT, max_tokens=900)] * 8)
         next(responses)
         target.process.terminate()
+        if which == "serve":  # as systemd does, but late enough that two are not taken for one
+            wait_until(lambda: not client.is_serving())
+            for child in psutil.Process(target.process.pid).children():
+                child.terminate()
 
         assert sum(len(response.tokens) for _, response in responses) == 8 * 900
     assert target.process.wait(20) == 0
