@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 LEASE_S = 10.0
 _MAX_CLIENTS, _MAX_TIERS, _MAX_ID = 64, 16, 64
 _BATCH_BYTES = 256 << 20  # loaded before wishes are looked at again
-_RETRY_S = 5.0
+_RETRY_S, _CHECK_FILES_S = 5.0, 0.4
 
 Strip: TypeAlias = tuple[int, int]  # which, and of how many
 _WHOLE: Strip = (0, 1)
@@ -43,12 +43,18 @@ class Keeper:
         self._changed = threading.Condition()
         self._clients: dict[str, _Client] = {}  # in order of arrival
         self._ever_asked = False
+        self._failure: str | None = None  # of the last attempt to load
         self.resident: ExpertSet = np.zeros((len(store.layers), store.expert_count), np.bool_)
         self._wanted = self.resident.copy()
         self._strip = self._wanted_strip = _WHOLE
         self._sizes = self._sizes_of(_WHOLE)
         self.expert_bytes: list[int] = self._sizes[:, 0].tolist()
         threading.Thread(target=self._work, name="keeper", daemon=True).start()
+
+    @property
+    def problem(self) -> str | None:
+        """Why others should do this node's work."""
+        return self._store.problem or self._failure
 
     @property
     def resident_bytes(self) -> int:
@@ -134,24 +140,40 @@ class Keeper:
         self._changed.notify()
 
     def _work(self) -> None:
+        """It also checks the files, so that a mount that hangs does not hold up heartbeats."""
         while True:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self.loading or (self.resident & ~self._wanted).any()
+                has_work = self._changed.wait_for(
+                    lambda: self.loading or (self.resident & ~self._wanted).any(), _CHECK_FILES_S
                 )
-            began = time.monotonic()
             try:
-                while self._advance():
-                    pass
-                log.info(
-                    "holding %d experts in %s, after %.1f s",
-                    self.resident.sum(),
-                    show_size(self.resident_bytes),
-                    time.monotonic() - began,
-                )
-            except (RuntimeError, MemoryError) as error:
+                self._store.check_files()
+                if has_work:
+                    self._catch_up()
+                self._failure = None
+            except RuntimeError as error:
+                if self._store.problem:
+                    log.error("no longer serving: %s", error)
+                    return
+                self._failure = f"cannot load experts: {error}"
                 log.warning("cannot load experts, and will try again: %s", error)
                 time.sleep(_RETRY_S)
+
+    def _catch_up(self) -> None:
+        began = time.monotonic()
+        try:
+            while self._advance():
+                pass
+        except MemoryError:
+            log.warning("out of memory, so the other experts are read from disk; lower --memory")
+            with self._changed:
+                self._wanted &= self.resident
+        log.info(
+            "holding %d experts in %s, after %.1f s",
+            self.resident.sum(),
+            show_size(self.resident_bytes),
+            time.monotonic() - began,
+        )
 
     def _advance(self) -> bool:
         """Does a little of the work, evicting before it loads. Says whether there was any."""
@@ -172,7 +194,10 @@ class Keeper:
         experts = np.flatnonzero(missing[layer])
         sizes = self._sizes[layer, experts]
         experts = experts[np.cumsum(sizes) - sizes < _BATCH_BYTES]
-        caches[layer].load(experts.tolist())
+        try:
+            caches[layer].load(experts.tolist())
+        finally:  # only a check after the read vouches for it, and a change explains a failure
+            self._store.check_files()
         with self._changed:
             self.resident[layer, experts] = True
         return True

@@ -27,6 +27,8 @@ from moesplit.v1 import experts_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+_HEALTH_S = 0.4
+
 
 def _bind(numa_node: int) -> int:
     """For this thread and all that it starts. Returns the NUMA node's memory."""
@@ -116,7 +118,7 @@ def run(
         main.set_healthy(True)
         serve = partial(service.serve_thin, security, security.server_context(stream_listen))
         probes = Probes(
-            lambda: "the node is draining" if keeper.draining else None,
+            lambda: "the node is draining" if keeper.draining else keeper.problem,
             partial(metrics.collect, store, keeper, service),
         )
         cleanup.enter_context(accepting(listener, service.thin_seats, serve))
@@ -136,7 +138,8 @@ def run(
             store.layers[-1],
             cpu,
         )
-        stopping.wait()
+        while not stopping.wait(_HEALTH_S):
+            main.set_healthy(not keeper.problem)
         keeper.draining = True
         main.set_healthy(False)
         _drain(keeper, store, drain_wait)

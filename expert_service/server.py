@@ -11,6 +11,7 @@ from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore, Responder
 from moesplit import budget, exchange, rpc
 from moesplit.cpu import Cpu
+from moesplit.errors import Unavailable
 from moesplit.rpc_server import reporting
 from moesplit.seats import Seat, Seats
 from moesplit.security import Security
@@ -65,13 +66,22 @@ class ExpertService:
     def _describe(
         self, request: pb.DescribeRequest, context: grpc.ServicerContext
     ) -> pb.DescribeResponse:
-        return self._description
+        with reporting(context):
+            self._require_health()
+            return self._description
 
     def _prepare(
         self, request: pb.PrepareRequest, context: grpc.ServicerContext
     ) -> pb.PrepareResponse:
         with reporting(context):
-            return self._keeper.prepare(request)
+            state = self._keeper.prepare(request)
+            self._require_health()
+            return state
+
+    def _require_health(self) -> None:
+        """Clients of every release take this for a node that is down, and show the cause."""
+        if problem := self._keeper.problem:
+            raise Unavailable(problem)
 
     def _exchange(
         self, requests: Iterator[bytes], context: grpc.ServicerContext

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from expert_service.model_file import ModelFile
 from moesplit import _kernels, exchange
 from moesplit.arrays import Bytes
 from moesplit.checkpoint import Checkpoint
@@ -33,15 +34,14 @@ class ExpertStore:
         self.expert_count = checkpoint.size("expert_count")
         found = [ExpertLayer.find(checkpoint, index) for index in self.layers]
         self.descriptions = [layer.describe() for layer in found]
-        files = {}
-        for path in {tensor.path for layer in found for tensor in layer.matrices}:
-            with path.open("rb") as file:
-                files[path] = _kernels.File(file.fileno())
+        paths = {tensor.path for layer in found for tensor in layer.matrices}
+        self._files = files = {path: ModelFile(path) for path in paths}
+        self.problem: str | None = None  # once set, it stays
         self.caches = []  # one for each layer
         for layer in found:
             biases = [bias.floats() for bias in layer.biases] or [np.empty(0, np.float32)] * 3
             gate, up, down = (
-                (t.type, files[t.path], t.offset, t.stride, grid_of(t.type), bias)
+                (t.type, files[t.path].native, t.offset, t.stride, grid_of(t.type), bias)
                 for t, bias in zip(layer.matrices, biases, strict=True)
             )
             sizes = self.expert_count, self.hidden_size, layer.gate.shape[1]
@@ -54,6 +54,14 @@ class ExpertStore:
             layer.router.release()
         self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, self.caches, strict=True)))
 
+    def check_files(self) -> None:
+        """Raises RuntimeError, as a failed read does, from the time that one has been written."""
+        for file in self._files.values():
+            if not self.problem and file.has_changed():
+                self.problem = f"{file.path} has changed since the node opened it; restart the node"
+        if self.problem:
+            raise RuntimeError(self.problem)
+
 
 class Responder:
     """Answers one stream's requests, from a buffer that it reuses."""
@@ -65,12 +73,13 @@ class Responder:
         self._store, self._charge = store, charge
         self._on_first: Callable[[], None] | None = on_first
         self._sums = memoryview(b"")
+        self._file_reads = store.native.experts_from_file
         self._row_bytes = {
             kind: _kernels.row_bytes(kind, store.hidden_size) for kind in range(1, 5)
         }
 
     def __call__(self, message: memoryview) -> tuple[Bytes, ...]:
-        layers, kinds = self._store.layers, pb.ExchangeError
+        store, layers, kinds = self._store, self._store.layers, pb.ExchangeError
         try:
             request = exchange.decode_request(message)
             if request.layer not in layers:
@@ -82,7 +91,10 @@ class Responder:
                 self._charge(size + 1 - len(self._sums))
                 self._sums = np.empty(size + 1, np.uint8).data
             sums = self._sums[:size]
-            compute_ns = self._store.native.run(sums, *request)
+            compute_ns = store.native.run(sums, *request)
+            if (reads := store.native.experts_from_file) != self._file_reads or store.problem:
+                self._file_reads = reads
+                store.check_files()
         except (InvalidRequest, ValueError) as error:
             return exchange.encode_error(kinds.KIND_INVALID_REQUEST, str(error))
         except MemoryError:

@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import time
+from contextlib import closing
 
 import httpx
 import numpy as np
@@ -11,9 +12,21 @@ import psutil
 import pytest
 
 from attention_service.fleet import node as node_module
+from attention_service.fleet.fleet import Fleet
 from benchmarks.network import two_hosts
 from moesplit import InferenceClient, Unavailable
-from tests.support.fleets import NATIVE, PROMPT, Work, connected, memory_for, settled, streaming
+from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
+from tests.support.fleets import (
+    NATIVE,
+    PROMPT,
+    Work,
+    before_loads,
+    connected,
+    memory_for,
+    settled,
+    streaming,
+)
 from tests.support.generating import complete
 from tests.support.services import health, wait_until
 
@@ -43,17 +56,37 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
         work.check()
 
 
-def test_a_node_that_cannot_read_its_file_is_not_believed(services, tiny, tmp_path, rng):
+@pytest.mark.parametrize("kept", [0, 1], ids=["truncated", "overwritten"])
+def test_a_node_whose_file_changes_is_not_believed(kept, services, tiny, tmp_path, rng):
     copy = tmp_path / "copy.gguf"
     copy.write_bytes(tiny.gguf.read_bytes())
-    nodes = [services.expert(path, *memory_for(2)) for path in (copy, tiny.gguf)]
+    flags = *memory_for(2), "--metrics-listen", ":0"
+    nodes = [services.expert(path, *flags) for path in (copy, tiny.gguf)]
 
     with connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng)
-        copy.write_bytes(b"")
+        copy.write_bytes(bytes(kept * copy.stat().st_size))
 
         work.check()
-        wait_until(lambda: fleet.nodes[0].losses)
+        wait_until(lambda: not fleet.nodes[0].description, timeout_s=20)
+        assert "copy.gguf has changed since the node opened it" in fleet.nodes[0].problem
+        assert health(nodes[0].probes) == 503
+
+
+def test_a_node_that_cannot_load_says_so_and_its_share_goes_to_others(services, tiny, tmp_path):
+    gate = tmp_path / "gate"
+    failing = before_loads(f"if not os.path.exists({str(gate)!r}): raise RuntimeError('bad disk')")
+    broken = services.expert(tiny.gguf, "--metrics-listen", ":0", wrapper=failing)
+    sources = [Address.parse(node.address) for node in (broken, services.expert(tiny.gguf))]
+
+    with closing(Fleet(Checkpoint(tiny.gguf), sources)) as fleet:
+        fleet.start()
+        wait_until(lambda: not fleet.problem() and not fleet.cold_experts(), timeout_s=20)
+        assert "cannot load experts: bad disk" in fleet.nodes[0].problem
+        assert "bad disk" in httpx.get(f"{broken.probes}/health", trust_env=False).text
+
+        gate.touch()
+        wait_until(lambda: fleet.nodes[0].link and fleet.nodes[0].resident.any())
 
 
 def test_with_no_node_left_requests_wait_then_fail_and_service_resumes(services, tiny):

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -176,6 +177,14 @@ def test_a_node_keeps_its_clients_first_wishes_before_their_second(tiny, monkeyp
     assert node.prepare("c", [5]) == [5]
     monkeypatch.setattr(keeper, "LEASE_S", 0)
     assert node.prepare("d", [4]) == [4]
+
+
+def test_a_node_that_runs_out_of_memory_stops_loading_and_serves_on(tiny, monkeypatch):
+    monkeypatch.setattr(keeper.Keeper, "_advance", Mock(side_effect=MemoryError))
+    node = Kept(tiny.gguf, 4)
+
+    assert node.prepare("a", [6, 7]) == []
+    assert not node.keeper.loading and not node.keeper.problem
 
 
 @pytest.mark.parametrize(
