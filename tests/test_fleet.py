@@ -363,6 +363,32 @@ def test_a_split_by_width_keeps_every_node_busy_and_needs_each(services, tiny, s
         np.testing.assert_array_equal(work.run(fleet), sums)
 
 
+def test_a_split_by_width_takes_in_nodes_until_it_has_served(
+    three, tiny, tmp_path, monkeypatch, caplog, rng
+):
+    monkeypatch.setattr("attention_service.fleet.fleet._MEMBERSHIP_S", 0.05)
+    listing, (a, b, c) = tmp_path / "nodes", (node.address for node in three)
+    listing.write_text(a)
+
+    with connected(tiny.gguf, [f"@{listing}"], split="width") as fleet:
+        listing.write_text(f"{a} {b}")
+        wait_until(lambda: len(fleet._dispatcher.routes.strips) == 2, timeout_s=20)
+        work = Work(fleet, rng)
+        listing.write_text(f"{a} {b} {c}")
+        wait_until(lambda: "'c' is spare" in caplog.text)
+        work.check()
+        listing.write_text(f"{b} {c}")
+        assert "needs the node 'a': list a node with that --name" in wait_until(fleet.outage)
+
+
+def test_an_emptied_list_is_named_as_the_cause(three, tiny):
+    with connected(tiny.gguf, three[:1]) as fleet:
+        leaver = Node(fleet.nodes[0].address, fleet._terms)
+        leaver.link, leaver.listed, leaver.released = fleet.nodes[0].link, False, True
+
+        assert fleet.arrangement.routes([leaver]).problem.endswith("--experts names none")
+
+
 def test_serve_gives_each_socket_a_bound_node(services, tiny, tmp_path):
     if len(cpus := sorted(getattr(psutil.Process(), "cpu_affinity", list)())[:2]) < 2:
         pytest.skip("needs two CPUs, on Linux")

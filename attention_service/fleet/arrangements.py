@@ -64,16 +64,15 @@ def _in_touch(nodes: Sequence[Node]) -> dict[Node, pb.DescribeResponse]:
     return {node: description for node in nodes if (description := node.description)}
 
 
-def _troubles(nodes: Sequence[Node]) -> str:
+def _troubles(nodes: Sequence[Node], otherwise: str) -> str:
+    listed = [node for node in nodes if node.listed]
     troubles = [
         f"the expert node at {node.address} {problem}"
-        for node in nodes
-        if (problem := node.problem)
+        for node in listed
+        if (problem := "has drained" if node.released else node.problem)
     ]
     more = [f"and {len(troubles) - 3} more"] * (len(troubles) > 3)
-    return "; ".join(troubles[:3] + more) or (
-        "check their --layers" if nodes else "--experts names none"
-    )
+    return "; ".join(troubles[:3] + more) or (otherwise if listed else "--experts names none")
 
 
 class ByExperts:
@@ -150,16 +149,19 @@ class ByExperts:
         if covered.all():
             return Routes(self._layers, None, targets)
         layer = self._layers[int(covered.argmin())]
-        return Routes(self._layers, f"no expert node has layer {layer}: {_troubles(nodes)}")
+        cause = _troubles(nodes, "check their --layers")
+        return Routes(self._layers, f"no expert node has layer {layer}: {cause}")
 
 
 class ByWidth:
-    """Each node keeps a strip of every expert. The set of names is fixed once all are up."""
+    """Each node keeps a strip of every expert. The first exchange fixes the set of names."""
 
     def __init__(self, layers: range, experts: int) -> None:
         self.missing_bytes = 0
         self._layers, self._experts = layers, experts
-        self._names: list[str] = []
+        self._names: list[str] = []  # replaced, never changed
+        self._is_fixed = False
+        self._spares: set[Node] = set()
 
     def check(self, node: Node, description: pb.DescribeResponse) -> None:
         if not description.HasField("capacity") or len(description.layers) != len(self._layers):
@@ -176,10 +178,25 @@ class ByWidth:
         by_merit = sorted(_in_touch(nodes), key=lambda n: (not n.problem, n.warmed, not n.leaving))
         return {node.name: node for node in by_merit}
 
+    def _choose_names(self, nodes: Sequence[Node]) -> None:
+        """A file or a name may give its nodes one by one, so until then the set follows it."""
+        self._is_fixed |= any(node.timings.exchanges for node in nodes)
+        listed = [node for node in nodes if node.listed]
+        names = sorted(self._named(listed))
+        if not self._is_fixed and names and len(names) == len(listed) and names != self._names:
+            self._names = names
+            log.info("splitting every expert by width among %s", ", ".join(map(repr, names)))
+        spares = {n for n in _in_touch(listed) if self._is_fixed and n.name not in self._names}
+        for node in spares - self._spares:
+            log.warning(
+                "the expert node %r is spare, as the split by width is fixed; "
+                "restart this service to take it in",
+                node.name,
+            )
+        self._spares = spares
+
     def arrange(self, nodes: Sequence[Node]) -> None:
-        if not self._names and nodes and len(self._named(nodes)) == len(nodes):
-            self._names = sorted(self._named(nodes))
-            log.info("splitting every expert by width among %s", ", ".join(map(repr, self._names)))
+        self._choose_names(nodes)
         missing = {}
         for node in nodes:
             description = node.description
@@ -198,10 +215,14 @@ class ByWidth:
         links = {
             name: link for name, node in named.items() if (link := node.link) and not link.problem
         }
-        if not (absent := [name for name in self._names if name not in links]) and self._names:
-            return Routes(self._layers, None, strips=[links[name] for name in self._names])
+        names = self._names
+        if not (absent := [name for name in names if name not in links]) and names:
+            return Routes(self._layers, None, strips=[links[name] for name in names])
         lack = f"needs the node {absent[0]!r}" if absent else "waits for all its nodes"
-        cause = (
-            _troubles(nodes) if any(node.problem for node in nodes) else "each needs its own --name"
+        cause = _troubles(
+            nodes,
+            "list a node with that --name, or restart this service to split anew"
+            if absent
+            else "each needs its own --name",
         )
         return Routes(self._layers, f"the split by width {lack}: {cause}")

@@ -146,6 +146,8 @@ class Dispatcher:
                         routes.strips[piece.strip[0]], piece.rows, piece.ids, False, piece.strip
                     )
                 )
+            else:
+                raise Uncovered("the split by width changed during the exchange")
 
     def _pieces(self, routes: Routes, rows: Ints, ids: Ints, whole: bool) -> list[_Piece]:
         if count := len(routes.strips):
