@@ -82,6 +82,20 @@ def test_metrics_count_tokens_and_only_the_time_that_was_worked(cluster):
     assert ours["moesplit_node_up"] == 2 and health(attention.probes) == 200
 
 
+def test_a_service_whose_nodes_hold_another_split_is_degraded(services, tiny):
+    nodes = services.experts(tiny.gguf, [], [])
+    with connected(tiny.gguf, nodes, split="width"):
+        second = services.attention(tiny.gguf, nodes, *NATIVE)
+
+        text = run("status", "--attention", second.address).stdout
+
+        assert re.search(r"Degraded: the nodes lack 1\.7 MiB.*\n.*another attention service", text)
+        assert "-0%" not in text
+        second.wait_for_log("degraded: .* another attention service's split")
+    with InferenceClient(second.address) as client:
+        wait_until(lambda: not client.status().missing_bytes)
+
+
 def test_the_gateway_counts_its_answers(server):
     httpx.post(f"{server.url}/v1/completions", json={}, trust_env=False)
 

@@ -106,11 +106,16 @@ class ByExperts:
         if not self._last or self._last[0] != inputs:
             self._last = inputs, place(*inputs)
         placement = self._last[1]
-        self.missing_bytes = placement.missing_bytes if staying else 0
         for node, ranks in zip(staying, placement.ranks, strict=True):
             node.assigned = ranks >= 0
         for node in set(nodes) - set(staying):
             node.assigned = np.zeros_like(node.assigned)
+
+        # Other clients can take the memory that the placement counts on.
+        lacking = np.isfinite(placement.scores).any(axis=0)
+        for node in staying:
+            lacking &= ~(node.assigned & (not node.is_at_rest or node.resident))
+        self.missing_bytes = int(lacking.sum(axis=1) @ np.array(list(inputs[0].values())))
 
         # A node also keeps what it has until those that take it over are warm.
         unsettled = ~(placement.ranks == 0).any(axis=0)
@@ -207,7 +212,8 @@ class ByWidth:
                 strip_bytes = (
                     sum(description.capacity.expert_bytes) * self._experts // len(self._names)
                 )
-                missing[node.name] = max(0, strip_bytes - description.capacity.memory_bytes)
+                room = 0 if node.has_other_split else description.capacity.memory_bytes
+                missing[node.name] = max(0, strip_bytes - room)
         self.missing_bytes = sum(missing.values())
 
     def routes(self, nodes: Sequence[Node]) -> Routes:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _MEMBERSHIP_S = 1.0
 _QUIET_S = 1.0  # without an exchange, after which a node that nobody can replace may leave
 _REMIND_S = 10.0
+_OTHER_SPLIT = "; they hold another attention service's split, so give both one --split and list"
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,7 +249,8 @@ class Fleet:
             said_outage = ""
         if missing != said_missing and missing:
             log.warning(
-                "degraded: the nodes lack %s of memory, so some experts are read from disk",
+                "degraded: the nodes lack %s of memory, so some experts are read from disk%s",
                 show_size(missing),
+                _OTHER_SPLIT * any(node.link and node.has_other_split for node in self.nodes),
             )
         self._said = said_outage, missing, said_at

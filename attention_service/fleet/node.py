@@ -87,6 +87,16 @@ class Node:
         return self._wish is not None and self._wish is self._answered
 
     @property
+    def is_at_rest(self) -> bool:
+        """Whether it holds all of the latest wish that it is going to."""
+        return self.heard_wish and not self.loading
+
+    @property
+    def has_other_split(self) -> bool:
+        """Whether its memory is taken by strips that an earlier client asked for."""
+        return self.is_at_rest and self.resident_bytes > 0 and not self.resident.any()
+
+    @property
     def wished(self) -> ExpertSet:
         """All that the latest wish names. Before the first, whatever it holds may stay."""
         wish = self._wish
@@ -134,6 +144,7 @@ class Node:
             self.warmed,
             self.loading,
             self.heard_wish,
+            self.has_other_split,
             self.description is None,
         )
         return self.link, self.problem, *flags, self.resident.tobytes()
@@ -218,7 +229,9 @@ class Node:
             self._idle_since_ns = time.perf_counter_ns()
         if (elapsed_s := time.monotonic() - self._busy[0]) > 1 or not self._busy[1]:
             share = (state.busy_ns - self._busy[1]) / 1e9 / elapsed_s if self._busy[1] else 0.0
-            self.load = 1.0 if state.busy and state.busy_ns and not share else min(1.0, share)
+            self.load = (
+                1.0 if state.busy and state.busy_ns and not share else min(1.0, max(0.0, share))
+            )
             self._busy = time.monotonic(), state.busy_ns or 1
 
     def _check_exchange(self, link: Link) -> None:

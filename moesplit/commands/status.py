@@ -63,6 +63,8 @@ def run(attention: Address, json: bool | None, **credentials: str | None) -> Non
     print(f"{warm:,} of {status.experts:,} experts are in memory, with {copies}.")
     if missing := status.missing_bytes:
         print(f"Degraded: the nodes lack {show_size(missing)}, so the rest is read from disk.")
+        if any(node.held_bytes and not node.experts_held for node in status.nodes):
+            print("They hold another attention service's split; give both one --split and list.")
     print()
     titles = ["node", "address", "state", "experts", "memory", "load", "compute", "hop", "wire"]
     print_table(titles, [_row(node) for node in status.nodes])
