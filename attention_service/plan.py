@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from attention_service.fleet.agreement import check_distinct, check_weights
 from attention_service.fleet.arrangements import expert_bytes_of, members_of
 from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
@@ -21,6 +22,7 @@ from moesplit.security import Security
 from moesplit.sizes import show_size
 from moesplit.sources import headers_of
 from moesplit.tables import print_table
+from moesplit.v1 import experts_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,16 @@ class _Fleet:
 
 
 def _ask(
-    sources: list[Address | str], security: Security, layers: range
+    sources: list[Address | str], security: Security, checkpoint: Checkpoint
 ) -> tuple[list[Member], dict[int, int]]:
-    membership, descriptions = Membership(sources), []
+    """Refuses the nodes that an attention service would."""
+    membership, layers = Membership(sources), checkpoint.moe_layers
+    found = [ExpertLayer.find(checkpoint, layer) for layer in layers]
+    model = {layer.index: layer.outline() for layer in found}
+    if not found[0].router.data.any():  # the zeros of a file of which only headers were fetched
+        for outline in model.values():
+            outline.ClearField("router_hash")
+    nodes: dict[Address, pb.DescribeResponse] = {}
     if not (addresses := membership.addresses()):
         raise MoesplitError("; ".join(membership.problems.values()) or "--experts names no node")
     for address in addresses:
@@ -51,8 +60,15 @@ def _ask(
             else security
         )
         with ExpertClient(str(address), timeout_s=5, security=named) as client:
-            descriptions.append(client.describe())
-    return members_of(descriptions, addresses), expert_bytes_of(descriptions, layers)
+            description = client.describe()
+        check_distinct(address, description, nodes)
+        check_weights(address, description, model, nodes)
+        nodes[address] = description
+    descriptions = list(nodes.values())
+    members = members_of(descriptions, addresses)
+    if uncovered := set(layers).difference(*(member.layers for member in members)):
+        raise MoesplitError(f"no expert node has layer {min(uncovered)}: check their --layers")
+    return members, expert_bytes_of(descriptions, layers)
 
 
 def _show_attention(checkpoint: Checkpoint, device_memory: int, kv_type: str) -> int:
@@ -180,7 +196,7 @@ def run(
         layers, hidden = checkpoint.moe_layers, checkpoint.size("embedding_length")
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         if experts:
-            members, sizes = _ask(experts, security, layers)
+            members, sizes = _ask(experts, security, checkpoint)
         attention_bytes = _show_attention(
             checkpoint, device_memory or system.memory_limit(), kv_type
         )

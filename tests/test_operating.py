@@ -13,7 +13,8 @@ from attention_service import plan
 from attention_service.fleet.link import Link
 from expert_service import keeper
 from expert_service.store import ExpertStore
-from moesplit import InferenceClient, InvalidRequest
+from moesplit import InferenceClient, InvalidRequest, MoesplitError
+from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
 from moesplit.expert_sets import to_bitmap
@@ -126,6 +127,22 @@ def test_plan_foretells_what_running_nodes_hold(cluster, tiny):
     assert re.search(
         r"big\\x1b +served, but 1\.3 MiB stays on disk\n +small +absorbed", result.stdout
     )
+
+
+def test_plan_refuses_the_nodes_that_a_service_would(services, tiny, tiny_model, tmp_path):
+    nodes = services.experts(tiny.gguf, ["--layers", "0-1"], [])
+    headers = tmp_path / "headers.gguf"
+    start = min(tensor.offset for tensor in Checkpoint(tiny.gguf).tensors.values())
+    headers.write_bytes(tiny.gguf.read_bytes()[:start].ljust(tiny.gguf.stat().st_size, b"\0"))
+
+    def ask(path, node):
+        plan.run(str(path), None, [Address.parse(node.address)], 1 << 30, "f16", 1, None, "auto")
+
+    with pytest.raises(MoesplitError, match="no expert node has layer 2"):
+        ask(tiny.gguf, nodes[0])
+    with pytest.raises(MoesplitError, match="router hash differs"):
+        ask(tiny_model(seed=1).gguf, nodes[1])
+    ask(headers, nodes[1])
 
 
 def planned(capsys, path, experts_of_each, device=1 << 30, replicas=1, split=None):

@@ -1,4 +1,4 @@
-"""Checks that nodes hold this model."""
+"""Checks that nodes hold this model, and that none is listed twice."""
 
 from collections.abc import Mapping
 
@@ -16,17 +16,29 @@ _MODEL_FIELDS = (
 )
 
 
+def check_distinct(
+    address: Address, node: pb.DescribeResponse, others: Mapping[Address, pb.DescribeResponse]
+) -> None:
+    for other, description in others.items():
+        if description.instance_id == node.instance_id:
+            raise MoesplitError(f"{address} and {other} are the same expert node")
+
+
 def check_weights(
     address: Address,
     node: pb.DescribeResponse,
     model: Mapping[int, pb.ExpertLayer],
     others: Mapping[Address, pb.DescribeResponse],
 ) -> None:
-    """A node must have the same model as this service, in the same quantisation as other nodes."""
+    """A node must have the same model as this service, in the same quantisation as other nodes.
+
+    Where `model` has no router hash, any will do.
+    """
     for layer in node.layers:
         own = model.get(layer.layer, pb.ExpertLayer())
         for field in _MODEL_FIELDS:
-            if getattr(layer, field) != getattr(own, field):
+            is_known = field != "router_hash" or own.router_hash
+            if is_known and getattr(layer, field) != getattr(own, field):
                 raise MoesplitError(
                     f"the expert node at {address} has other weights than this service: its "
                     f"{field.replace('_', ' ')} differs in layer {layer.layer}; "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attention_service.fleet.agreement import check_weights
+from attention_service.fleet.agreement import check_distinct, check_weights
 from attention_service.fleet.arrangements import Arrangement, ByExperts, ByWidth
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
@@ -134,9 +134,7 @@ class Fleet:
         with self._lock:
             # Nodes that are down may come back with another file, as all do in an upgrade.
             others = {n.address: d for n in self.nodes if n is not node and (d := n.description)}
-            for address, other in others.items():
-                if other.instance_id == description.instance_id:
-                    raise MoesplitError(f"{node.address} and {address} are the same expert node")
+            check_distinct(node.address, description, others)
             check_weights(node.address, description, self._model, others)
             self.arrangement.check(node, description)
             node.description = description
