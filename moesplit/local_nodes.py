@@ -34,8 +34,11 @@ def local_nodes(model: Path, settings: Mapping[str, Any]) -> list[dict[str, Any]
     """Each one's own settings. Several mean a split by width."""
     sources = settings.get("experts") or [flags.LOCAL]
     if flags.LOCAL not in sources:
-        if settings.get("memory"):
-            raise MoesplitError(f"--memory is for a local node; add `{flags.LOCAL}` to --experts")
+        for flag, unset in ("memory", None), ("weight", 1):
+            if settings.get(flag, unset) != unset:
+                raise MoesplitError(
+                    f"--{flag} is for a local node; add `{flags.LOCAL}` to --experts"
+                )
         return []
     memory, numa = settings.get("memory") or _memory_beside_attention(model), system.numa_nodes()
     alone = (

@@ -14,6 +14,7 @@ from moesplit.address import Address
 
 # Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
+RESTART_VARIABLE = "_MOESPLIT_RESTART"
 # A supervisor's word for SIGTERM. Its children never take the real one, which systemd sends to all
 # of a unit's processes at once: the gateway and the nodes must outlast the requests that drain.
 SUPERVISOR_SIGTERM = signal.SIGUSR1
@@ -50,6 +51,14 @@ def supervisor_socket(folder: str | None = None) -> Address | None:
     """Where a supervised attention service listens for its gateway, without TLS."""
     folder = folder or os.environ.get(SUPERVISOR_VARIABLE)
     return Address(path=f"{folder}/attention") if folder else None
+
+
+def is_restart() -> bool:
+    """Whether a supervisor has started this process in place of one that died.
+
+    Its command has worked before, so it waits out what a first start would take for a mistake.
+    """
+    return RESTART_VARIABLE in os.environ
 
 
 def drain_on_sigterm(start_draining: Callable[[], None]) -> None:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _RESTARTS, _RESTART_WINDOW_S = 5, 60.0  # a child that dies more often than this is given up
 _STOP_TIMEOUT_S = 5.0
+_LAST_PORT = 65535
 
 
 def _reachable(address: Address) -> Address:
@@ -109,10 +110,16 @@ class Supervisor:
             raise MoesplitError(f"{end}, and has been restarted {_RESTARTS} times within a minute")
         log.warning("%s; starting it again", end)
         child.process.communicate()
+        child.environment[process.RESTART_VARIABLE] = "1"
         child.start()
 
     def _start_all(self, folder: str, model: str, settings: Mapping[str, Any]) -> None:
         nodes, probes = local_nodes(Path(model), settings), settings.get("metrics_listen")
+        if probes and probes.port + len(nodes) > _LAST_PORT:
+            raise MoesplitError(
+                f"local nodes take the ports after that of --metrics-listen, so it can be at most "
+                f"{_LAST_PORT - len(nodes)}"
+            )
         experts = [source for source in settings.get("experts") or [] if source != flags.LOCAL]
         for index, own in enumerate(nodes, 1):
             experts.append(Address(path=f"{folder}/expert{index}"))

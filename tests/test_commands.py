@@ -83,6 +83,23 @@ def test_serve_restarts_a_service_that_dies_but_not_for_ever(services, tiny):
     assert "the expert service was killed, perhaps for lack of memory, and has been" in serve.log
 
 
+def test_a_restarted_attention_service_waits_for_its_list_to_be_mended(services, tiny, tmp_path):
+    listing = tmp_path / "nodes"
+    listing.write_text(node := services.expert(tiny.gguf).address)
+    serve, address = services.serve(tiny.gguf, "--experts", f"@{listing}", "--device", "cpu")
+    [child] = [
+        c for c in psutil.Process(serve.process.pid).children() if "attention" in c.cmdline()
+    ]
+
+    listing.write_text("oops")
+    child.kill()
+
+    serve.wait_for_log("(?s)attention: listening on.*attention: listening on")
+    listing.write_text(node)
+    with InferenceClient(address) as client:
+        wait_until(client.is_serving)
+
+
 def test_the_curl_line_that_serve_prints_works(server):
     line = re.search(r"  (curl .*)", server.process.log)[1]
 
@@ -210,6 +227,8 @@ def test_a_model_that_cannot_be_run_as_written_is_refused(
         ),
         (["plan", "--split", "width", "--replicas", "2"], {}, "takes no --replicas"),
         (["attention", "--listen", ":0", "--experts", "@/no/such"], {}, "cannot read /no/such"),
+        (["serve", "--experts", "unix:none", "--weight", "2"], {}, "--weight is for a local node"),
+        (["serve", "--metrics-listen", ":65535"], {}, "--metrics-listen, so it can be at most"),
         (["serve", "--host", ""], {}, "--host: it is empty"),
         (["serve", "--api-key", " "], {}, "--api-key: it is empty"),
         (["serve", "--context", "5000"], {}, "more than the model's own 1024"),

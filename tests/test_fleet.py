@@ -217,11 +217,11 @@ def test_a_name_with_several_addresses_is_followed(services, tiny, monkeypatch, 
         work.check()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_list_of_nodes_is_read_as_people_save_it(encoding, tmp_path):
     path = tmp_path / "my nodes.txt"
     path.write_bytes(
-        "# ours\r\n\r\n 127.0.0.1:1 , [::1]:2\t# spare\r\n127.0.0.1:1\r\n".encode(encoding)
+        "# café\r\n\r\n 127.0.0.1:1 , [::1]:2\t# spare\r\n127.0.0.1:1\r\n".encode(encoding)
     )
     members = membership.Membership([f"@{path}"])
     assert members.addresses() == [Address("127.0.0.1", 1), Address("::1", 2)]

@@ -15,6 +15,7 @@ from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.node import Node, Terms
 from attention_service.fleet.routes import Routes
+from moesplit import process
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
@@ -230,7 +231,8 @@ class Fleet:
         outage, nodes = self.outage(), self.nodes
         if not outage and all(node.warmed for node in nodes if node.link and node.assigned.any()):
             self._ever_warm = True
-        if self._membership.is_fixed:  # with a file or a name, the right nodes may yet be listed
+        # With a file or a name, the right nodes may yet be listed.
+        if self._membership.is_fixed and not process.is_restart():
             if refusal := next((node.trouble for node in nodes if node.refused), None):
                 self.failure = MoesplitError(refusal.removeprefix("is refused: "))
             elif outage and all(node.link and node.heard_wish for node in nodes):

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from moesplit import process
 from moesplit.address import Address
 from moesplit.errors import MoesplitError
 
@@ -23,14 +24,15 @@ def _read_list(path: Path) -> list[Address]:
         if len(data) > _MAX_FILE_BYTES:
             raise MoesplitError(f"{path} is larger than a list of nodes can be")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = data.decode("utf-16" if wide else "utf-8-sig").splitlines()
+        # A comment may be in any encoding.
+        lines = data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
     except OSError as error:
         raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise MoesplitError(f"{path} is not text") from None
     addresses: list[Address] = []
     for number, line in enumerate(lines, 1):
         entries = line.partition("#")[0].replace(",", " ").split()
+        if any("\N{REPLACEMENT CHARACTER}" in entry for entry in entries):
+            raise MoesplitError(f"{path}, line {number}: it is not text in UTF-8")
         try:
             addresses += map(Address.parse, entries)
         except MoesplitError as error:
@@ -55,11 +57,16 @@ class Membership:
     """A file or a name that fails keeps the addresses that it gave last."""
 
     def __init__(self, sources: Sequence[Address | str]) -> None:
-        """A string is @FILE, which must be readable now."""
+        """A string is @FILE, which must be readable now, unless this process is a restart."""
         self._sources = sources
-        self._last: dict[Address | str, list[Address]] = {
-            source: _read_list(Path(source[1:])) for source in sources if isinstance(source, str)
-        }
+        self._last: dict[Address | str, list[Address]] = {}
+        for source in sources:
+            try:
+                if isinstance(source, str):
+                    self._last[source] = _read_list(Path(source[1:]))
+            except MoesplitError:
+                if not process.is_restart():
+                    raise
         self.problems: dict[Address | str, str] = {}
         self.is_fixed = all(isinstance(s, Address) and (s.path or s.is_ip) for s in sources)
 
