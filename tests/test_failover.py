@@ -1,22 +1,27 @@
 """Nodes that are killed, frozen, cut off or broken."""
 
+import os
 import random
 import signal
 import subprocess
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import psutil
 import pytest
 
+from attention_service.batch import Chunk, StepBatch
 from attention_service.fleet import node as node_module
 from attention_service.fleet.fleet import Fleet
 from benchmarks.network import two_hosts
 from moesplit import InferenceClient, Unavailable
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
+from tests.support.backends import make_runner
+from tests.support.blocks import ISAS
 from tests.support.fleets import (
     NATIVE,
     PROMPT,
@@ -54,6 +59,28 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
         )
         wait_until(lambda: bool(fleet.arrangement.missing_bytes) == bool(flags))
         work.check()
+
+
+def test_work_sent_again_after_the_shared_expert_gives_the_same_logits(services, tiny_model):
+    """The shared expert runs between send and collect, and must not take the buffers sent."""
+    path = tiny_model("qwen2moe").gguf
+    nodes, batch = services.experts(path, [], []), StepBatch.pack([Chunk(PROMPT[:9], 0, [0], 9)])
+
+    with connected(path, nodes) as fleet:
+        victims = []
+
+        def collect(sums):
+            while victims:
+                victims.pop().kill()
+            fleet.collect(sums)
+
+        runner = make_runner(path, SimpleNamespace(send=fleet.send, collect=collect), ISAS[0])
+        expected = runner.step(batch).copy()
+        victims.append(nodes[0].process)
+        nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
+        os.waitpid(nodes[0].process.pid, os.WUNTRACED)
+
+        np.testing.assert_array_equal(runner.step(batch), expected)
 
 
 @pytest.mark.parametrize("kept", [0, 1], ids=["truncated", "overwritten"])
