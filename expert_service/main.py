@@ -12,7 +12,7 @@ from pathlib import Path
 from expert_service import metrics, server
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore
-from moesplit import _kernels, budget, process, system
+from moesplit import _kernels, budget, exchange, process, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -110,7 +110,13 @@ def run(
 
         service = server.ExpertService(store, keeper, cpu, description)
         main = Server(
-            [listen], server.SERVICE, security, server.GRPCIO_EXCHANGES, service.max_message_bytes
+            [listen],
+            server.SERVICE,
+            security,
+            service.grpcio_calls,
+            service.max_grpcio_bytes,
+            server.GRPCIO_SLOW_CALLS,
+            seated=[exchange.METHOD],
         )
         if listen.is_loopback:  # or it has been said already
             security.warn_if_open(stream_listen)

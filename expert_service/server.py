@@ -20,7 +20,9 @@ from moesplit.v1 import experts_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Experts"].full_name
 THIN_CONNECTIONS = 256
-GRPCIO_EXCHANGES = 32  # each may have a whole message inside grpcio, where we cannot count it
+# Each call may have a whole message inside grpcio, where we cannot count it. So there are as many
+# Exchange calls as fit these bytes, but at least a few, and fewer slow calls of other methods.
+_GRPCIO_BYTES, _LEAST_GRPCIO_EXCHANGES, GRPCIO_SLOW_CALLS = 128 << 20, 4, 2
 
 
 class ExpertService:
@@ -33,7 +35,9 @@ class ExpertService:
         # Enough for two clients' largest requests and replies, in buffers that grow by doubling.
         buffer_bytes = 4 * self.max_message_bytes
         self.thin_seats = Seats(THIN_CONNECTIONS, buffer_bytes)
-        self.grpcio_seats = Seats(GRPCIO_EXCHANGES, buffer_bytes)
+        self.max_grpcio_bytes = min(rpc.MAX_MESSAGE_BYTES, max(largest, 8 << 20))
+        self.grpcio_calls = max(_LEAST_GRPCIO_EXCHANGES, _GRPCIO_BYTES // self.max_grpcio_bytes)
+        self.grpcio_seats = Seats(self.grpcio_calls, buffer_bytes)
 
     def add_to(self, server: grpc.Server) -> None:
         # By hand, because the generated servicer would turn Exchange's bytes into protobuf objects.

@@ -1,8 +1,11 @@
 """A grpcio server with health, reflection, TLS, the token, and limits on its peers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import resource
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,13 +13,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from moesplit import arrivals
 from moesplit.address import Address
 from moesplit.errors import MoesplitError
 from moesplit.seats import Seats
 from moesplit.security import WRONG_TOKEN, Security
 
-MAX_CONNECTIONS = 1024
-_SILENT_CALLS = 32  # that have not sent their first message yet, and each hold a thread
+# grpcio turns newcomers away at its limit, and lets us close no connection. So the limit is high,
+# and a connection without a call soon goes; its client reconnects unseen.
+MAX_CONNECTIONS, _IDLE_MS = 4096, 3_000
 _WATCHERS = 32  # of health or by reflection
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -25,12 +30,20 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
     context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
 
 
+def _connection_limit() -> int:
+    """It leaves half of the descriptors to the other ports and to files."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
+
+
 class _Doorman(grpc.ServerInterceptor):
     """Checks the token before a message is read, and throws out calls that only hold a place."""
 
-    def __init__(self, security: Security) -> None:
-        self._security = security
-        self._silent, self._watchers = Seats(_SILENT_CALLS), Seats(_WATCHERS)
+    def __init__(
+        self, security: Security, waiting: arrivals.Arrivals, seated: Container[str]
+    ) -> None:
+        self._security, self._arrivals, self._seated = security, waiting, seated
+        self._watchers = Seats(_WATCHERS)
 
     def intercept_service(
         self,
@@ -39,28 +52,30 @@ class _Doorman(grpc.ServerInterceptor):
     ) -> Any:
         if not self._security.accepts(str(dict(details.invocation_metadata).get("authorization"))):
             return grpc.stream_stream_rpc_method_handler(_refuse)
-        if (handler := continuation(details)) is None:
-            return None
+        if (handler := continuation(details)) is None or details.method in self._seated:
+            return handler
         coding = handler.request_deserializer, handler.response_serializer
 
-        def first(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-            with self._silent.take(context.cancel):
+        def receive(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
+            with self._arrivals.awaiting(context.cancel, not handler.request_streaming):
                 request = next(requests, None)
             if request is None and not handler.request_streaming:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
             return request
 
         def unary(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-            return handler.unary_unary(first(requests, context), context)
+            return handler.unary_unary(receive(requests, context), context)
 
         def streaming(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
             if details.method.startswith("/grpc."):
                 seat = self._watchers.take(context.cancel)
                 context.add_callback(lambda: self._watchers.leave(seat))
-            request = first(requests, context)
+            request = receive(requests, context)
             if not handler.request_streaming:
                 yield from handler.unary_stream(request, context)
             elif request is not None:
+                if details.method.startswith("/grpc."):  # reflection has no seats of its own
+                    requests = iter(partial(receive, requests, context), None)
                 yield from handler.stream_stream(chain([request], requests), context)
 
         if handler.response_streaming:
@@ -78,19 +93,25 @@ class Server:
         security: Security,
         max_calls: int,
         max_message_bytes: int,
+        max_slow_calls: int = arrivals.MOST,
+        seated: Container[str] = (),
     ) -> None:
-        """Claim the addresses first: grpcio gives no cause, and would take over a unix socket."""
-        self._service, max_calls = service, max_calls + _SILENT_CALLS + _WATCHERS + 32
+        """Claim the addresses first: grpcio gives no cause, and would take over a unix socket.
+
+        `seated` are methods whose handlers bound their calls from before the first message.
+        """
+        self._service, max_calls = service, max_calls + arrivals.MOST + _WATCHERS + 32
+        self._arrivals = arrivals.Arrivals(max_slow_calls)
         self.grpc = grpc.server(
             ThreadPoolExecutor(max_calls, thread_name_prefix="grpc"),
-            interceptors=[_Doorman(security)],
+            interceptors=[_Doorman(security, self._arrivals, seated)],
             options=[
                 ("grpc.so_reuseport", 0),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
                 ("grpc.max_receive_message_length", max_message_bytes),
-                ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
+                ("grpc.max_allowed_incoming_connections", _connection_limit()),
                 ("grpc.server_handshake_timeout_ms", 5_000),
-                ("grpc.max_connection_idle_ms", 30_000),  # with no call; clients reconnect unseen
+                ("grpc.max_connection_idle_ms", _IDLE_MS),
             ],
             maximum_concurrent_rpcs=max_calls,
         )
@@ -119,10 +140,13 @@ class Server:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        stopped = threading.Event()
+        threading.Thread(target=self._arrivals.sweep_until, args=[stopped], daemon=True).start()
         self.grpc.start()
         try:
             yield
         finally:
+            stopped.set()
             self.grpc.stop(grace=0).wait()
 
 

@@ -1,5 +1,6 @@
 """TLS, the token, and peers that only take up room."""
 
+import resource
 import socket
 import struct
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from expert_service.server import GRPCIO_EXCHANGES, THIN_CONNECTIONS
+from expert_service.server import GRPCIO_SLOW_CALLS, THIN_CONNECTIONS
 from moesplit import (
     ExpertClient,
     InferenceClient,
@@ -19,9 +20,11 @@ from moesplit import (
     Security,
     Unauthenticated,
     Unavailable,
+    arrivals,
     exchange,
 )
 from moesplit.address import Address
+from moesplit.rpc_server import Server
 from moesplit.seats import Seats, Standing
 from moesplit.thin.calls import ThinCall
 from tests.support.certificates import Certificates, flags_of
@@ -217,9 +220,9 @@ def test_floods_of_idle_and_slow_peers_stall_nobody_and_cost_bounded_memory(serv
                 ("moesplit.v1.Experts/Exchange", [b""]),
                 ("grpc.health.v1.Health/Watch", [b""]),
             ]
-            for _ in range(2 * GRPCIO_EXCHANGES)
+            for _ in range(64)
         ]
-        for call in calls[2 * GRPCIO_EXCHANGES :]:  # a status waits behind an unread message
+        for call in calls[64:]:  # a status waits behind an unread message
             with suppress(grpc.RpcError):
                 next(call)
         wait_until(lambda: sum(call.done() for call in calls) >= len(calls) // 2)
@@ -231,6 +234,64 @@ def test_floods_of_idle_and_slow_peers_stall_nobody_and_cost_bounded_memory(serv
             fleet.nodes[0].losses == 0 and node.metrics()["moesplit_expert_streams_ejected_total"]
         )
         assert process.memory_info().rss - before < 120 << 20  # of the 420 MiB that were sent
+
+
+@pytest.fixture
+def unfinished():
+    """Requests that never come, which is all that a server sees of one that lacks its last byte."""
+    release = threading.Event()
+    yield iter(lambda: release.wait() and None, None)
+    release.set()
+
+
+@pytest.mark.parametrize(
+    ("method", "most"), [("Exchange", (128 << 20) // (8 << 20)), ("Prepare", GRPCIO_SLOW_CALLS)]
+)
+def test_few_calls_may_hold_an_unfinished_message(method, most, unfinished, fleet_for, tiny):
+    with grpc.insecure_channel(str(fleet_for(tiny.gguf).nodes[0].address)) as channel:
+        start = channel.stream_stream(f"/moesplit.v1.Experts/{method}")
+        calls = [start(unfinished) for _ in range(24)]
+
+        wait_until(lambda: sum(not call.done() for call in calls) <= most, timeout_s=8)
+
+
+@pytest.fixture
+def bare_server():
+    address = Address("127.0.0.1").claim()
+    with Server([address], "test", Security(), 1, 1024).running():
+        yield address
+
+
+def test_a_request_that_never_ends_has_a_deadline(bare_server, unfinished, monkeypatch):
+    monkeypatch.setattr(arrivals, "DEADLINE_S", 0)
+
+    with grpc.insecure_channel(str(bare_server)) as channel:
+        call = channel.stream_stream("/grpc.health.v1.Health/Check")(unfinished, timeout=20)
+
+        assert call.code() == grpc.StatusCode.CANCELLED
+
+
+def test_connections_that_only_greet_lock_nobody_out_and_are_closed(services, tiny):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < hard < 4096:
+        pytest.skip("needs 4,096 descriptors")
+    node, settings, acknowledgement = services.expert(tiny.gguf, listen=":0"), 0x400, 0x401
+    greeting = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+    greeting += struct.pack(">3xHI3xHI", settings, 0, acknowledgement, 0)
+
+    with ExitStack() as held:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+        held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        idlers = []
+        for _ in range(1050):
+            idlers.append(held.enter_context(Address.parse(node.address).connect(20)))
+            idlers[-1].sendall(greeting)
+            assert idlers[-1].recv(1)  # a connection that is turned away gets no settings
+
+        with ExpertClient(node.address) as newcomer:
+            assert newcomer.exchange(*REQUEST).any()
+        while idlers[0].recv(4096):
+            pass
 
 
 @pytest.mark.parametrize("thin", [False, True])
