@@ -55,7 +55,9 @@ class ExpertsServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """This and Prepare fail as UNAVAILABLE, with the cause, while the node cannot load its experts or
+        once its file has changed.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -71,8 +73,8 @@ class ExpertsServicer:
 
     def Exchange(self, request_iterator, context):
         """Answers each request with one response, in order. A bad request gets a response with an error,
-        and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
-        than 4,096 tokens need, ends the call.
+        and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
+        4,096 tokens need, may end the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

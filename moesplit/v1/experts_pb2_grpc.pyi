@@ -40,6 +40,9 @@ class ExpertsStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ExpertsAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_experts_pb2.DescribeRequest, _experts_pb2.DescribeResponse]
+    """This and Prepare fail as UNAVAILABLE, with the cause, while the node cannot load its experts or
+    once its file has changed.
+    """
     Prepare: _grpc.UnaryUnaryMultiCallable[_experts_pb2.PrepareRequest, _experts_pb2.PrepareResponse]
     """Names the experts to keep in memory, and returns at once with the node's state. Call it every
     second or so: a client that is silent for 10 s gives way to others. A node that gets an
@@ -47,14 +50,17 @@ class ExpertsStub:
     """
     Exchange: _grpc.StreamStreamMultiCallable[_experts_pb2.ExchangeRequest, _experts_pb2.ExchangeResponse]
     """Answers each request with one response, in order. A bad request gets a response with an error,
-    and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
-    than 4,096 tokens need, ends the call.
+    and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
+    4,096 tokens need, may end the call.
     """
 
 @_typing.type_check_only
 class ExpertsAsyncStub(ExpertsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_experts_pb2.DescribeRequest, _experts_pb2.DescribeResponse]  # type: ignore[assignment]
+    """This and Prepare fail as UNAVAILABLE, with the cause, while the node cannot load its experts or
+    once its file has changed.
+    """
     Prepare: _aio.UnaryUnaryMultiCallable[_experts_pb2.PrepareRequest, _experts_pb2.PrepareResponse]  # type: ignore[assignment]
     """Names the experts to keep in memory, and returns at once with the node's state. Call it every
     second or so: a client that is silent for 10 s gives way to others. A node that gets an
@@ -62,8 +68,8 @@ class ExpertsAsyncStub(ExpertsStub):
     """
     Exchange: _aio.StreamStreamMultiCallable[_experts_pb2.ExchangeRequest, _experts_pb2.ExchangeResponse]  # type: ignore[assignment]
     """Answers each request with one response, in order. A bad request gets a response with an error,
-    and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
-    than 4,096 tokens need, ends the call.
+    and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
+    4,096 tokens need, may end the call.
     """
 
 class ExpertsServicer(metaclass=_abc_1.ABCMeta):
@@ -72,7 +78,10 @@ class ExpertsServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _experts_pb2.DescribeRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_experts_pb2.DescribeResponse, _abc.Awaitable[_experts_pb2.DescribeResponse]]: ...
+    ) -> _typing.Union[_experts_pb2.DescribeResponse, _abc.Awaitable[_experts_pb2.DescribeResponse]]:
+        """This and Prepare fail as UNAVAILABLE, with the cause, while the node cannot load its experts or
+        once its file has changed.
+        """
 
     @_abc_1.abstractmethod
     def Prepare(
@@ -92,8 +101,8 @@ class ExpertsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_experts_pb2.ExchangeResponse], _abc.AsyncIterator[_experts_pb2.ExchangeResponse]]:
         """Answers each request with one response, in order. A bad request gets a response with an error,
-        and the stream goes on. A message may have up to 256 MiB. One that is larger, or far larger
-        than 4,096 tokens need, ends the call.
+        and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
+        4,096 tokens need, may end the call.
         """
 
 def add_ExpertsServicer_to_server(servicer: ExpertsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
