@@ -12,7 +12,7 @@ from pathlib import Path
 from expert_service import metrics, server
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore
-from moesplit import _kernels, budget, exchange, process, system
+from moesplit import _kernels, budget, process, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -115,8 +115,7 @@ def run(
             security,
             service.grpcio_calls,
             service.max_grpcio_bytes,
-            server.GRPCIO_SLOW_CALLS,
-            seated=[exchange.METHOD],
+            service.arrivals,
         )
         if listen.is_loopback:  # or it has been said already
             security.warn_if_open(stream_listen)

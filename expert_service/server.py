@@ -10,6 +10,7 @@ import grpc
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore, Responder
 from moesplit import budget, exchange, rpc
+from moesplit.arrivals import Arrivals
 from moesplit.cpu import Cpu
 from moesplit.errors import Unavailable
 from moesplit.rpc_server import reporting
@@ -21,8 +22,9 @@ from moesplit.v1 import experts_pb2 as pb
 SERVICE = pb.DESCRIPTOR.services_by_name["Experts"].full_name
 THIN_CONNECTIONS = 256
 # Each call may have a whole message inside grpcio, where we cannot count it. So there are as many
-# Exchange calls as fit these bytes, but at least a few, and fewer slow calls of other methods.
-_GRPCIO_BYTES, _LEAST_GRPCIO_EXCHANGES, GRPCIO_SLOW_CALLS = 128 << 20, 4, 2
+# Exchange calls as fit these bytes, but at least a few, and few slow calls of other methods.
+_GRPCIO_BYTES, _LEAST_GRPCIO_EXCHANGES = 128 << 20, 4
+GRPCIO_SLOW_CALLS = 2
 
 
 class ExpertService:
@@ -38,6 +40,7 @@ class ExpertService:
         self.max_grpcio_bytes = min(rpc.MAX_MESSAGE_BYTES, max(largest, 8 << 20))
         self.grpcio_calls = max(_LEAST_GRPCIO_EXCHANGES, _GRPCIO_BYTES // self.max_grpcio_bytes)
         self.grpcio_seats = Seats(self.grpcio_calls, buffer_bytes)
+        self.arrivals = Arrivals(GRPCIO_SLOW_CALLS, {exchange.METHOD: self.grpcio_seats})
 
     def add_to(self, server: grpc.Server) -> None:
         # By hand, because the generated servicer would turn Exchange's bytes into protobuf objects.

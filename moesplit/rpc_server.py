@@ -2,7 +2,7 @@
 
 import resource
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +13,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from moesplit import arrivals
 from moesplit.address import Address
+from moesplit.arrivals import MOST, Arrivals
 from moesplit.errors import MoesplitError
 from moesplit.seats import Seats
 from moesplit.security import WRONG_TOKEN, Security
@@ -39,10 +39,8 @@ def _connection_limit() -> int:
 class _Doorman(grpc.ServerInterceptor):
     """Checks the token before a message is read, and throws out calls that only hold a place."""
 
-    def __init__(
-        self, security: Security, waiting: arrivals.Arrivals, seated: Container[str]
-    ) -> None:
-        self._security, self._arrivals, self._seated = security, waiting, seated
+    def __init__(self, security: Security, arrivals: Arrivals) -> None:
+        self._security, self._arrivals = security, arrivals
         self._watchers = Seats(_WATCHERS)
 
     def intercept_service(
@@ -52,7 +50,7 @@ class _Doorman(grpc.ServerInterceptor):
     ) -> Any:
         if not self._security.accepts(str(dict(details.invocation_metadata).get("authorization"))):
             return grpc.stream_stream_rpc_method_handler(_refuse)
-        if (handler := continuation(details)) is None or details.method in self._seated:
+        if (handler := continuation(details)) is None or details.method in self._arrivals.seated:
             return handler
         coding = handler.request_deserializer, handler.response_serializer
 
@@ -93,20 +91,18 @@ class Server:
         security: Security,
         max_calls: int,
         max_message_bytes: int,
-        max_slow_calls: int = arrivals.MOST,
-        seated: Container[str] = (),
+        arrivals: Arrivals | None = None,
     ) -> None:
-        """Claim the addresses first: grpcio gives no cause, and would take over a unix socket.
-
-        `seated` are methods whose handlers bound their calls from before the first message.
-        """
-        self._service, max_calls = service, max_calls + arrivals.MOST + _WATCHERS + 32
-        self._arrivals = arrivals.Arrivals(max_slow_calls)
+        """Claim the addresses first: grpcio gives no cause, and would take over a unix socket."""
+        self._arrivals = arrivals or Arrivals()
+        self._service, max_calls = service, max_calls + MOST + _WATCHERS + 32
         self.grpc = grpc.server(
             ThreadPoolExecutor(max_calls, thread_name_prefix="grpc"),
-            interceptors=[_Doorman(security, self._arrivals, seated)],
+            interceptors=[_Doorman(security, self._arrivals)],
             options=[
                 ("grpc.so_reuseport", 0),
+                # Or each connection that has once sent fast keeps megabytes.
+                ("grpc.experimental.tcp_max_read_buffer_size", 256 << 10),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
                 ("grpc.max_receive_message_length", max_message_bytes),
                 ("grpc.max_allowed_incoming_connections", _connection_limit()),

@@ -31,6 +31,7 @@ BEAT_S, ANSWER_TIMEOUT_S = 0.4, 2.0
 _EAGER_BEAT_S = 0.05  # while it is loading, or away
 # For an exchange without a reply: while the node says that it computes nothing, and at all.
 IDLE_TIMEOUT_S, EXCHANGE_TIMEOUT_S = 30.0, 600.0
+_FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refused, or thrown out
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +208,7 @@ class Node:
         try:
             state = self._prepare(request, ANSWER_TIMEOUT_S)
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and self.link:
+            if error.code() in _FLOODED and self.link:
                 return  # it is flooded with calls, but alive
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:
                 raise self._explain(error) from None
