@@ -63,8 +63,11 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
 
 def test_work_sent_again_after_the_shared_expert_gives_the_same_logits(services, tiny_model):
     """The shared expert runs between send and collect, and must not take the buffers sent."""
-    path = tiny_model("qwen2moe").gguf
-    nodes, batch = services.experts(path, [], []), StepBatch.pack([Chunk(PROMPT[:9], 0, [0], 9)])
+    # Buffers are reused by size, and with one expert a token the routing has that of its gate.
+    path = tiny_model("qwen2moe", num_experts_per_tok=1).gguf
+    # Only work that all goes to one node is sent again from the routing itself, not from a copy.
+    nodes = services.experts(path, ["--weight", 1000], [])
+    batch = StepBatch.pack([Chunk(PROMPT[:9], 0, [0], 9)])
 
     with connected(path, nodes) as fleet:
         victims = []
