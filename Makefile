@@ -18,7 +18,7 @@ EXTRA = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")' \
 	> $(VENV)/$(1).txt && $(PIP) -r $(VENV)/$(1).txt
 
-.PHONY: serve build test test-full lint format stubs clean prerequisites
+.PHONY: serve build test test-full test-gpu lint format stubs clean prerequisites
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 
@@ -32,6 +32,16 @@ test: $(VENV)/.test $(LLAMA)
 
 test-full: $(VENV)/.test $(LLAMA)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
+
+# With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
+test-gpu: TORCH_DEVICE ?= cuda:0
+test-gpu: build
+	@test -n "$(GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
+	@$(call EXTRA,test)
+	@$(BIN)/python -c 'from attention_service.backends import choose_device; \
+		choose_device("torch", "$(TORCH_DEVICE)", None)'
+	TEST_DEVICE=$(TORCH_DEVICE) $(BIN)/pytest -m kernels $(ARGS)
+	$(BIN)/python -m benchmarks.gpu --device $(TORCH_DEVICE)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -16,13 +16,21 @@ from attention_service.fleet.membership import Membership
 from attention_service.generation import Terms
 from attention_service.metrics import metrics_of
 from attention_service.models import check_model, load_model
-from attention_service.runner import GraphRunner
+from attention_service.runner import Exchanger, GraphRunner
 from attention_service.sampling.constraints import Constraints
 from attention_service.sampling.settings import DEFAULTED, Sampling
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
-from attention_service.sizing import Room, Wishes, choose_limits, costs_of, expert_bytes, host_bytes
+from attention_service.sizing import (
+    Room,
+    Wishes,
+    alternatives,
+    choose_limits,
+    costs_of,
+    expert_bytes,
+    host_bytes,
+)
 from attention_service.survey import Survey
 from attention_service.tokenizer import Tokenizer
 from moesplit import process
@@ -50,19 +58,21 @@ def _fit(
     costs = costs_of(checkpoint, survey, on_gpu=not device.is_host)
     limits = choose_limits(room, wishes, costs, trained)
     if limits.context < trained and not (wishes.context or wishes.kv_tokens):
-        with_q8 = min(trained, room.kv_tokens(limits.step_tokens, "q8"))
         log.warning(
             "the context is %d tokens, not the model's own %d, since no more fit in %s%s",
             limits.context,
             trained,
             show_size(room.device_bytes),
-            f"; --kv-type q8 would give {with_q8}" * (with_q8 > limits.context),
+            "".join(
+                f"; {flag} would give {tokens}"
+                for flag, tokens in alternatives(checkpoint, room, costs, limits.context).items()
+            ),
         )
     return limits, costs
 
 
 def _load(
-    checkpoint: Checkpoint, survey: Survey, backend: Backend, fleet: Fleet, kv_tokens: int
+    checkpoint: Checkpoint, backend: Backend, fleet: Exchanger, kv_tokens: int
 ) -> GraphRunner:
     try:
         return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
@@ -72,8 +82,8 @@ def _load(
         if isinstance(error, RuntimeError) and "memory" not in str(error):
             raise
         raise MoesplitError(
-            f"{backend} has no room for {survey.weight_bytes / 1e9:.1f} GB of weights and a KV "
-            f"cache of {kv_tokens} tokens, each of {survey.cache_values} values; lower --kv-tokens"
+            f"{backend} has no room for the weights, a KV cache of {kv_tokens} tokens and a full "
+            "step; lower --kv-tokens or --chunk-tokens, or try --kv-type q8 or --device cpu"
         ) from None
 
 
@@ -120,7 +130,7 @@ def run(
         terms = Terms(tokenizer, limits.context, sampling, Constraints(tokenizer), draft_tokens)
         info = server.model_info(checkpoint, terms, kv_tokens)
         compute = target.start(limits, checkpoint.size("embedding_length"))
-        runner = _load(checkpoint, survey, compute, fleet, kv_tokens)
+        runner = _load(checkpoint, compute, fleet, kv_tokens)
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 

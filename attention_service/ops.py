@@ -32,6 +32,22 @@ class Routing:
     weights: Tensor  # [rows, top_k]
 
 
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """Heads with their norm and their rotation still to come, so that a backend can fuse those."""
+
+    values: Tensor
+    size: int
+    norm: Weights | None = None
+    epsilon: float = 0.0
+    angles: Tensor | None = None
+    adjacent: bool = False
+
+    def finished(self, ops: "Ops") -> Tensor:
+        x = self.values if self.norm is None else ops.rms_norm(self.values, self.norm, self.epsilon)
+        return x if self.angles is None else ops.rope(x, self.angles, self.size, self.adjacent)
+
+
 class Loading(Protocol):
     def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
         """One matrix, or a stack with one for each head. `transposed` swaps rows and columns."""
@@ -78,9 +94,9 @@ class Ops(Loading, Protocol):
 
     def attention(
         self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        q: Heads,
+        k: Heads,
+        v: Heads,
         cache: Weights,
         scale: float,
         window: int,
@@ -95,9 +111,9 @@ class Ops(Loading, Protocol):
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Tensor,
-        latent: Tensor,
-        rotary_k: Tensor,
+        rotary_q: Heads,
+        latent: Heads,
+        rotary_k: Heads,
         cache: Weights,
         scale: float,
     ) -> Tensor:

@@ -45,11 +45,7 @@ class _Pass:
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
         backend, fleet, current = self._backend, self._fleet, self._current
-        states = backend.to_host("hidden", hidden)
-        ids, weights = (
-            backend.to_host("ids", routing.ids),
-            backend.to_host("weights", routing.weights),
-        )
+        states, ids, weights = backend.to_host("exchange", hidden, routing.ids, routing.weights)
         # Held until `receive`, so that no op takes their buffers: a failover sends them again.
         self._sent = hidden, routing, outputs_only
 
@@ -88,12 +84,15 @@ class GraphRunner:
         self._model, self._backend, self._fleet = model, backend, fleet
         self._current = _Current()
         self._graphs: dict[int | None, _Graph] = {}
+        if backend.rehearsal_tokens:
+            self._run_eagerly(backend.padding(backend.rehearsal_tokens))
         try:
             for bucket in backend.buckets:
                 self._graphs[bucket] = self._capture(bucket)
         except CaptureError as error:
             log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
             self._graphs.clear()
+        backend.wait()
 
     def step(
         self,
@@ -130,7 +129,7 @@ class GraphRunner:
 
     def _forward(self, embedded: Tensor, on_host: Callable[[Action], None]) -> Floats:
         experts = _Pass(self._backend, self._fleet, self._current, on_host)
-        return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))
+        return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
 
     def _run_eagerly(self, embedded: Tensor) -> Floats:
         return self._forward(embedded, lambda action: action())

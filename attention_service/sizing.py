@@ -60,6 +60,22 @@ class Room:
         return spare // self.survey.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
 
 
+def alternatives(checkpoint: Checkpoint, room: Room, costs: Costs, context: int) -> dict[str, int]:
+    """The flags that would give a longer context than this, with that of each."""
+
+    def longest(room: Room, kv_type: str) -> int:
+        tokens = room.kv_tokens(room.step_tokens(costs.full_chunk), kv_type)
+        return min(tokens, checkpoint.size("context_length"))
+
+    contexts = {"--kv-type q8": longest(room, "q8")}
+    if not room.is_shared:
+        weights = room.survey.weight_bytes
+        contexts["--device cpu"] = longest(
+            Room(host_bytes(weights, 0), weights, room.survey, True), "f16"
+        )
+    return {flag: tokens for flag, tokens in contexts.items() if tokens > context}
+
+
 @dataclass(frozen=True, slots=True)
 class Wishes:
     """The flags. None leaves it to the memory."""
@@ -81,10 +97,11 @@ def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Lim
         if fitting < (needed := wishes.context or min(trained, _LEAST_CONTEXT)):
             remedies = ["a lower --context"] * bool(wishes.context and fitting)
             remedies += ["--kv-type q8"] * (room.kv_tokens(step_tokens, "q8") >= needed)
+            remedies += ["--device cpu"] * (not room.is_shared)
             raise MoesplitError(
                 f"the {show_size(room.device_bytes)} available hold {show_size(room.weight_bytes)} "
                 f"of weights and a KV cache of {fitting} tokens, not {needed}; try "
-                f"{' or '.join(remedies) or 'another --device'}, or insist with --kv-tokens"
+                f"{' or '.join(remedies) or 'more memory'}, or insist with --kv-tokens"
             )
         # The prefix cache fills whatever it is given, so it leaves half of a host to others.
         usual = min(fitting // (1 + room.is_shared), _MOST_CONTEXTS * context, _MOST_TOKENS)

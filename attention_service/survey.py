@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from attention_service.ops import RouterSpec
+from attention_service.planes import device_bytes
 from moesplit.arrays import Floats
 from moesplit.tensors import Tensor
 
@@ -13,6 +14,7 @@ _HEADS = ("output.weight", "token_embd.weight")
 @dataclass(slots=True)
 class Survey:
     weight_bytes: int = 0  # as they are in the file
+    gpu_weight_bytes: int = 0
     weight_values: int = 0
     cache_values: int = 0  # for each token
     cache_blocks: int = 0
@@ -30,6 +32,7 @@ class Survey:
     def load_matrix(self, tensor: Tensor, transposed: bool = False) -> None:
         count, rows, columns = (1, *tensor.shape)[-3:]
         self.weight_bytes += tensor.data.size
+        self.gpu_weight_bytes += device_bytes(tensor, transposed)
         self.weight_values += count * rows * columns
         if tensor.name in _HEADS:
             self.hidden = columns
@@ -38,6 +41,7 @@ class Survey:
 
     def load_vector(self, values: Floats) -> None:
         self.weight_bytes += values.nbytes
+        self.gpu_weight_bytes += values.nbytes
 
     def load_router(self, spec: RouterSpec) -> None:
         """Its matrix is counted with the others."""

@@ -1,6 +1,7 @@
 """Writes GGUF files whose MoE layers have DeepSeek-V3's shape, in Q4_K."""
 
 import math
+import os
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,10 +14,11 @@ from moesplit.byte_level import token_text
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
 
 _HIDDEN, _HEADS, _EXPERTS, _WIDTH, _Q_RANK, _LATENT = 7168, 128, 256, 2048, 1536, 512
+_DENSE_WIDTH = 18432
 _KEYS: dict[str, int | float | bool] = {
     "context_length": 8192,
     "embedding_length": _HIDDEN,
-    "feed_forward_length": 18432,
+    "feed_forward_length": _DENSE_WIDTH,
     "attention.head_count": _HEADS,
     "attention.head_count_kv": 1,
     "attention.layer_norm_rms_epsilon": 1e-6,
@@ -76,12 +78,12 @@ def tensor_plan(vocabulary: int, layers: int) -> Plan:
 
 
 def start_file(
-    path: Path, plan: Plan, layers: int, tokens: list[str], merges: list[str], pre: str
+    path: Path, plan: Plan, layers: int, tokens: list[str], merges: list[str], pre: str, **keys: int
 ) -> gguf.GGUFWriter:
     """Writes the header."""
     writer = gguf.GGUFWriter(path, "deepseek2")
     writer.add_block_count(layers)
-    for key, value in _KEYS.items():
+    for key, value in (_KEYS | keys).items():
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
@@ -100,12 +102,50 @@ def start_file(
     return writer
 
 
+def _plain_vocabulary(size: int) -> tuple[list[str], list[str]]:
+    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
+    return tokens + [f"t{index}" for index in range(len(tokens), size)], ["a b"]
+
+
+def leave_sparse(path: Path, writer: gguf.GGUFWriter, cut: int = 0) -> Path:
+    """Ends a started file with weights of zero, which take no disk."""
+    size = sum(-(-info.nbytes // 32) * 32 for info in writer.tensors[0].values())
+    writer.close()
+    os.truncate(path, -(-path.stat().st_size // 32) * 32 + size - cut)
+    return path
+
+
+def write_sparse(path: Path, vocabulary: int, layers: int) -> Path:
+    plan = tensor_plan(vocabulary, layers)
+    return leave_sparse(
+        path, start_file(path, plan, layers, *_plain_vocabulary(vocabulary), "deepseek-v3")
+    )
+
+
+def write_whole_q4_k_m(path: Path) -> Path:
+    """All of DeepSeek-V3, sparse. What Q4_K_M promotes in some layers is Q6_K in all."""
+    plan = tensor_plan(129_280, 61)
+    for layer in range(3):
+        plan = {
+            k: v
+            for k, v in plan.items()
+            if not k.startswith((f"blk.{layer}.ffn_", f"blk.{layer}.exp_")) or "norm" in k
+        }
+        plan[f"blk.{layer}.ffn_down.weight"] = "Q4_K", (_HIDDEN, _DENSE_WIDTH)
+        for role in ("gate", "up"):
+            plan[f"blk.{layer}.ffn_{role}.weight"] = "Q4_K", (_DENSE_WIDTH, _HIDDEN)
+    for name, (_, shape) in plan.items():
+        if name == "output.weight" or "ffn_down" in name or "attn_v_b" in name:
+            plan[name] = "Q6_K", shape
+    tokens, merges = _plain_vocabulary(129_280)
+    keys = {"leading_dense_block_count": 3, "context_length": 163_840}
+    return leave_sparse(path, start_file(path, plan, 61, tokens, merges, "deepseek-v3", **keys))
+
+
 def write_model(path: Path, vocabulary: int) -> None:
     """One layer of random weights."""
-    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
-    tokens += [f"t{index}" for index in range(len(tokens), vocabulary)]
     plan, rng = tensor_plan(vocabulary, 1), np.random.default_rng(0)
-    writer = start_file(path, plan, 1, tokens, ["a b"], "deepseek-v3")
+    writer = start_file(path, plan, 1, *_plain_vocabulary(vocabulary), "deepseek-v3")
     for name, (type_name, shape) in plan.items():
         # Large embeddings keep tokens distinct, so that routing is spread over all experts.
         data = random_blocks(rng, type_name, shape, 1.0 if name == "token_embd.weight" else 0.01)

@@ -200,7 +200,8 @@ void BindLogits(nb::module_& module) {
 void BindGraph(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor")
       .def_ro("width", &Tensor::width)
-      .def_ro("per_output", &Tensor::per_output);
+      .def_ro("per_output", &Tensor::per_output)
+      .def_ro("is_integer", &Tensor::is_integer);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
            "rotary_dim"_a, "quantized"_a)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.ops import Heads
 from moesplit import _kernels
 from tests.support.backends import BACKENDS, PAGE, make_backend, run_ops
 from tests.support.blocks import ISAS, relative_error
@@ -44,13 +45,15 @@ class Paged:
 
     def attend(self, ops, inputs):
         sinks = None if self.sinks is None else ops.load_vector(self.sinks)
-        return ops.attention(*inputs, self.cache, SCALE, self.window, sinks)
+        return ops.attention(
+            *(Heads(x, self.shape[2]) for x in inputs), self.cache, SCALE, self.window, sinks
+        )
 
     def _tensor(self, values):
         if not hasattr(self.backend, "_graph"):
             return self.backend.ops.load_vector(values)
         tensor = self.backend._graph.empty(values.shape[1], False)
-        self.backend.to_host("", tensor)[: len(values)] = values
+        self.backend.to_host("", tensor)[0][: len(values)] = values
         return tensor
 
     def heads_of(self, rows):
@@ -83,7 +86,8 @@ class Latent(Paged):
         self.cache = self.backend.ops.new_latent_cache(latent_dim, rotary_dim)
 
     def attend(self, ops, inputs):
-        return ops.latent_attention(*inputs, self.cache, SCALE)
+        sizes = self.widths[3], *self.widths[2:]
+        return ops.latent_attention(inputs[0], *map(Heads, inputs[1:], sizes), self.cache, SCALE)
 
     def heads_of(self, rows):
         q, rotary_q, latent, rotary_k = self.columns(rows)

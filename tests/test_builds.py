@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from attention_service.batch import Limits
-from attention_service.ops import RouterSpec
+from attention_service.ops import Heads, RouterSpec
 from moesplit.cpu import grid_of
 from tests.support.backends import make_backend, one_sequence, run_ops
 from tests.support.blocks import (
@@ -142,11 +142,20 @@ def check_layer(command, isa, rng, kv_type):
         q, k = ops.rope(q, angles, head_dim, False), ops.rope(k, angles, head_dim, True)
         router = ops.load_router(RouterSpec(12, 3, sigmoid=True, groups=4, groups_used=2))
         routing = ops.route(ops.add(x, h, 0.5) @ torch.tensor(scores).T, router)
-        heads = ops.attention(q, k, v, ops.new_cache(2, head_dim), 0.2, window, torch.tensor(sinks))
+        heads = ops.attention(
+            *(Heads(y, head_dim) for y in (q, k, v)),
+            ops.new_cache(2, head_dim),
+            0.2,
+            window,
+            torch.tensor(sinks),
+        )
         latents = ops.gate(ops.swiglu(h + torch.tensor(norm), x), h @ torch.tensor(share).T)
         cache = ops.new_latent_cache(hidden, 2 * head_dim)
         mixed = ops.latent_attention(
-            ops.project_heads(q, torch.tensor(stack)), q, latents, v, cache, 0.1
+            ops.project_heads(q, torch.tensor(stack)),
+            *map(Heads, (q, latents, v), (2 * head_dim, hidden, 2 * head_dim)),
+            cache,
+            0.1,
         )
         return {"heads": heads, "mixed": mixed, "weights": routing.weights}
 

@@ -11,7 +11,9 @@ from tests.support.backends import make_backend, one_sequence, run_ops
 from tests.support.blocks import ISAS
 
 EXPERTS, TOP_K = 32, 5
-both_backends = pytest.mark.parametrize("name", [ISAS[0], "torch"])
+every_backend = pytest.mark.parametrize(
+    "name", [ISAS[0], "torch", pytest.param("triton", marks=pytest.mark.kernels)]
+)
 
 
 def route(name, logits, spec):
@@ -42,11 +44,11 @@ def config(kind, **options):
     return kind(**sizes, num_experts_per_tok=TOP_K, routed_scaling_factor=2.5, **options)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize(("groups", "used"), [(1, 1), (8, 3)])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_sigmoid_with_bias_matches_deepseek_v3(name, groups, used, renormalize, rng):
-    logits = rng.standard_normal((200, EXPERTS), np.float32)
+    logits = rng.standard_normal((20 if name == "triton" else 200, EXPERTS), np.float32)
     bias = rng.uniform(-1.5, -0.5, EXPERTS).astype(np.float32)  # masking with 0 would then win
     options = {"n_group": groups, "topk_group": used, "norm_topk_prob": renormalize}
     reference = DeepseekV3TopkRouter(config(DeepseekV3Config, **options))
@@ -59,10 +61,10 @@ def test_sigmoid_with_bias_matches_deepseek_v3(name, groups, used, renormalize, 
     assert_same_choice(actual, reference, logits)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize(("groups", "used"), [(1, 1), (8, 3)])
 def test_softmax_with_groups_ranked_by_their_best_matches_deepseek_v2(name, groups, used, rng):
-    logits = rng.standard_normal((200, EXPERTS), np.float32)
+    logits = rng.standard_normal((20 if name == "triton" else 200, EXPERTS), np.float32)
     options = {"n_group": groups, "topk_group": used, "topk_method": "group_limited_greedy"}
     reference = DeepseekV2TopkRouter(config(DeepseekV2Config, **options))
 
@@ -71,7 +73,8 @@ def test_softmax_with_groups_ranked_by_their_best_matches_deepseek_v2(name, grou
     assert_same_choice(actual, reference, logits)
 
 
-@both_backends
+@every_backend
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the interpreter's numpy
 def test_logits_that_are_not_numbers_still_give_distinct_valid_ids(name):
     logits = np.zeros((3, EXPERTS), np.float32)
     logits[0], logits[1, 3], logits[2, ::2] = np.nan, np.inf, np.nan

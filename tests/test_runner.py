@@ -8,15 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from attention_service.backends import choose_device
 from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.models import load_model
-from attention_service.runner import GraphRunner
-from moesplit.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.blocks import ISAS
-from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY
+from tests.support.families import LAYERS, ONE_OF_EACH, VOCABULARY
 from tests.support.recording import HostRead, RecordingCapture
 
 LIMITS = Limits(pages=48, step_tokens=64, sequences=8)
@@ -158,19 +154,3 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
     gc.collect()
 
     assert [ref() for ref in held] == [None] * 3
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_cuda_graphs_match_transformers(tiny, fleet_for, rng):
-    backend = choose_device("torch", "cuda:0", None).start(LIMITS, HIDDEN)
-    runner = GraphRunner(
-        load_model(Checkpoint(tiny.gguf), backend.ops), backend, fleet_for(tiny.gguf)
-    )
-    sequences = uneven_sequences(rng)
-
-    results = all_logits(runner, sequences, [1], rng)
-
-    assert len(runner._graphs) == 4
-    for actual, ids in zip(results, sequences, strict=True):
-        np.testing.assert_allclose(actual, tiny.logits(ids), atol=1e-3)

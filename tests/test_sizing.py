@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from attention_service.scheduling.costs import Costs
-from attention_service.sizing import Room, Wishes, choose_limits
+from attention_service.sizing import Room, Wishes, choose_limits, host_bytes
 from attention_service.survey import Survey
 from moesplit import InferenceClient, MoesplitError
 from tests.support.generating import complete
@@ -60,6 +60,13 @@ def test_a_context_that_memory_cuts_short_is_logged_and_the_cache_is_not_touched
     assert f"the context is {info.context_tokens} tokens, not the model's own" in service.log
     assert info.kv_tokens == info.context_tokens > 100_000
     assert psutil.Process(service.process.pid).memory_info().rss < 300 << 20
+
+
+def test_local_experts_are_left_their_memory_before_they_have_loaded(monkeypatch):
+    monkeypatch.setattr("moesplit.system.memory_limit", lambda: 100 * GIB)
+    monkeypatch.setattr("moesplit.system.memory_available", lambda: 80 * GIB)
+
+    assert [host_bytes(GIB, experts * GIB) / GIB for experts in (0, 60, 500)] == [80, 30, 13.5]
 
 
 def test_plan_counts_a_q8_cache(tiny):

@@ -2,23 +2,20 @@
 
 import logging
 import shutil
-import sys
 from importlib.util import find_spec
 
-from attention_service.backends.base import Device
+from attention_service.backends.base import INSTALL_GPU_EXTRA, Device
 from attention_service.backends.native import NativeDevice
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
-
-_INSTALL_TORCH = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"
 
 
 def _best_device() -> str:
     if not shutil.which("nvidia-smi"):  # importing torch takes seconds, so look for a driver first
         return "cpu"
     if find_spec("torch") is None:
-        log.warning("using the CPU, though there is an NVIDIA driver; %s", _INSTALL_TORCH)
+        log.warning("using the CPU, though there is an NVIDIA driver; %s", INSTALL_GPU_EXTRA)
         return "cpu"
     import torch
 
@@ -36,7 +33,7 @@ def choose_device(kind: str, device: str, threads: int | None) -> Device:
     if kind != "torch" and device == "cpu":
         return NativeDevice(threads)
     if find_spec("torch") is None:
-        raise MoesplitError(f"the torch backend on {device} needs torch; {_INSTALL_TORCH}")
+        raise MoesplitError(f"the torch backend on {device} needs torch; {INSTALL_GPU_EXTRA}")
 
     from attention_service.backends.torch_device import TorchDevice
 

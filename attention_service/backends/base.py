@@ -1,5 +1,6 @@
 """What the graph runner needs of a backend, besides its ops."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
@@ -10,6 +11,8 @@ from attention_service.batch import Limits, StepBatch
 from attention_service.ops import Ops, Tensor
 from attention_service.survey import Survey
 from moesplit.arrays import Floats
+
+INSTALL_GPU_EXTRA = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"
 
 Action: TypeAlias = Callable[[], None]
 # Returns what replays the ops recorded since the last cut, or None if there were none.
@@ -42,10 +45,14 @@ class Backend(Protocol):
     def buckets(self) -> Sequence[int]:
         """The step sizes to capture, largest first."""
 
+    @property
+    def rehearsal_tokens(self) -> int:
+        """The size of a step to try at the start, so that memory runs out then or never. Or 0."""
+
     def bucket_for(self, batch: StepBatch) -> int | None:
         """The graph that can run this batch, or None to run it eagerly."""
 
-    def padding(self, bucket: int) -> Tensor:
+    def padding(self, tokens: int) -> Tensor:
         """Fills the static buffers with padding alone, and returns the embeddings' buffer."""
 
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
@@ -54,8 +61,8 @@ class Backend(Protocol):
     def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
         """Records the ops issued inside. It may first call `warm_up` to run them eagerly."""
 
-    def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
-        """A static array whose first rows hold x after `wait`, until the next op runs."""
+    def to_host(self, name: str, *tensors: Tensor) -> list[NDArray[Any]]:
+        """Static arrays whose first rows hold the tensors after `wait`. It takes one copy."""
 
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
         """A static array for the host to fill, and the op that makes it a tensor."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
-from attention_service.ops import RouterSpec, Routing
+from attention_service.ops import Heads, RouterSpec, Routing
 from attention_service.survey import Survey
 from moesplit import tensors
 from moesplit._kernels import Graph, KvCache, Matrix, Router, Tensor
@@ -89,27 +89,31 @@ class NativeOps:
 
     def attention(
         self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        q: Heads,
+        k: Heads,
+        v: Heads,
         cache: KvCache,
         scale: float,
         window: int,
         sinks: Floats | None,
     ) -> Tensor:
         logits = [] if sinks is None else sinks.tolist()
-        return self._graph.attend(q, k, v, cache, scale, window, logits)
+        return self._graph.attend(
+            q.finished(self), k.finished(self), v.finished(self), cache, scale, window, logits
+        )
 
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Tensor,
-        latent: Tensor,
-        rotary_k: Tensor,
+        rotary_q: Heads,
+        latent: Heads,
+        rotary_k: Heads,
         cache: KvCache,
         scale: float,
     ) -> Tensor:
-        return self._graph.attend_latents(q, rotary_q, latent, rotary_k, cache, scale)
+        return self._graph.attend_latents(
+            q, rotary_q.finished(self), latent.finished(self), rotary_k.finished(self), cache, scale
+        )
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         return Routing(*self._graph.route(logits, router))
@@ -122,12 +126,12 @@ class NativeBackend:
         self._embedded = self._graph.empty(hidden_size, False)
         self._embedded_view = self._graph.view(self._embedded)
         self.ops = NativeOps(cpu, self._graph, limits)
-        self.buckets = [limits.step_tokens]
+        self.buckets, self.rehearsal_tokens = [limits.step_tokens], 0
 
     def bucket_for(self, batch: StepBatch) -> int:
         return self.buckets[0]
 
-    def padding(self, bucket: int) -> Tensor:
+    def padding(self, tokens: int) -> Tensor:
         return self._embedded
 
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
@@ -143,8 +147,8 @@ class NativeBackend:
 
         yield cut
 
-    def to_host(self, name: str, x: Tensor) -> NDArray[Any]:
-        return self._graph.view(x).view(np.int32 if name == "ids" else np.float32)
+    def to_host(self, name: str, *tensors: Tensor) -> list[NDArray[Any]]:
+        return [self._graph.view(x).view(np.int32 if x.is_integer else np.float32) for x in tensors]
 
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
         tensor = self._graph.empty(like.width, like.per_output)

@@ -22,7 +22,7 @@ def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Slots:
-    """One kind of vector, such as the keys. After the pages comes one more, for padding."""
+    """One kind of vector, such as the keys. A last, extra page takes the plain ops' padding."""
 
     data: Tensor  # [slots, heads, size], where q8 rounds the size up to whole blocks
     scales: Tensor | None  # f16 [slots, heads, blocks]
@@ -40,6 +40,10 @@ class Slots:
     def heads(self) -> int:
         return self.data.shape[1]
 
+    @property
+    def count(self) -> int:
+        return len(self.data) - PAGE_TOKENS
+
     def write(self, slots: Tensor, fresh: Tensor) -> None:
         """fresh: [tokens, heads * size]."""
         # A NaN would reach the page's next user through its weight of zero.
@@ -47,9 +51,9 @@ class Slots:
         if self.scales is not None:
             blocks = functional.pad(fresh, (0, -self.size % BLOCK)).unflatten(2, (-1, BLOCK))
             scales = (blocks.abs().amax(3) / 127).clamp(2**-24, 515.5).half()
-            self.scales.index_copy_(0, slots, scales)
+            self.scales.index_copy_(0, slots.long(), scales)
             fresh = (blocks / scales[..., None]).round().clamp(-127, 127).flatten(2)
-        self.data.index_copy_(0, slots, fresh.to(self.data.dtype))
+        self.data.index_copy_(0, slots.long(), fresh.to(self.data.dtype))
 
     def read(self, slots: Tensor) -> Tensor:
         """f32 [heads, slots, size]."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from attention_service.backends.torch_cache import Slots
 from attention_service.batch import Limits
-from attention_service.ops import RouterSpec, Routing
+from attention_service.ops import Heads, RouterSpec, Routing, Weights
 from moesplit import tensors
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
@@ -21,27 +21,28 @@ _QUERY_ROWS = 64  # at a time, which bounds the memory of the scores
 class StepTensors:
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where in the cache each token's key and value go
-    sequences: Tensor  # [tokens], rows of page_table
-    page_table: Tensor  # [seqs, pages]
+    table_starts: Tensor  # [tokens], where each token's sequence starts in page_table
+    page_table: Tensor  # the sequences' pages, in one row
     output_rows: Tensor
     # The rows of each sequence, and a length that it does not exceed. The host knows these.
     runs: list[tuple[range, int]]
+    decoding: int  # so many leading runs have one token each
 
 
 class TorchOps:
     step: StepTensors  # the backend points this at the current step
 
     def __init__(self, device: torch.device, limits: Limits) -> None:
-        self._device, self._limits = device, limits
+        self.device, self.limits = device, limits
         self.pages: list[Tensor] = []  # of all caches
 
-    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Tensor:
+    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
         matrix = self.load_vector(tensor.floats())
         tensor.release()
         return matrix.mT if transposed else matrix
 
     def load_vector(self, values: Floats) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        return torch.from_numpy(values).to(self.device)
 
     def load_router(self, spec: RouterSpec) -> tuple[RouterSpec, Tensor | None]:
         return spec, None if spec.bias is None else self.load_vector(spec.bias)
@@ -53,20 +54,18 @@ class TorchOps:
         return self._new_slots(1, latent_dim), self._new_slots(1, rotary_dim)
 
     def _new_slots(self, heads: int, size: int) -> Slots:
-        slots = Slots.new(self._limits.pages, heads, size, self._limits.kv_type, self._device)
+        slots = Slots.new(self.limits.pages, heads, size, self.limits.kv_type, self.device)
         self.pages += slots.pages()
         return slots
 
     def rms_norm(self, x: Tensor, vector: Tensor, epsilon: float) -> Tensor:
-        runs: Tensor = x.unflatten(1, (-1, len(vector)))
-        return (runs * torch.rsqrt(runs.square().mean(2, keepdim=True) + epsilon) * vector).flatten(
-            1
-        )
+        runs = x.unflatten(1, (-1, len(vector)))
+        return functional.rms_norm(runs, [len(vector)], vector, epsilon).flatten(1)
 
-    def project(self, x: Tensor, *matrices: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
         return [functional.linear(x, matrix) for matrix in matrices]
 
-    def project_heads(self, x: Tensor, stack: Tensor) -> Tensor:
+    def project_heads(self, x: Tensor, stack: Weights) -> Tensor:
         return torch.einsum("thc,hrc->thr", x.unflatten(1, (len(stack), -1)), stack).flatten(1)
 
     def add_bias(self, x: Tensor, vector: Tensor) -> Tensor:
@@ -98,38 +97,41 @@ class TorchOps:
 
     def attention(
         self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        q: Heads,
+        k: Heads,
+        v: Heads,
         cache: tuple[Slots, Slots],
         scale: float,
         window: int,
         sinks: Tensor | None,
     ) -> Tensor:
         keys, values = cache
-        keys.write(self.step.slots, k)
-        values.write(self.step.slots, v)
-        heads = q.unflatten(1, (-1, keys.size)) * scale
+        keys.write(self.step.slots, k.finished(self))
+        values.write(self.step.slots, v.finished(self))
+        heads = q.finished(self).unflatten(1, (-1, keys.size)) * scale
         return self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
 
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Tensor,
-        latent: Tensor,
-        rotary_k: Tensor,
+        rotary_q: Heads,
+        latent: Heads,
+        rotary_k: Heads,
         cache: tuple[Slots, Slots],
         scale: float,
     ) -> Tensor:
         latents, rotaries = cache
-        latents.write(self.step.slots, latent)
-        rotaries.write(self.step.slots, rotary_k)
+        latents.write(self.step.slots, latent.finished(self))
+        rotaries.write(self.step.slots, rotary_k.finished(self))
 
         def read(slots: Tensor) -> tuple[Tensor, Tensor]:
             values = latents.read(slots)
             return torch.cat([values, rotaries.read(slots)], dim=2), values
 
-        parts = [q.unflatten(1, (-1, latents.size)), rotary_q.unflatten(1, (-1, rotaries.size))]
+        parts = [
+            q.unflatten(1, (-1, latents.size)),
+            rotary_q.finished(self).unflatten(1, (-1, rotaries.size)),
+        ]
         return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None)
 
     def _attend(
@@ -142,9 +144,10 @@ class TorchOps:
         """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
         step, results = self.step, []
         for run, length in step.runs:
-            table = step.page_table.index_select(0, step.sequences[run.start : run.start + 1])[0]
-            places = torch.arange(length, device=self._device)
-            pages = table.index_select(0, places // PAGE_TOKENS)
+            places = torch.arange(length, device=self.device)
+            pages = step.page_table.index_select(
+                0, step.table_starts[run.start] + places // PAGE_TOKENS
+            )
             keys, values = read(pages * PAGE_TOKENS + places % PAGE_TOKENS)
             for first in run[::_QUERY_ROWS]:
                 rows = slice(first, min(first + _QUERY_ROWS, run.stop))
@@ -176,3 +179,6 @@ class TorchOps:
         if spec.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return Routing(ids.int(), weights * spec.scale)
+
+    def __str__(self) -> str:
+        return "plain ops"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from attention_service.layers.basic import Linear, Norm, project
 from attention_service.layers.loader import Loader
-from attention_service.ops import Ops, Tensor, Weights
+from attention_service.ops import Heads, Ops, Tensor, Weights
 from moesplit.checkpoint import Checkpoint
 
 
@@ -70,8 +70,12 @@ class Attention:
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor, outputs_only: bool) -> Tensor:
         q, k, v = project(ops, self.norm(ops, x), *self.qkv)
-        if self.qk_norms:
-            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
-        q, k = (ops.rope(y, angles, self.head_dim, self.adjacent_rope) for y in (q, k))
-        heads = ops.attention(q, k, v, self.cache, self.scale, self.window, self.sinks)
+        norms = [(norm.vector, norm.epsilon) for norm in self.qk_norms] or [(None, 0.0)] * 2
+        q, k = (
+            Heads(y, self.head_dim, *norm, angles, self.adjacent_rope)
+            for y, norm in zip((q, k), norms, strict=True)
+        )
+        heads = ops.attention(
+            q, k, Heads(v, self.head_dim), self.cache, self.scale, self.window, self.sinks
+        )
         return self.output(ops, ops.select_outputs(heads) if outputs_only else heads)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from attention_service.layers.basic import Linear, Norm, project
 from attention_service.layers.loader import Loader
-from attention_service.ops import Ops, Tensor, Weights
+from attention_service.ops import Heads, Ops, Tensor, Weights
 from moesplit.checkpoint import Checkpoint
 
 _LATENT_EPSILON = 1e-6  # as the models were trained, whatever their other norms use
@@ -68,7 +68,7 @@ class LatentAttention:
     value_up: Weights
     output: Linear
     cache: Weights
-    rotary_dim: int
+    sizes: LatentSizes
     scale: float
 
     @classmethod
@@ -98,7 +98,7 @@ class LatentAttention:
             value_up=value_up,
             output=loader.linear(f"{name}_output", hidden, heads * sizes.value),
             cache=loader.ops.new_latent_cache(sizes.latent, sizes.rotary),
-            rotary_dim=sizes.rotary,
+            sizes=sizes,
             scale=scale,
         )
 
@@ -112,9 +112,9 @@ class LatentAttention:
             q, rotary_q, latent, rotary_k = project(ops, h, *self.q, *self.kv_down)
         heads = ops.latent_attention(  # [tokens, heads * latent]
             ops.project_heads(q, self.key_up),
-            ops.rope(rotary_q, angles, self.rotary_dim, True),
-            self.latent_norm(ops, latent),
-            ops.rope(rotary_k, angles, self.rotary_dim, True),
+            Heads(rotary_q, self.sizes.rotary, angles=angles, adjacent=True),
+            Heads(latent, self.sizes.latent, self.latent_norm.vector, self.latent_norm.epsilon),
+            Heads(rotary_k, self.sizes.rotary, angles=angles, adjacent=True),
             self.cache,
             self.scale,
         )

@@ -226,7 +226,8 @@ std::pair<Tensor, Tensor> Graph::Route(const Tensor& logits, Router router) {
   Require(logits.width == router.experts, "the router has ", logits.width, " rows for ",
           router.experts, " experts");
   router.Check();
-  const Tensor ids = Empty(router.top_k, logits.per_output);
+  Tensor ids = Empty(router.top_k, logits.per_output);
+  ids.is_integer = true;
   const Tensor weights = Empty(router.top_k, logits.per_output);
   RecordRows(logits, 32 * router.experts,
              [router, in = logits.data(), chosen = reinterpret_cast<int32_t*>(ids.data()),

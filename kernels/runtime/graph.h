@@ -24,6 +24,7 @@ struct Tensor {
   std::shared_ptr<float> lease;
   int width;
   bool per_output;
+  bool is_integer = false;
 };
 
 class Graph : public std::enable_shared_from_this<Graph> {

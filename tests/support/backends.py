@@ -1,12 +1,15 @@
 """Runs single ops, or a whole model, on a backend in the test's own process."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from attention_service.backends.native import NativeBackend
 from attention_service.backends.torch_backend import TorchBackend
+from attention_service.backends.torch_ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
@@ -19,14 +22,21 @@ from tests.support.blocks import ISAS
 
 PAGE = _kernels.PAGE_TOKENS
 BACKENDS = [*ISAS, "torch"]
+KERNEL_DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
+ON_GPU = KERNEL_DEVICE.type == "cuda"
 
 
-def make_backend(name, limits, width, threads=2, capture=None):
-    """`name` is an instruction set, or torch."""
+def make_backend(name, limits, width, threads=2, capture=None, device=None):
+    """`name` is an instruction set, torch for the plain ops, or triton."""
+    if name == "triton":
+        pytest.importorskip("triton")
+        from attention_service.backends.triton_ops import TritonOps
+
+        return TorchBackend(TritonOps(device or KERNEL_DEVICE, limits), width, capture)
     if name == "torch":
         if limits.kv_type == "f16":  # as the reference, it rounds nothing
             limits = replace(limits, kv_type="f32")
-        return TorchBackend(torch.device("cpu"), limits, width, capture)
+        return TorchBackend(TorchOps(device or torch.device("cpu"), limits), width, capture)
     return NativeBackend(Cpu.start(threads, name), limits, width)
 
 
@@ -34,12 +44,12 @@ def run_ops(backend, batch, x, body):
     """Returns the arrays of the tensors that body(x) gives, by name."""
     x = backend.load(batch, np.ascontiguousarray(x, np.float32), None)
     if isinstance(backend, TorchBackend):
-        return {name: tensor.numpy() for name, tensor in body(x).items()}
+        return {name: tensor.cpu().numpy() for name, tensor in body(x).items()}
     with backend.capture(None) as cut:
         tensors = body(x)
         cut()()
     rows = len(batch.token_ids)
-    return {name: backend.to_host(name, t)[:rows].copy() for name, t in tensors.items()}
+    return {name: backend.to_host(name, t)[0][:rows].copy() for name, t in tensors.items()}
 
 
 def one_sequence(tokens):

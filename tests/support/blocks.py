@@ -1,10 +1,14 @@
 """Random GGUF tensors, and the slow, obvious arithmetic that the kernels are held to."""
 
+import mmap
+from pathlib import Path
+
 import gguf
 import numpy as np
 
 from benchmarks.random_blocks import random_blocks
 from moesplit import _kernels
+from moesplit.tensors import Tensor
 
 TYPES = _kernels.tensor_types()
 ISAS = _kernels.available_isas()
@@ -77,3 +81,8 @@ def agrees_with_the_expert_oracle(actual, expected):
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def as_tensor(kind, data, shape, name="weights"):
+    """As if it lay in a file."""
+    return Tensor(Path(), name, kind, shape, 0, data.view(np.uint8), mmap.mmap(-1, 1))

@@ -4,6 +4,7 @@ Replay repeats the recorded aten calls on the same memory with the same Python v
 capturing computes nothing: whatever an op wrote is spoiled or put back when the capture ends.
 """
 
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,18 +13,28 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.support.launches import intercepted
+
 
 class HostRead(AssertionError):
     pass
 
 
 class _NoHostReads(TorchFunctionMode):
-    """These two never reach the dispatcher."""
+    """These two never reach the dispatcher. A buffer on the host may be viewed as an array."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in (torch.Tensor.tolist, torch.Tensor.numpy):
+        if function is torch.Tensor.tolist or (
+            function is torch.Tensor.numpy and not _in_backend()
+        ):
             raise HostRead(function.__name__)
         return function(*args, **(kwargs or {}))
+
+
+def _in_backend():
+    return sys._getframe(2).f_code.co_qualname.startswith(
+        ("TorchBackend.to_host", "TorchBackend.from_host")
+    )
 
 
 class _Recorder(TorchDispatchMode):
@@ -46,6 +57,9 @@ class _Recorder(TorchDispatchMode):
             self.calls.append((function, args, kwargs, outputs))
             self.results += [t for t in outputs if t is not None]
         return result
+
+    def launch(self, kernel, grid, args, options):
+        self.calls.append((partial(kernel.run, grid=grid, warmup=False), args, options, []))
 
     def cut(self):
         calls, self.calls = self.calls, []
@@ -70,7 +84,7 @@ class RecordingCapture:
     def __call__(self, warm_up):
         warm_up()
         self.captures += 1
-        with _NoHostReads(), _Recorder() as recorder:
+        with _NoHostReads(), _Recorder() as recorder, intercepted(recorder.launch):
             yield recorder.cut
         for tensor, before in reversed(recorder.overwritten):
             tensor.copy_(before)

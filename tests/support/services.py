@@ -20,7 +20,9 @@ COMMAND = [sys.executable, "-m", "moesplit"]
 
 def environment(**variables):
     """Without the settings of whoever runs the tests."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith("MOESPLIT_")}
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith(("MOESPLIT_", "TRITON_INTERPRET"))
+    }
     return kept | {name: str(value) for name, value in variables.items()}
 
 
@@ -139,12 +141,11 @@ class Services:
         ]
         return list(map(self.listening, started))
 
-    def attention(self, model, experts, *flags, listen=None, wait=True, security=None):
+    def attention(self, model, experts, *flags, listen=None, wait=True, security=None, **variables):
         nodes = ",".join(getattr(expert, "address", expert) for expert in experts)
         listen = listen or self.socket()
-        service = self._listening(
-            "attention", model, "--listen", listen, "--experts", nodes, *flags
-        )
+        arguments = "attention", model, "--listen", listen, "--experts", nodes, *flags
+        service = self.listening(self.start(*arguments, **variables))
         with InferenceClient(service.address, security=security) as client:
             wait_until(lambda: not wait or client.is_serving())
         return service

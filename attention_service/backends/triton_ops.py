@@ -1,0 +1,88 @@
+"""The torch ops, with Triton kernels in place of the hot ones. The rest are torch's own."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from attention_service import planes
+from attention_service.backends.torch_cache import Slots
+from attention_service.backends.torch_ops import TorchOps
+from attention_service.backends.triton_kernels.attention import PagedAttention
+from attention_service.backends.triton_kernels.heads import finish_heads
+from attention_service.backends.triton_kernels.matmul import Matrix, matmul
+from attention_service.backends.triton_kernels.router import route
+from attention_service.batch import Limits
+from attention_service.ops import Heads, RouterSpec, Routing, Weights
+from moesplit import tensors
+
+
+class TritonOps(TorchOps):
+    def __init__(self, device: torch.device, limits: Limits) -> None:
+        super().__init__(device, limits)
+        on_gpu = device.type == "cuda"
+        # Activations overflow f16, and the interpreter cannot multiply bf16.
+        self.dot = tl.float32 if device.type == "cpu" else tl.bfloat16
+        self.processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+        )
+
+    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
+        count, rows, columns = (1, *tensor.shape)[-3:]
+        shape = (count, columns, rows) if transposed else (count, rows, columns)
+        matrix, first = Matrix(planes.device_type(tensor, transposed), shape, {}), 0
+        for slab in planes.slabs(tensor, transposed):
+            for name, values in slab.items():
+                part = torch.from_numpy(values)
+                part = part.view(torch.bfloat16) if matrix.type == "BF16" else part
+                if not first:
+                    matrix.planes[name] = part.new_empty(
+                        count * shape[1], part.shape[1], device=self.device
+                    )
+                matrix.planes[name][first : first + len(part)].copy_(part)
+            first += len(slab["codes"])
+        tensor.release()
+        return matrix
+
+    def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
+        return [self.project_heads(x, matrix) for matrix in matrices]
+
+    def project_heads(self, x: Tensor, stack: Weights) -> Tensor:
+        if stack.type == "F32":
+            return functional.linear(x, stack.planes["codes"])
+        return matmul(x, stack, self.dot)
+
+    def attention(
+        self,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        cache: tuple[Slots, Slots],
+        scale: float,
+        window: int,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        queries = finish_heads(q, k, v, cache, self.step.slots)
+        return PagedAttention(queries, None, cache, scale, window, sinks, self.step).run(
+            self.processors
+        )
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        rotary_q: Heads,
+        latent: Heads,
+        rotary_k: Heads,
+        cache: tuple[Slots, Slots],
+        scale: float,
+    ) -> Tensor:
+        rotary = finish_heads(rotary_q, latent, rotary_k, cache, self.step.slots)
+        return PagedAttention(q.contiguous(), rotary, cache, scale, 0, None, self.step).run(
+            self.processors
+        )
+
+    def route(self, logits: Tensor, router: tuple[RouterSpec, Tensor | None]) -> Routing:
+        return route(logits, *router)
+
+    def __str__(self) -> str:
+        return "Triton kernels"

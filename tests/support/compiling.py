@@ -1,0 +1,123 @@
+"""Compiles the kernels for GPUs that are not here. It must run outside the interpreter.
+
+A layer of each real shape runs on meta tensors. Each launch is then specialised by Triton's own
+binder, as it would be on a device, and compiled. Prints the shared memory of each as JSON.
+"""
+
+import json
+import sys
+
+import gguf
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from attention_service.backends.torch_backend import TorchBackend
+from attention_service.backends.triton_ops import TritonOps
+from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.ops import Heads, RouterSpec
+from tests.support.blocks import as_tensor
+from tests.support.launches import intercepted
+
+BIAS = np.zeros(1, np.float32)
+# Heads, KV heads, their size, rotated pairs, and the QK-norm. No KV heads means latents.
+MODELS = {
+    "granite": (16, 8, 64, 32, None, RouterSpec(32, 8)),
+    "mixtral": (32, 8, 128, 64, None, RouterSpec(8, 2)),
+    "qwen1.5": (16, 16, 128, 64, None, RouterSpec(60, 4, renormalize=False)),
+    "qwen3-30b": (32, 4, 128, 64, "head", RouterSpec(128, 8)),
+    "qwen3-235b": (64, 4, 128, 64, "head", RouterSpec(128, 8)),
+    "olmoe": (16, 16, 128, 64, "whole", RouterSpec(64, 8, renormalize=False)),
+    "v2-lite": (16, 0, 512, 32, None, RouterSpec(64, 6, renormalize=False)),
+    "v2": (128, 0, 512, 32, None, RouterSpec(160, 6, False, None, 8, 3, False)),
+    "v3": (128, 0, 512, 32, None, RouterSpec(256, 8, True, BIAS, 8, 4)),
+    "kimi": (64, 0, 512, 32, None, RouterSpec(384, 8, True, BIAS)),
+    "glm-4.7-flash": (20, 0, 512, 32, None, RouterSpec(64, 4, True, BIAS)),
+    "glm-4.5-air": (96, 8, 128, 32, None, RouterSpec(128, 8, True, BIAS)),
+    "glm-4.5": (96, 8, 128, 32, "head", RouterSpec(160, 8, True, BIAS)),
+    "gpt-oss": (64, 8, 64, 32, None, RouterSpec(128, 4)),
+    "minimax": (48, 8, 128, 32, "whole", RouterSpec(256, 8, True, BIAS)),
+}
+# Rows and columns only matter as far as 16 divides them, which it does for all but a shared gate.
+MATRICES = {
+    kind: [(576, 7168), (1, 2048)] for kind in ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")
+}
+
+
+def run_layer(ops, name, tokens):
+    def empty(*shape):
+        return torch.empty(shape, device="meta")
+
+    if name in MATRICES:
+        for rows, columns in MATRICES[name]:
+            sizes = gguf.quant_shape_to_byte_shape((rows, columns), gguf.GGMLQuantizationType[name])
+            tensor = as_tensor(name, np.zeros(sizes, np.uint8), (rows, columns))
+            ops.project(empty(tokens, columns), ops.load_matrix(tensor))
+        return
+    heads, kv_heads, size, pairs, norm, router = MODELS[name]
+    turn = {
+        "angles": empty(tokens, 2 * pairs),
+        "adjacent": name in ("granite", "mixtral") or not kv_heads,
+    }
+    if kv_heads:
+        q, k = (
+            Heads(
+                empty(tokens, count * size),
+                size,
+                norm and empty(size * (count if norm == "whole" else 1)),
+                1e-6,
+                **turn,
+            )
+            for count in (heads, kv_heads)
+        )
+        sinks = empty(heads) if name == "gpt-oss" else None
+        ops.attention(q, k, Heads(k.values, size), ops.new_cache(kv_heads, size), 0.1, 128, sinks)
+    else:
+        rotary_q, rotary_k = (Heads(empty(tokens, count * 64), 64, **turn) for count in (heads, 1))
+        latent, cache = (
+            Heads(empty(tokens, size), size, empty(size), 1e-6),
+            ops.new_latent_cache(size, 64),
+        )
+        ops.latent_attention(empty(tokens, heads * size), rotary_q, latent, rotary_k, cache, 0.1)
+    ops.route(empty(tokens, router.experts), ops.load_router(router))
+
+
+def compile_launch(target, kernel, args, options):
+    backend = make_backend(target)
+    bound, special, rest = create_function_from_signature(kernel.signature, kernel.params, backend)(
+        *args, **options
+    )
+    parsed, signature, constants, attributes = kernel._pack_args(
+        backend, options, bound, special, rest
+    )
+    return triton.compile(
+        ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__
+    )
+
+
+def main(capability, kv_types, *names):
+    target, shared = GPUTarget("cuda", int(capability), 32), {}
+
+    def compile_instead(kernel, grid, args, options):
+        compiled = compile_launch(target, kernel, args, options)
+        assert compiled.asm["cubin"]
+        shared[f"{name} {kv_type} {tokens} {kernel.__name__}"] = compiled.metadata.shared
+
+    for name in names or [*MODELS, *MATRICES]:
+        for kv_type in kv_types.split(","):
+            backend = TorchBackend(
+                TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type)), 1, None
+            )
+            for tokens in (1, 512):
+                batch = StepBatch.pack([Chunk([0] * tokens, 0, range(16), 1)])
+                backend.load(batch, np.zeros((tokens, 1), np.float32), None)
+                with intercepted(compile_instead):
+                    run_layer(backend.ops, name, tokens)
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,244 @@
+"""The Triton kernels against the plain ops: interpreted, or on a GPU with `make test-gpu`."""
+
+import numpy as np
+import pytest
+import torch
+
+from attention_service.backends.cuda_graphs import CudaCapture
+from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.ops import Heads
+from moesplit import InferenceClient
+from tests.support.backends import (
+    KERNEL_DEVICE,
+    ON_GPU,
+    LocalExperts,
+    all_logits,
+    make_backend,
+    make_runner,
+    run_ops,
+)
+from tests.support.blocks import TYPES, as_tensor, random_weights, relative_error, token_errors
+from tests.support.families import ONE_OF_EACH, VOCABULARY
+from tests.support.generating import complete
+from tests.support.recording import RecordingCapture
+
+tl = pytest.importorskip("triton.language")
+pytestmark = pytest.mark.kernels
+
+KEPT = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"]
+FINE, COARSE = [tl.bfloat16] * 2 if ON_GPU else [tl.float32, tl.float16]
+DOTS = {tl.bfloat16: 6e-3, tl.float32: 1e-6, tl.float16: 1e-3}
+KINDS = ["qwen3moe", "gpt-oss-whole-bounds", "deepseek-v3"]  # grouped; windows and sinks; latent
+
+
+def product(tensor, x, dot=None, transposed=False):
+    ops = make_backend("triton", Limits(1), 1).ops
+    ops.dot, matrix = dot or ops.dot, ops.load_matrix(tensor, transposed)
+    out = ops.project_heads(torch.from_numpy(x).to(KERNEL_DEVICE), matrix)
+    return out.cpu().numpy(), sum(plane.nbytes for plane in matrix.planes.values())
+
+
+@pytest.mark.parametrize("kind", KEPT)
+@pytest.mark.parametrize(("tokens", "dot"), [(1, FINE), (19, COARSE), (70, FINE)], ids=str)
+def test_matmul_on_weights_that_stay_as_they_are(kind, tokens, dot, rng, monkeypatch):
+    monkeypatch.setattr("attention_service.planes._SLAB_VALUES", 9000)
+    columns = 512 if "K" in kind else 160 if kind == "Q8_0" else 150
+    data, values = random_weights(rng, kind, 2, 37, columns)
+    x = rng.standard_normal((tokens, 2, columns), np.float32)
+
+    actual, held = product(as_tensor(kind, data, values.shape), x.reshape(tokens, -1), dot)
+
+    assert (
+        relative_error(actual, np.einsum("thc,hrc->thr", x, values).reshape(tokens, -1)) < DOTS[dot]
+    )
+    assert held <= 1.03 * data.nbytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "transposed"),
+    [*((kind, False) for kind in TYPES if kind not in KEPT), ("Q4_K", True), ("F32", True)],
+)
+def test_other_types_and_turned_matrices_become_q8_0_or_16_bits(kind, transposed, rng):
+    data, values = random_weights(rng, kind, 32, 256)
+    x = rng.standard_normal((2, 32 if transposed else 256), np.float32)
+
+    actual, held = product(as_tensor(kind, data, values.shape), x, transposed=transposed)
+
+    assert relative_error(actual, x @ (values if transposed else values.T)) < 0.012
+    assert held == values.size * (2 if kind == "F32" else 34 / 32)
+
+
+def attend_in_steps(name, body, widths, kv_type, seed):
+    """Prefill, then a ragged step of decode and prefill, then decode, over shuffled pages."""
+    rng, backend = (
+        np.random.default_rng(seed),
+        make_backend(name, Limits(12, kv_type=kv_type), sum(widths)),
+    )
+    backend.ops.processors = 6  # some splits then have keys, and some have none
+    pages, run, results = [[7, 2, 9, 0, 11], [4, 1], [5]], body(backend.ops, rng), []
+    long = 131 if ON_GPU else 67
+    for step in [(0, 0, long), (1, 0, 3)], [(0, long, 1), (1, 3, 4), (2, 0, 1)], [(0, long + 1, 1)]:
+        batch = StepBatch.pack([Chunk([0] * n, start, pages[s], 0) for s, start, n in step])
+        x = rng.standard_normal((len(batch.token_ids), sum(widths)), np.float32)
+        results.append(run_ops(backend, batch, x, lambda x: {"": run(*x.split(widths, 1))})[""])
+    return np.concatenate(results)
+
+
+def assert_like_plain_ops(body, widths, kv_type):
+    actual, expected = (
+        attend_in_steps(name, body, widths, kv_type, 1) for name in ("triton", "torch")
+    )
+    assert token_errors(actual, expected).max() < {"f32": 2e-5, "f16": 3e-3, "q8": 6e-3}[kv_type]
+
+
+def vector(ops, rng, size):
+    return ops.load_vector(rng.uniform(0.5, 1.5, size).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "norm", "pairs", "adjacent", "window", "sinks", "kv_type"),
+    [
+        (4, 2, 64, None, 32, True, 0, False, "f32"),
+        (7, 1, 40, "head", 20, False, 0, False, "f16"),
+        (6, 2, 24, "whole", 6, False, 50, True, "f32"),
+        (2, 2, 136, "head", 8, True, 1, False, "f16"),
+        (3, 1, 72, "whole", 36, False, 3, True, "q8"),
+    ],
+)
+def test_norm_rope_cache_and_attention(
+    heads, kv_heads, size, norm, pairs, adjacent, window, sinks, kv_type
+):
+    widths = [heads * size, kv_heads * size, kv_heads * size]
+
+    def body(ops, rng):
+        norms = [norm and vector(ops, rng, size if norm == "head" else width) for width in widths]
+        cache, frequencies = ops.new_cache(kv_heads, size), vector(ops, rng, pairs)
+        logits = 3 * vector(ops, rng, heads) if sinks else None
+
+        def run(q, k, v):
+            angles = ops.rope_angles(frequencies, 1.1)
+            q, k = (
+                Heads(q, size, norms[0], 0.1, angles, adjacent),
+                Heads(k, size, norms[1], 0.1, angles, adjacent),
+            )
+            return ops.attention(q, k, Heads(v, size), cache, size**-0.5, window, logits)
+
+        return run
+
+    assert_like_plain_ops(body, widths, kv_type)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotary", "kv_type"),
+    [
+        (5, 40, 6, "f32"),
+        (3, 72, 16, "q8"),
+        (2, 512, 64, "f16"),
+        pytest.param(20, 512, 64, "f16", marks=pytest.mark.full),
+    ],
+)
+def test_latent_attention(heads, latent, rotary, kv_type):
+    def body(ops, rng):
+        cache, norm = ops.new_latent_cache(latent, rotary), vector(ops, rng, latent)
+        frequencies = vector(ops, rng, rotary // 2)
+
+        def run(q, rotary_q, latents, rotary_k):
+            turn = {"angles": ops.rope_angles(frequencies, 1), "adjacent": True}
+            parts = (
+                Heads(rotary_q, rotary, **turn),
+                Heads(latents, latent, norm, 0.1),
+                Heads(rotary_k, rotary, **turn),
+            )
+            return ops.latent_attention(q, *parts, cache, latent**-0.5)
+
+        return run
+
+    assert_like_plain_ops(body, [heads * latent, heads * rotary, latent, rotary], kv_type)
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt_tokens"),
+    [*((f, 5) for f in KINDS), *(pytest.param(f, 66, marks=pytest.mark.full) for f in ONE_OF_EACH)],
+)
+def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tiny_model, rng):
+    tiny, ids = tiny_model(family), rng.integers(0, VOCABULARY, prompt_tokens).tolist()
+    runner, rows = make_runner(tiny.gguf, LocalExperts(tiny.gguf), "triton"), []
+
+    for _ in range(2):
+        fresh = ids[len(rows) :]
+        rows += list(
+            runner.step(StepBatch.pack([Chunk(fresh, len(rows), [4, 0, 2], len(fresh))])).copy()
+        )
+        ids.append(rows[-1].argmax())
+
+    # Weights and cache are f16, which can tip a router's tie.
+    errors = token_errors(np.array(rows), tiny.logits(ids[:-1]))
+    assert max(np.median(errors), errors[-1] / 4) < (0.04 if ON_GPU else 0.005)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.full] * (f != KINDS[2])) for f in KINDS]
+)
+def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
+    path, limits = (
+        tiny_model(family, num_hidden_layers=2).gguf,
+        Limits(4, step_tokens=64, sequences=4),
+    )
+    capture = CudaCapture(KERNEL_DEVICE) if ON_GPU else RecordingCapture()
+    runners = [
+        make_runner(path, LocalExperts(path), "triton", limits, capture=c) for c in (None, capture)
+    ]
+    runners[1]._run_eagerly = None
+    # A bucket with padding, and then a draft that grows into another page.
+    steps = [[Chunk([7], 31, [2], 1), Chunk([8, 9], 0, [1], 2)], [Chunk([5, 6], 32, [2, 0], 2)]]
+
+    for chunks in steps:
+        eager, replayed = (runner.step(StepBatch.pack(chunks)) for runner in runners)
+        assert token_errors(replayed, eager).max() < (0.02 if ON_GPU else 2e-3)  # splits differ
+
+    for pages in runners[1]._backend.ops.pages:
+        assert pages.view(5, 32, -1).any(2).sum(1).tolist() == [2, 2, 1, 0, 0]
+
+
+@pytest.mark.full
+def test_a_service_generates_with_the_kernels(services, tiny):
+    flags = "--backend", "torch", "--device", KERNEL_DEVICE, "--kv-tokens", 256, "--kv-type", "q8"
+    attention = services.attention(
+        tiny.gguf, [services.expert(tiny.gguf)], *flags, TRITON_INTERPRET=int(not ON_GPU)
+    )
+
+    with InferenceClient(attention.address) as client:
+        complete(client, [5, 6, 7], max_tokens=1)
+        answer = complete(client, [5, 6, 8], max_tokens=1)
+
+    assert answer.logprobs[0] == pytest.approx(tiny.logprobs([5, 6, 8])[2, answer.ids[0]], abs=0.2)
+    assert answer.usage.cached_tokens == 2
+    assert "Triton kernels" in attention.log
+    assert "cannot capture" not in attention.log
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs `make test-gpu`")
+def test_on_a_gpu_a_step_waits_only_where_it_must_and_closing_frees_all(tiny, rng, monkeypatch):
+    def run():
+        runner = make_runner(
+            tiny.gguf, LocalExperts(tiny.gguf), "triton", capture=CudaCapture(KERNEL_DEVICE)
+        )
+        wait = runner._backend.wait
+
+        def allowed_wait():
+            torch.cuda.set_sync_debug_mode("default")
+            wait()
+            torch.cuda.set_sync_debug_mode("error")
+
+        runner._backend.wait = allowed_wait
+        try:
+            allowed_wait()
+            all_logits(runner, [list(range(90))], [1, 80, 1], rng)
+        finally:
+            del runner._backend.wait
+            torch.cuda.set_sync_debug_mode("default")
+        runner.close()
+        torch._C._cuda_clearCublasWorkspaces()
+        return torch.cuda.memory_allocated()
+
+    assert run() == run()
