@@ -25,21 +25,22 @@ class Choice:
             request.cache_salt,
             0 if request.HasField("prompt_logprobs") and index == 0 else None,
             Drafter(terms.draft_tokens) if terms.draft_tokens else None,
+            request=id(generation),
         )
         self._stops = list(request.stop)
         self._text = TextStream(self._stops)
         self._candidates = request.top_logprobs if request.HasField("top_logprobs") else None
-        endless = request.ignore_eos and not generation.constraint
+        endless = request.ignore_eos and not generation.grammar
         self._end_ids = set() if endless else terms.tokenizer.end_ids
 
-    # These two can be large, so a choice has them only once it runs.
+    # These two cost memory, so a choice has them only once it runs.
     @cached_property
     def _sampler(self) -> Sampler:
         return Sampler(self.generation.sampling, self.generation.prompt, self._index)
 
     @cached_property
     def _constraint(self) -> Constraint | None:
-        return self.generation.constraint and self.generation.constraint.copy()
+        return Constraint(self.generation.grammar) if self.generation.grammar else None
 
     def advance(self, chunk: Chunk, logits: Floats, work: Logits) -> Iterator[pb.GenerateResponse]:
         """Appends the tokens that follow from a chunk's logits, [outputs, vocabulary].

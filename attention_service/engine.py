@@ -187,9 +187,7 @@ class Engine:
             self._commands.get()()
         self._accept_newcomers()
         self._deliver()
-        live = [len(chunk.token_ids) for sequence, chunk in step if sequence in self._choices]
-        # A step with a decoding sequence is short, and others' cancellations must not stall that.
-        if 1 not in live and 2 * sum(live) < sum(len(chunk.token_ids) for _, chunk in step):
+        if self.scheduler.drops(step):
             raise _Abandoned
 
     def _advance(self, choice: Choice, chunk: Chunk, logits: Floats) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from attention_service.outbox import Outbox
 from attention_service.prompts import encode_prompt
-from attention_service.sampling.constraints import Constraint, Constraints
+from attention_service.sampling.constraints import Grammar, Grammars
 from attention_service.sampling.settings import Sampling
 from attention_service.tokenizer import Tokenizer
 from moesplit.errors import InvalidRequest
@@ -21,7 +21,7 @@ class Terms:
     tokenizer: Tokenizer
     context_tokens: int
     sampling: Sampling
-    constraints: Constraints
+    grammars: Grammars
     draft_tokens: int
 
 
@@ -54,7 +54,7 @@ class Generation:
         terms.tokenizer.check_ids(list(self.sampling.logit_bias))
         self.prompt = encode_prompt(request.prompt, terms.tokenizer, terms.context_tokens)
         self.choices = request.n or 1
-        self.constraint: Constraint | None = None
+        self.grammar: Grammar | None = None
         self.is_cancelled = False
 
     @property
@@ -65,7 +65,7 @@ class Generation:
     def compile(self) -> None:
         """The part of the checks that can take seconds. Raises InvalidRequest."""
         if self.needs_compiling and not self.is_cancelled:
-            self.constraint = self.terms.constraints.start(self.request.constraint)
+            self.grammar = self.terms.grammars.compiled(self.request.constraint)
 
     def accepted(self) -> pb.GenerateResponse:
         return pb.GenerateResponse(usage=pb.Usage(prompt_tokens=len(self.prompt)))

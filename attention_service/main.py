@@ -17,7 +17,7 @@ from attention_service.generation import Terms
 from attention_service.metrics import metrics_of
 from attention_service.models import check_model, load_model
 from attention_service.runner import Exchanger, GraphRunner
-from attention_service.sampling.constraints import Constraints
+from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import DEFAULTED, Sampling
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
@@ -127,7 +127,7 @@ def run(
         cleanup.callback(fleet.close)
         fleet.start()  # the nodes load while this service does
         tokenizer = Tokenizer(checkpoint)
-        terms = Terms(tokenizer, limits.context, sampling, Constraints(tokenizer), draft_tokens)
+        terms = Terms(tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens)
         info = server.model_info(checkpoint, terms, kv_tokens)
         compute = target.start(limits, checkpoint.size("embedding_length"))
         runner = _load(checkpoint, compute, fleet, kv_tokens)

@@ -11,7 +11,7 @@ from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
-from attention_service.sizing import Room, costs_of
+from attention_service.sizing import Room, alternatives, costs_of
 from moesplit import _kernels, budget, exchange, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
@@ -71,23 +71,26 @@ def _ask(
     return members, expert_bytes_of(descriptions, layers)
 
 
-def _show_attention(checkpoint: Checkpoint, device_memory: int, kv_type: str) -> int:
+def _show_attention(checkpoint: Checkpoint, gpu_memory: int | None, kv_type: str) -> int:
     """Returns what its weights and its working memory take."""
     survey, trained = check_model(checkpoint), checkpoint.size("context_length")
-    room, token_bytes = (
-        Room(device_memory, survey.weight_bytes, survey, False),
-        survey.token_bytes(kv_type),
-    )
-    step_tokens = room.step_tokens(costs_of(checkpoint, survey, on_gpu=False).full_chunk)
+    weights = survey.gpu_weight_bytes if gpu_memory else survey.weight_bytes
+    room = Room(gpu_memory or system.memory_limit(), weights, survey, is_shared=not gpu_memory)
+    device = "a GPU" if gpu_memory else "this host"
+    costs, token_bytes = costs_of(checkpoint, survey, bool(gpu_memory)), survey.token_bytes(kv_type)
+    step_tokens = room.step_tokens(costs.full_chunk)
     fixed, tokens = room.fixed_bytes(step_tokens), room.kv_tokens(step_tokens, kv_type)
-    print(f"Attention, on a device with {show_size(device_memory)}")
-    print(f"  weights   {show_size(survey.weight_bytes)}; the embeddings stay in the file")
+    print(f"Attention, on {device} with {show_size(room.device_bytes)}")
+    print(f"  weights   {show_size(weights)}; the embeddings stay in the file")
+    print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
     print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
     if not tokens:
-        lacking = fixed + token_bytes * _kernels.PAGE_TOKENS - device_memory
+        lacking = fixed + token_bytes * _kernels.PAGE_TOKENS - room.device_bytes
         print(f"  context   none: the device lacks {show_size(lacking)}")
     else:
         print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
+    for flag, context in alternatives(checkpoint, room, costs, tokens).items():
+        print(f"            {context:,} with {flag}{' on this host' * ('cpu' in flag)}")
     return fixed
 
 
@@ -197,9 +200,7 @@ def run(
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         if experts:
             members, sizes = _ask(experts, security, checkpoint)
-        attention_bytes = _show_attention(
-            checkpoint, device_memory or system.memory_limit(), kv_type
-        )
+        attention_bytes = _show_attention(checkpoint, device_memory, kv_type)
         if not experts:
             here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
             named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
@@ -17,7 +16,6 @@ from moesplit.v1 import inference_pb2 as pb
 log = logging.getLogger(__name__)
 
 _MAX_UNREAD_ENDS = 4 * MAX_REQUESTS
-_COMPILERS = ThreadPoolExecutor(4, "compile")  # so that a slow grammar delays no other request
 
 
 def compile_and_submit(engine: Engine, generation: Generation) -> None:
@@ -90,13 +88,16 @@ class SharedCall:
                     with self._change:
                         self._open[start.id], generation.is_cancelled = generation, self._cancelled
                     if generation.needs_compiling:
-                        _COMPILERS.submit(self._compile, generation)
+                        threading.Thread(
+                            target=self._compile, args=[generation], daemon=True
+                        ).start()
                     else:
                         together.append(generation)
         finally:
             self._engine.submit(together)
 
     def _compile(self, generation: Generation) -> None:
+        """On a thread of its own, so that a slow grammar delays no other request."""
         with self._reporting(generation.id):
             compile_and_submit(self._engine, generation)
 

@@ -73,10 +73,6 @@ class Tokenizer:
             else:
                 yield piece.text
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Literal text from the middle of an answer, so with no space put before it."""
-        return self._encode_parts(self._added.split(text))
-
     def _encode_text(self, text: str, is_start: bool) -> list[int]:
         if not text:
             return []
@@ -86,10 +82,6 @@ class Tokenizer:
                 part if not part or (part[0] == " " and (index or not is_start)) else f" {part}"
                 for index, part in enumerate(parts[::2])
             ]
-        return self._encode_parts(parts)
-
-    def _encode_parts(self, parts: list[str]) -> list[int]:
-        """Plain text and added tokens, in turn."""
         # The batch call is the one that releases the GIL.
         encodings = self._subwords.encoder.encode_batch_fast(parts[::2], add_special_tokens=False)
         ids: list[int] = encodings[0].ids

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from expert_service.model_file import ModelFile
 from moesplit import _kernels, exchange
 from moesplit.arrays import Bytes
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu, grid_of
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.expert_layers import ExpertLayer
+from moesplit.model_file import ModelFile
 from moesplit.v1 import experts_pb2 as pb
 
 

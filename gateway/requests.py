@@ -60,7 +60,7 @@ class _Request(BaseModel):
     min_p: Fraction | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=100)] | None = None
     logit_bias: dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], Bias] | None = None
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     cache_salt: str | None = None

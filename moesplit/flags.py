@@ -258,7 +258,7 @@ PLAN = (
         "device-memory",
         "SIZE",
         parse_size,
-        "of the attention device; by default this machine's memory",
+        "of the GPU for attention; by default that runs on this machine's CPU",
     ),
 )
 STATUS = (
@@ -310,7 +310,7 @@ SAMPLING = (
     Flag("top-k", "K", _whole(0, 2**32 - 1), _UNSET),
     Flag("top-p", "P", _number(0, 1), _UNSET),
     Flag("min-p", "P", _number(0, 1), _UNSET),
-    Flag("repetition-penalty", "X", _number(0.01, 100), _UNSET),
+    Flag("repetition-penalty", "X", _number(0.001, 100), _UNSET),
     Flag("presence-penalty", "X", _number(-2, 2), "for requests that set none"),
     Flag("frequency-penalty", "X", _number(-2, 2), "for requests that set none"),
 )

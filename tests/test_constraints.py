@@ -2,16 +2,15 @@
 
 import json
 import re
+from contextlib import suppress
 from queue import SimpleQueue
 
 import grpc
 import jsonschema
+import psutil
 import pytest
 
-from attention_service.sampling.constraints import Constraints
-from attention_service.tokenizer import Tokenizer
 from moesplit import InvalidRequest
-from moesplit.checkpoint import Checkpoint
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.generating import complete, request_for
@@ -70,18 +69,33 @@ def test_each_choice_follows_the_constraint_even_against_the_bias_and_through_dr
     assert all(re.fullmatch("(ab){30}[0-9]", answer) for answer in answers)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3moe"])
-def test_forced_text_is_spelled_exactly_whatever_the_tokenizer_does(family, tiny_model):
-    tokenizer, text = Tokenizer(Checkpoint(tiny_model(family).gguf)), "the cafe\u0301 sat<think>"
-    constraint, spelled = Constraints(tokenizer).start(pb.Constraint(regex=text)), b""
+def test_a_grammar_whose_forced_text_has_no_end_still_gives_tokens(server):
+    answer = complete(server.client, "the", grammar="start: /[ab]/ A A\nA: /x+/", max_tokens=5)
 
-    while (
-        token := int.from_bytes(constraint.allowed(), "little").bit_length() - 1
-    ) not in tokenizer.end_ids:
-        constraint.accept(token)
-        spelled += tokenizer.spelling(token)
+    assert re.fullmatch("[ab]x+", answer.text)
 
-    assert spelled.decode() == text
+
+def test_a_worker_that_dies_fails_only_its_request_and_is_replaced(server):
+    doomed = server.client.generate("the", regex="[a-z]{5000}")
+    next(doomed), next(doomed)
+    processes = psutil.Process(server.process.process.pid).children(recursive=True)
+
+    for worker in processes:
+        with suppress(psutil.NoSuchProcess):
+            if "grammar_worker.py" in " ".join(worker.cmdline()):
+                worker.kill()
+
+    with pytest.raises(InvalidRequest, match="cannot be enforced"):
+        list(doomed)
+    assert complete(server.client, "the", regex="[a-z]{5000}", max_tokens=3).text.isalpha()
+
+
+def test_refused_constraints_give_their_places_in_the_queue_back(server):
+    for _ in range(9):
+        with pytest.raises(InvalidRequest):
+            next(server.client.generate("the", regex="(", n=128))
+
+    assert json.loads(complete(server.client, "the", json_schema={"const": 1}).text) == 1
 
 
 CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15000)) + 'a15000: "x"'
@@ -96,6 +110,7 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15000)) + 'a1
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"$ref": "#"}}, "no text can complete it"),
         ({"json_schema": '{"type": '}, "json_schema cannot be enforced: .*line 1"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "use anyOf"),
         ({"regex": "(a"}, "invalid regex"),
         ({"regex": r"(a)\1"}, "invalid regex"),
         ({"grammar": "start: missing"}, "missing"),

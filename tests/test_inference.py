@@ -173,11 +173,14 @@ def test_tokenize_detokenize_and_model_information(server, tiny):
     assert [token.spelling.decode() for token in info.control_tokens] == CONTROLS
 
 
-def test_a_file_that_is_cut_short_while_it_is_served_gives_an_error(services, tiny, tmp_path):
+@pytest.mark.parametrize(
+    "spoil", [lambda path: os.truncate(path, 0), lambda path: os.utime(path, (0, 0))]
+)
+def test_a_file_that_is_changed_while_it_is_served_gives_an_error(spoil, services, tiny, tmp_path):
     path = shutil.copy(tiny.gguf, tmp_path)
-    attention = services.attention(path, [services.expert(path)], "--device", "cpu")
+    attention = services.attention(path, [services.expert(tiny.gguf)], "--device", "cpu")
 
-    os.truncate(path, 0)
+    spoil(path)
 
     with (
         InferenceClient(attention.address) as client,

@@ -219,8 +219,73 @@ def test_the_newest_is_preempted_and_resumes_from_what_is_left():
     world.finish()
 
     assert world.ended == [oldest.token_ids, newest.token_ids]
-    assert world.scheduler.preemptions == 1
+    assert (world.scheduler.preemptions, newest.cached) == (1, 0)
     assert 127 + 119 < world.computed <= 127 + 119 + PAGE
+
+
+def test_a_request_that_waits_for_pages_is_not_overtaken_even_after_preemption():
+    world = World(pages=6)
+    sequences = [
+        world.add([1] * 60, 68),
+        world.add([2] * 90, 30),
+        world.add([3] * 100),
+        world.add([4]),
+    ]
+
+    world.finish()
+
+    assert world.ended[:2] == [sequence.token_ids for sequence in sequences[:2]]
+
+
+def test_a_prompt_evicts_only_as_far_as_it_gets():
+    world = World(pages=20, step_tokens=64)
+    conversation, cancelled = world.run(range(17 * PAGE)), world.add([9] * 19 * PAGE)
+    world.step()
+
+    world.remove(cancelled)
+
+    assert world.run(conversation.token_ids).cached == 17 * PAGE
+
+
+def test_others_cancellations_cost_a_prompt_at_most_one_step():
+    world, dropped = World(), []
+    healthy = world.add([1] * 20)
+
+    for _ in range(2):
+        doomed = world.add([2] * 500)
+        step = world.scheduler.next_step()
+        assert not world.scheduler.drops(step)
+        world.remove(doomed)
+        dropped.append(world.scheduler.drops(step))
+    world.remove(healthy)
+
+    assert dropped == [True, False]
+    assert world.scheduler.drops(step)
+
+
+@pytest.mark.parametrize(("salt", "cached"), [("", 64), ("another tenant", 0)])
+def test_a_short_request_is_not_held_up_by_the_long_one_whose_start_it_shares(salt, cached):
+    world, system = World(pages=200), list(range(64))
+    world.add([1] * 2000), world.add(system + [2] * 3000)
+    short = world.add([*system, 3, 3], salt=salt)
+
+    for _ in range(1 + bool(cached)):
+        world.step()
+
+    assert short not in world.live
+    assert short.cached == cached
+
+
+def test_one_requests_choices_leave_places_for_others():
+    world = World()
+    for _ in range(9):
+        world.add([1, 2], 100).request = 7
+    other = world.add([3])
+
+    world.step()
+
+    assert other not in world.live
+    assert len(world.step()) == 2
 
 
 def test_a_prompt_beside_a_stream_takes_what_fits_the_step_time_and_alone_takes_all():

@@ -6,17 +6,18 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 import psutil
 import pytest
 
-from moesplit import InferenceClient, Unavailable
+from moesplit import InferenceClient, Overloaded, Unavailable
 from moesplit.commands import convert
 from moesplit.v1 import inference_pb2 as pb
+from tests.support.engines import local_engine
 from tests.support.families import VOCABULARY
-from tests.support.generating import complete
+from tests.support.generating import complete, request_for
 from tests.support.services import wait_until
 
 LONG = {"max_position_embeddings": 1 << 16}
@@ -50,7 +51,12 @@ def test_logprobs_are_the_same_bits_however_a_request_is_served(
     model, stem = tiny_model(family), ids_of(rng, 150)
     prompts = [stem[: rng.integers(1, 150)] + ids_of(rng, i) for i in range(32)]
     # The bias keeps answers to a few tokens, so that drafts are made, and some of them fail.
-    options = {"max_tokens": 70, "top_logprobs": 2, "logit_bias": {7: 24, 8: 20}}
+    options = {
+        "max_tokens": 70,
+        "top_logprobs": 2,
+        "logit_bias": {7: 24, 8: 20},
+        "frequency_penalty": 0.5,
+    }
 
     def answers(service, workers, salted=False):
         def answer(index):
@@ -160,6 +166,40 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_loses_nothing(tiny, sta
     assert sum(len(response.tokens) for response in idle) == 32 * 200
 
 
+def test_a_call_that_leaves_too_much_unread_is_told_so(tiny, monkeypatch):
+    monkeypatch.setattr("attention_service.outbox.MAX_UNREAD_TOKENS", 50)
+    with local_engine(tiny.gguf) as (engine, submit):
+        outbox = submit(request_for([5], max_tokens=500)).outbox
+        wait_until(lambda: not engine.requests)
+        results = []
+        while not (results and results[-1].is_last):
+            results += outbox.get()
+
+    assert isinstance(results[-1].outcome, Overloaded)
+    assert 50 < len(results) < 90
+
+
+def test_the_queue_counts_each_choice(tiny):
+    with local_engine(tiny.gguf) as (_, submit):
+        for _ in range(8):
+            submit(request_for([5] * 500, n=127))
+
+        with pytest.raises(Overloaded):
+            submit(request_for([5], n=127))
+
+
+def test_prompts_beside_a_stream_grow_to_the_step_time(tiny_model, start, rng):
+    service = start(tiny_model(**LONG), "--step-time", 1000, "--draft-tokens", 0)
+
+    requests = [request_for([5]), request_for(ids_of(rng, 3000), max_tokens=1)]
+    with closing(service.client.generate_many(requests)) as responses:
+        steps = [n for n, _ in takewhile(lambda item: not item[1].finish_reason, responses)].count(
+            0
+        )
+
+    assert steps < 12  # at the least size, there would be 60
+
+
 def test_sampling_defaults_come_from_flags_and_then_from_the_file(tiny, start, tmp_path):
     advised = with_advice(tiny, tmp_path, temperature=0.5, top_k=1, top_p=0.75)
     service = start(advised, "--top-p", 0.25, "--presence-penalty", 1)
@@ -195,7 +235,7 @@ def test_mixed_requests_with_a_third_cancelled_leave_nothing_behind(count, tiny,
         prompt = chance.choice(stems) + chance.choices(range(VOCABULARY), k=chance.randint(0, 90))
         wanted, n = chance.randint(1, 40), chance.choice([1, 1, 3])
         extras = chance.choice(
-            [{}, {"prompt_logprobs": 1}, {"regex": "[a-z ]{200}"}, {"temperature": 0}]
+            [{}, {"prompt_logprobs": 1}, {"regex": "[a-z ]{900}"}, {"temperature": 0}]
         )
         responses = service.client.generate(
             prompt, max_tokens=wanted, n=n, ignore_eos=True, timeout_s=200, **extras

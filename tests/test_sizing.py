@@ -1,10 +1,16 @@
+import re
+from dataclasses import replace
+
 import psutil
 import pytest
 
+from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
-from attention_service.sizing import Room, Wishes, choose_limits, host_bytes
+from attention_service.sizing import Room, Wishes, alternatives, choose_limits, host_bytes
 from attention_service.survey import Survey
+from benchmarks.deepseek_model import write_whole_q4_k_m
 from moesplit import InferenceClient, MoesplitError
+from moesplit.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.services import run
 
@@ -69,5 +75,26 @@ def test_local_experts_are_left_their_memory_before_they_have_loaded(monkeypatch
     assert [host_bytes(GIB, experts * GIB) / GIB for experts in (0, 60, 500)] == [80, 30, 13.5]
 
 
-def test_plan_counts_a_q8_cache(tiny):
-    assert "a token in q8" in run("plan", tiny.gguf, "--kv-type", "q8").stdout
+def test_plan_fits_deepseek_v3_in_24_gb_and_shows_the_ways_to_more(tmp_path):
+    path = write_whole_q4_k_m(tmp_path / "v3.gguf")
+    survey = check_model(Checkpoint(path))
+
+    printed = run("plan", path, "--device-memory", 24 * 10**9, "--nodes", "512G").stdout
+
+    assert 16.1e9 < survey.weight_values < 16.3e9  # 17.1 billion, less the embeddings
+    assert survey.gpu_weight_bytes < 1.05 * survey.weight_bytes
+    context, with_q8 = re.search(
+        r"context +([\d,]+) .*\n +([\d,]+) with --kv-type q8", printed
+    ).groups()
+    assert 32_000 < int(context.replace(",", "")) < int(with_q8.replace(",", ""))
+
+
+def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):
+    checkpoint = Checkpoint(tiny.gguf)
+    survey = replace(check_model(checkpoint), cache_values=1024, cache_blocks=32)
+
+    offered = alternatives(
+        checkpoint, Room(3 * 128 * 2048 // 2, 0, survey, False), Costs(0.25, 0.5), 128
+    )
+
+    assert offered == {"--kv-type q8": 224, "--device cpu": 1024}

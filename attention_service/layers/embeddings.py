@@ -6,13 +6,14 @@ from moesplit._kernels import RowReader
 from moesplit.arrays import Floats, Ints
 from moesplit.cpu import chosen_isa, grid_of
 from moesplit.errors import MoesplitError
+from moesplit.model_file import ModelFile
 from moesplit.tensors import Tensor
 
 
 class Embeddings:
     def __init__(self, table: Tensor, scale: float) -> None:
         rows, self._width = table.shape
-        self._path, self._scale = table.path, scale
+        self._file, self._scale = ModelFile(table.path), scale
         with table.path.open("rb") as file:
             grid = grid_of(table.type)
             self._reader = RowReader(
@@ -20,9 +21,11 @@ class Embeddings:
             )
 
     def __call__(self, token_ids: Ints) -> Floats:
-        embedded = np.empty((len(token_ids), self._width), np.float32)
+        name, embedded = self._file.path.name, np.empty((len(token_ids), self._width), np.float32)
         try:
             self._reader.read(token_ids, self._scale, embedded)
         except ValueError as error:
-            raise MoesplitError(f"{self._path.name} may have been overwritten: {error}") from None
+            raise MoesplitError(f"{name} may have been overwritten: {error}") from None
+        if self._file.has_changed():
+            raise MoesplitError(f"{name} has been overwritten; restart the attention service")
         return embedded

@@ -1,132 +1,147 @@
-"""Constrained output with llguidance: which tokens a schema, regex or grammar allows next."""
+"""Constrained output: which tokens a schema, regex or grammar allows next.
 
-import json
+Each class here is the end of a socket to a process of grammar_worker.py, which lives as long as it.
+"""
+
+import socket
 import subprocess
 import sys
 import threading
-from functools import cached_property, lru_cache
+from collections import deque
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal, TypeAlias
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from weakref import WeakValueDictionary
 
 from attention_service.tokenizer import Tokenizer
-from moesplit.errors import InvalidRequest
+from moesplit.errors import InvalidRequest, MoesplitError, Overloaded
 from moesplit.v1 import inference_pb2 as pb
 
-MAX_CONSTRAINT_BYTES = 256 << 10
-_TRIAL_S, _TRIALS_AT_ONCE = 5, 2
-_TRIAL = Path(__file__).with_name("grammar_trial.py")
-_LIMITS = LLParserLimits(verbose_errors=False)
-# Enough for indented JSON, while a model that has lost its way cannot write blanks for ever.
-_WHITESPACE = r"[ \t\r\n]{1,64}"
+MAX_CONSTRAINT_BYTES, MAX_GRAMMARS = 256 << 10, 256
+_KEPT_GRAMMARS = 16
+_PATIENCE_S = 60  # beyond the workers' own limits, which count only their CPU time
+_WORKER = Path(__file__).with_name("grammar_worker.py")
+_REMEDIES = {
+    "NoExtension": "no text can complete it",
+    "oneOf constraints are not": "the cases of a oneOf may overlap; use anyOf",
+}
 
-_Form: TypeAlias = Literal["json_schema", "regex", "grammar"]
+
+def _forked(parent: Connection) -> Connection:
+    ours, theirs = Pipe()
+    requests = socket.fromfd(parent.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    with theirs, requests, suppress(OSError):  # a failure shows when it is to answer
+        socket.send_fds(requests, [b"."], [theirs.fileno()])
+    return ours
 
 
-def _reason(error: object) -> str:
-    return " ".join(line[:300].strip() for line in str(error).splitlines()[:4]).removesuffix(
-        " <non-verbose/>"
-    )
+def _answer(channel: Connection, form: str, if_silent: str) -> bytes:
+    answer: bytes | str = if_silent
+    with suppress(EOFError, OSError):
+        answer = channel.recv() if channel.poll(_PATIENCE_S) else if_silent
+    if isinstance(answer, bytes):
+        return answer
+    lines = answer.splitlines()[: 1 if form == "json_schema" else 4]
+    reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
+    reason = reason.partition("failed to compile JSON schema: ")[2] or reason
+    reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
+    raise InvalidRequest(f"this {form} cannot be enforced: {reason}")
+
+
+class Grammar:
+    """For any thread."""
+
+    def __init__(self, channel: Connection, form: str, text: str) -> None:
+        self.channel, self.form, self._text = channel, form, text
+        self.first: bytes | None = None  # the tokens that can start it
+        self.refusal: str | None = None
+        self._lock = threading.Lock()
+
+    def compile(self) -> None:
+        """It can take seconds, the first time. Raises InvalidRequest."""
+        with self._lock:
+            if self.first is None and self.refusal is None:
+                with suppress(OSError):
+                    self.channel.send((self.form, self._text))
+                try:
+                    self.first = _answer(
+                        self.channel, self.form, "it is too large, or nested too deeply"
+                    )
+                except InvalidRequest as error:
+                    self.refusal = str(error)
+        if self.refusal:
+            raise InvalidRequest(self.refusal)
+
+    @property
+    def is_lost(self) -> bool:
+        """A compiled one says nothing more, so anything to read is the end of its process."""
+        return self.first is not None and self.channel.poll()
 
 
 class Constraint:
     """Where one sequence stands in its grammar. Once that is complete, only end tokens are left."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar, self._channel, self._bits = grammar, _forked(grammar.channel), grammar.first
 
     def allowed(self) -> bytes:
-        """A bit for each token."""
-        bits = self._matcher.compute_bitmask()
-        if not self._matcher.is_error():
-            return bits
-        if (reason := _reason(self._matcher.get_error())).startswith("NoExtension"):
-            reason = "no text can complete it"
-        raise InvalidRequest(f"the constraint cannot be enforced: {reason}")
+        """A bit for each token. Raises InvalidRequest."""
+        if self._bits is None:
+            self._bits = _answer(self._channel, self._grammar.form, "one token takes it too long")
+        return self._bits
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)  # a failure shows in the next `allowed`
+        """The next answer is worked out while the next step runs."""
+        self._bits = None
+        with suppress(OSError):
+            self._channel.send(token)
 
 
-def _special_ids(tokenizer: Tokenizer) -> list[int]:
-    return sorted({*tokenizer.control_ids.values(), *tokenizer.end_ids})
-
-
-class _Vocabulary:
-    """The tokenizer, in the shape that llguidance takes."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.tokens = [tokenizer.spelling(token) for token in range(len(tokenizer))]
-        self.special_token_ids = _special_ids(tokenizer)
-        self.eos_token_id, self.bos_token_id = min(tokenizer.end_ids), tokenizer.bos_id
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Where the grammar leaves no choice of text, this decides its tokens."""
-        ids = self._tokenizer.encode_continuation(text.decode())
-        if b"".join(self.tokens[token] for token in ids) == text:
-            return ids
-        # Normalisation has changed it, so it is spelled byte by byte.
-        return [self.tokens.index(bytes([byte])) for byte in text]
-
-
-class Constraints:
-    """For any thread. Compiling can take seconds."""
+class Grammars:
+    """For any thread. The first process starts with the first constraint."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._building, self._trials = threading.Lock(), threading.Semaphore(_TRIALS_AT_ONCE)
-        self._compiled = lru_cache(32)(self._compile)
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._root: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._known: WeakValueDictionary[tuple[str, str], Grammar] = WeakValueDictionary()
+        self._recent: deque[Grammar] = deque(maxlen=_KEPT_GRAMMARS)
 
-    def start(self, wanted: pb.Constraint) -> Constraint:
-        """Raises InvalidRequest."""
+    def compiled(self, wanted: pb.Constraint) -> Grammar:
+        """Raises MoesplitError."""
         if wanted.ByteSize() > MAX_CONSTRAINT_BYTES:
             raise InvalidRequest(f"a constraint can have at most {MAX_CONSTRAINT_BYTES >> 10} KiB")
         if not self._tokenizer.end_ids:
             raise InvalidRequest("this model has no end token, so its output cannot be constrained")
-        if (form := wanted.WhichOneof("kind")) == "json_object":
-            return self._compiled("json_schema", '{"type": "object"}').copy()
-        return self._compiled(form, getattr(wanted, form or "")).copy()
+        form = wanted.WhichOneof("kind") or ""
+        key = (
+            ("json_schema", '{"type": "object"}')
+            if wanted.json_object
+            else (form, getattr(wanted, form))
+        )
+        with self._lock:
+            if (grammar := self._known.get(key)) is None or grammar.is_lost:
+                if len(self._known) >= MAX_GRAMMARS:
+                    raise Overloaded(f"{MAX_GRAMMARS} different constraints are in use already")
+                grammar = self._known[key] = Grammar(_forked(self._running_root()), *key)
+            if grammar not in self._recent:
+                self._recent.append(grammar)
+        grammar.compile()
+        return grammar
 
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer))
-        return LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.end_ids))
-
-    def _compile(self, form: _Form, text: str) -> Constraint:
-        def refusal(reason: object) -> InvalidRequest:
-            return InvalidRequest(f"this {form} cannot be enforced: {_reason(reason)}")
-
-        tokenizer, command = self._tokenizer, [sys.executable, "-P", str(_TRIAL)]
-        specials = {token: tokenizer.decode([token]) for token in _special_ids(tokenizer)}
-        trial = json.dumps([form, text, len(tokenizer), specials]).encode()
-        try:
-            with self._trials:
-                subprocess.run(
-                    command, input=trial, capture_output=True, timeout=_TRIAL_S, check=True
-                )
-        except subprocess.TimeoutExpired:
-            raise refusal(f"it takes more than {_TRIAL_S} s to compile") from None
-        except subprocess.CalledProcessError:
-            raise refusal("it is too large, or nested too deeply") from None
-        try:
-            if form == "json_schema":
-                grammar = LLMatcher.grammar_from_json_schema(
-                    text, {"whitespace_pattern": _WHITESPACE}
-                )
-            else:
-                grammar = grammar_from(form, text)
-        except (ValueError, RecursionError) as error:
-            raise refusal(error) from None
-        with self._building:
-            vocabulary = self._vocabulary
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
-        if problems := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            raise refusal(problems)
-        constraint = Constraint(matcher)
-        constraint.copy().allowed()
-        return constraint
+    def _running_root(self) -> Connection:
+        if self._root is None or self._root[0].poll() is not None:
+            tokenizer, (ours, theirs) = self._tokenizer, Pipe()
+            tokens = [tokenizer.spelling(token) for token in range(len(tokenizer))]
+            specials = sorted({*tokenizer.control_ids.values(), *tokenizer.end_ids})
+            try:
+                with theirs:
+                    command, quiet = [sys.executable, "-P", str(_WORKER)], subprocess.DEVNULL
+                    process = subprocess.Popen(
+                        command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, process_group=0
+                    )
+                ours.send((tokens, specials, sorted(tokenizer.end_ids)))
+            except OSError as error:
+                raise MoesplitError(f"cannot start the process for constraints: {error}") from None
+            self._root = process, ours
+        return self._root[1]

@@ -69,15 +69,15 @@ class PagePool:
             shared.append(page)
 
     def claim(self, match: Match, total: int) -> list[Page] | None:
-        """So many pages that start with the match, or None if there are too few."""
+        """The match and one page to go on in, or None if that would leave too few for `total`."""
         if total - sum(page.holders > 0 for page in match.shared) > self.available:
             return None
         for page in match.shared:
             self._hold(page)
-        own = [self.take() for _ in range(total - len(match.shared))]
+        own = self.take()
         if match.source:  # if it was evicted just now, nothing has overwritten it yet
-            self._copy(match.source.index, own[0].index)
-        return match.shared + own
+            self._copy(match.source.index, own.index)
+        return [*match.shared, own]
 
     def take(self) -> Page:
         if self._blank:

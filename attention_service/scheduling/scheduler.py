@@ -1,6 +1,7 @@
 """Continuous batching: decides which tokens go into each step, and which pages they use."""
 
 from bisect import insort
+from collections import Counter
 from itertools import count
 from operator import attrgetter
 from typing import TypeAlias
@@ -25,7 +26,8 @@ class Scheduler:
     """Admits in order of arrival. No sequence may outgrow the whole cache.
 
     When pages run out, the newest sequence gives up its own, so the oldest always advances. It
-    resumes later from whatever the prefix cache has kept.
+    resumes later from whatever the prefix cache has kept. A prompt's pages are promised when it is
+    admitted, but taken chunk by chunk, so that a cancelled one evicts no more than it has used.
     """
 
     def __init__(self, limits: Limits, pool: PagePool, costs: Costs, step_s: float) -> None:
@@ -52,9 +54,14 @@ class Scheduler:
 
     def next_step(self) -> Step:
         """The step can be dropped at any point. Nothing counts as computed until `advance`."""
-        self._grow_running()
+        while self._promised() > self.pool.available:
+            self._release(newest := self._running.pop())
+            insort(self._waiting, newest, key=_ARRIVAL)
+            self.preemptions += 1
         self._admit()
         decoding = [s for s in self._running if s.pending == 1]
+        for sequence in decoding:
+            self._cover(sequence, len(sequence.token_ids))
         room = self._limits.step_tokens - len(decoding)
         outputs = self._limits.outputs - len(decoding)
         if not (prefilling := [s for s in self._running if s.pending > 1]):
@@ -64,6 +71,18 @@ class Scheduler:
             room = min(room, self._pacer.prompt_tokens(work, max(s.computed for s in prefilling)))
         step = [(s, Chunk(s.token_ids[-1:], s.computed, s.page_ids, 1)) for s in decoding]
         return step + self._prompt_chunks(prefilling, room, outputs)
+
+    def drops(self, step: Step) -> bool:
+        """Whether to give up a running step, now that some of its sequences have been removed."""
+        live = [(sequence, len(chunk.token_ids)) for sequence, chunk in step if sequence.pages]
+        if 2 * sum(size for _, size in live) >= sum(len(chunk.token_ids) for _, chunk in step):
+            return False
+        # A step with a decoding sequence is short anyway, and no sequence loses its work twice.
+        if any(sequence.pending == 1 or sequence.was_dropped for sequence, _ in live):
+            return False
+        for sequence, _ in live:
+            sequence.was_dropped = True
+        return True
 
     def observe(self, step: Step, seconds: float) -> None:
         self._pacer.observe((chunk for _, chunk in step), seconds)
@@ -83,11 +102,16 @@ class Scheduler:
             sequence.page_ids[index] = pages[index].index
 
     def _prompt_chunks(self, prefilling: list[Sequence], room: int, outputs: int) -> Step:
-        """The oldest prompt is sure of half the room. The rest goes to those nearest their end."""
+        """The oldest prompt is sure of half the room. The rest goes to those nearest their end,
+        or to the end of a prefix that another waits for."""
+        ends = {sequence: len(sequence.token_ids) for sequence in prefilling}
+        for leader, common in (s.leader for s in self._waiting if s.leader):
+            if leader in ends and leader.computed < common:
+                ends[leader] = min(ends[leader], common)
         oldest = prefilling[0]
         sizes = {oldest: min(oldest.pending, -(-room // 2))}
         room -= sizes[oldest]
-        for sequence in sorted(prefilling, key=lambda s: s.pending - sizes.get(s, 0)):
+        for sequence in sorted(prefilling, key=lambda s: ends[s] - s.computed - sizes.get(s, 0)):
             given = sizes.get(sequence, 0)
             sizes[sequence] = min(sequence.pending, given + room)
             room -= sizes[sequence] - given
@@ -98,6 +122,7 @@ class Scheduler:
             if end > start:
                 wanted = max(0, end - sequence.first_output)
                 outputs -= wanted
+                self._cover(sequence, end)
                 ids = sequence.token_ids[start:end]
                 step.append((sequence, Chunk(ids, start, sequence.page_ids, wanted)))
         return step
@@ -109,29 +134,26 @@ class Scheduler:
         for sequence, draft, size in zip(decoding, drafts, sizes, strict=True):
             if size:
                 length = len(sequence.token_ids)
-                size = min(size, sequence.last_length - length - 1)
-                if not self._cover(sequence, length + size):  # a guess preempts nobody
-                    size = len(sequence.pages) * PAGE_TOKENS - length
+                reach = (
+                    len(sequence.pages) + self.pool.available
+                ) * PAGE_TOKENS  # with no preempting
+                size = min(size, sequence.last_length - length - 1, reach - length)
+                self._cover(sequence, length + size)
             ids = [sequence.token_ids[-1], *draft.token_ids[:size]]
             step.append((sequence, Chunk(ids, sequence.computed, sequence.page_ids, len(ids))))
         return step
 
-    def _grow_running(self) -> None:
-        index = 0
-        while index < len(self._running):
-            if self._cover(self._running[index], len(self._running[index].token_ids)):
-                index += 1
-            else:
-                self._release(newest := self._running.pop())
-                insort(self._waiting, newest, key=_ARRIVAL)
-                self.preemptions += 1
+    def _promised(self) -> int:
+        """The pages that running sequences still need for the tokens that they have."""
+        return sum(max(0, _pages_for(len(s.token_ids)) - len(s.pages)) for s in self._running)
 
     def _admit(self) -> None:
-        """Only a sequence that waits for another's prefix can be overtaken."""
-        index = 0
+        """A sequence is overtaken only while it waits for a prefix, or for its sibling choices."""
+        index, most = 0, max(1, self._limits.sequences // 2)
+        choices = Counter(s.request for s in self._running) if self._waiting else Counter()
         while index < len(self._waiting) and len(self._running) < self._limits.sequences:
             sequence = self._waiting[index]
-            if self._follows(sequence):
+            if self._follows(sequence) or (sequence.request and choices[sequence.request] >= most):
                 index += 1
                 continue
             match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
@@ -139,10 +161,15 @@ class Scheduler:
                 sequence.leader = leader
                 index += 1
                 continue
-            if not (pages := self.pool.claim(match, _pages_for(len(sequence.token_ids)))):
+            if not (
+                pages := self.pool.claim(
+                    match, _pages_for(len(sequence.token_ids)) + self._promised()
+                )
+            ):
                 return
             sequence.pages, sequence.page_ids = pages, [page.index for page in pages]
             sequence.computed = match.tokens
+            choices[sequence.request] += 1
             if sequence.cached is None:
                 sequence.cached = match.tokens
                 self.cached_tokens += match.tokens
@@ -172,15 +199,10 @@ class Scheduler:
                 return other, min(common, limit)
         return None
 
-    def _cover(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives a sequence pages for so many tokens, if there are enough."""
-        missing = _pages_for(tokens) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        for _ in range(missing):
+    def _cover(self, sequence: Sequence, tokens: int) -> None:
+        while len(sequence.pages) * PAGE_TOKENS < tokens:
             sequence.pages.append(page := self.pool.take())
             sequence.page_ids.append(page.index)
-        return True
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)

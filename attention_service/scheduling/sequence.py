@@ -14,12 +14,14 @@ class Sequence:
     # The first position whose logits have yet to be given. By default, only the last one's are.
     wants_from: int | None = None
     drafter: Drafter | None = None
+    request: int | None = None  # the same for the choices of one request
 
     arrival: int = 0
     computed: int = 0  # how many of its tokens are in its pages
     cached: int | None = None  # how many were there when it first ran
     pages: list[Page] = field(default_factory=list)
     page_ids: list[int] = field(default_factory=list)  # the same, ready for a step's table
+    was_dropped: bool = False  # it has lost a step to others' cancellations
     # While it waits: a running sequence with the same start, and how long that start is.
     leader: "tuple[Sequence, int] | None" = None
 

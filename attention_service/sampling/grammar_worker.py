@@ -1,0 +1,110 @@
+"""A script that runs llguidance, so that a grammar which crashes or hangs it costs only a process.
+
+llguidance recurses without a limit, and takes minutes over some grammars. So the first process
+holds the vocabulary, and forks one for each grammar, which in turn forks one for each sequence. A
+process forks when it is sent a socket, on which the child talks. It ends when its own one closes.
+"""
+
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import TypeAlias
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+
+COMPILE_S, TOKEN_S = 5, 1  # of CPU time
+_MEMORY_BYTES = 2 << 30
+# Enough for indented JSON, while a model that has lost its way cannot write blanks for ever.
+_WHITESPACE = r"[ \t\r\n]{1,64}"
+# Looking ahead for text that leaves no choice never ends in some grammars, and needs the tokenizer.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
+
+Answer: TypeAlias = bytes | str  # a bit for each allowed token, or why there are none
+
+
+def _lark(form: str, text: str) -> str:
+    if form != "json_schema":
+        grammar = grammar_from("regex" if form == "regex" else "grammar", text)
+        with suppress(ValueError):  # it may have wrapped the Lark in JSON
+            grammar = json.loads(grammar)["grammars"][0]["lark_grammar"]
+        return grammar
+    if isinstance(schema := json.loads(text), dict | bool) and schema is not False:
+        schema = {} if schema is True else schema
+        schema["x-guidance"] = {"whitespace_pattern": _WHITESPACE, **schema.get("x-guidance", {})}
+    return f"start: %json {json.dumps(schema)}"
+
+
+def _allowed(matcher: LLMatcher) -> Answer:
+    bits = matcher.compute_bitmask()
+    return matcher.get_error() or "; ".join(matcher.get_grammar_warnings()) or bits
+
+
+def _fork_on_request(channel: Connection, serve: Callable[[Connection], None]) -> None:
+    with socket.socket(fileno=os.dup(channel.fileno())) as requests:
+        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+            with Connection(descriptors[0]) as own, suppress(OSError):
+                if not os.fork():
+                    try:
+                        requests.close()
+                        channel.close()
+                        serve(own)
+                    finally:
+                        os._exit(0)
+    with suppress(ChildProcessError):
+        os.wait()  # for all of them, since SIGCHLD is ignored
+
+
+def _serve_grammar(vocabulary: LLTokenizer, channel: Connection) -> None:
+    form, text = channel.recv()
+    signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # whose signal ends the process
+    try:
+        grammar, limits = _lark(form, text) + _NO_FORCING, LLParserLimits(verbose_errors=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        channel.send(str(error))
+        return
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    first = _allowed(matcher)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    channel.send(first)
+    _fork_on_request(channel, partial(_serve_sequence, matcher))
+
+
+def _serve_sequence(matcher: LLMatcher, channel: Connection) -> None:
+    while True:
+        token = channel.recv()
+        signal.setitimer(signal.ITIMER_PROF, TOKEN_S)
+        matcher.consume_token(token)
+        channel.send(_allowed(matcher))
+
+
+class _Vocabulary(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forcing tokenises
+
+
+def _main() -> None:
+    for limit, value in ((resource.RLIMIT_AS, _MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError, OSError):  # it is lower already
+            resource.setrlimit(limit, (value, value))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requests may still be draining
+    channel = Connection(sys.stdin.fileno())
+    tokens, specials, ends = channel.recv()
+    outline = _Vocabulary(
+        tokens=tokens, special_token_ids=specials, eos_token_id=ends[0], bos_token_id=None
+    )
+    vocabulary = LLTokenizer(TokenizerWrapper(outline), eos_token=ends)
+    del tokens, outline
+    _fork_on_request(channel, partial(_serve_grammar, vocabulary))
+
+
+if __name__ == "__main__":
+    _main()

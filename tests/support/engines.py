@@ -1,0 +1,42 @@
+"""An engine in the test's own process."""
+
+import threading
+from contextlib import contextmanager
+
+from attention_service.batch import Limits
+from attention_service.engine import Engine
+from attention_service.generation import Generation, Terms
+from attention_service.outbox import Outbox
+from attention_service.sampling.constraints import Grammars
+from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.pages import PagePool
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.tokenizer import Tokenizer
+from moesplit.checkpoint import Checkpoint
+from tests.support.backends import LocalExperts, make_runner
+from tests.support.blocks import ISAS
+
+
+@contextmanager
+def local_engine(path):
+    """Yields it, and a function that submits a request."""
+    limits, tokenizer = Limits(64), Tokenizer(Checkpoint(path))
+    runner = make_runner(path, LocalExperts(path), ISAS[0], limits, threads=1)
+    scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
+    engine, terms = (
+        Engine(runner, scheduler, lambda: None, 0),
+        Terms(tokenizer, 1024, Sampling(), Grammars(tokenizer), 0),
+    )
+
+    def submit(request):
+        engine.reserve(generation := Generation(request, terms, Outbox()))
+        engine.submit([generation])
+        return generation
+
+    (thread := threading.Thread(target=engine.run)).start()
+    try:
+        yield engine, submit
+    finally:
+        engine.drain(0)
+        thread.join()
