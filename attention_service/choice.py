@@ -89,6 +89,7 @@ class Choice:
             response.finish_reason = pb.FINISH_REASON_END_TOKEN
         elif self._text.stopped or (token.control and token.spelling.decode() in self._stops):
             response.finish_reason = pb.FINISH_REASON_STOP_STRING
+            response.stop = self._text.stopped or token.spelling.decode()
         elif full:
             response.finish_reason = pb.FINISH_REASON_LENGTH
         if response.finish_reason:

@@ -1,6 +1,7 @@
 """`moesplit attention`."""
 
 import logging
+import re
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -47,6 +48,8 @@ from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
+_OUT_OF_MEMORY = "out of memory|allocate memory|ALLOC_FAILED"
+
 
 def _fit(
     checkpoint: Checkpoint, survey: Survey, device: Device, wishes: Wishes, beside_nodes: bool
@@ -72,18 +75,20 @@ def _fit(
 
 
 def _load(
-    checkpoint: Checkpoint, backend: Backend, fleet: Exchanger, kv_tokens: int
-) -> GraphRunner:
+    checkpoint: Checkpoint, device: Device, limits: Limits, fleet: Exchanger
+) -> tuple[Backend, GraphRunner]:
     try:
-        return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
+        backend = device.start(limits, checkpoint.size("embedding_length"))
+        return backend, GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
     except ValueError as error:  # a size that the kernels refuse
         raise checkpoint.error(f"cannot be run: {error}") from None
     except (MemoryError, RuntimeError) as error:  # torch reports memory as the second
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
             raise
         raise MoesplitError(
-            f"{backend} has no room for the weights, a KV cache of {kv_tokens} tokens and a full "
-            "step; lower --kv-tokens or --chunk-tokens, or try --kv-type q8 or --device cpu"
+            f"there is no room for the weights, a KV cache of {limits.pages * PAGE_TOKENS} tokens "
+            "and a full step; lower --kv-tokens or --chunk-tokens, or try --kv-type q8 or "
+            "--device cpu"
         ) from None
 
 
@@ -129,8 +134,7 @@ def run(
         tokenizer = Tokenizer(checkpoint)
         terms = Terms(tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens)
         info = server.model_info(checkpoint, terms, kv_tokens)
-        compute = target.start(limits, checkpoint.size("embedding_length"))
-        runner = _load(checkpoint, compute, fleet, kv_tokens)
+        compute, runner = _load(checkpoint, target, limits, fleet)
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 

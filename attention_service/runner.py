@@ -84,14 +84,14 @@ class GraphRunner:
         self._model, self._backend, self._fleet = model, backend, fleet
         self._current = _Current()
         self._graphs: dict[int | None, _Graph] = {}
-        if backend.rehearsal_tokens:
-            self._run_eagerly(backend.padding(backend.rehearsal_tokens))
         try:
             for bucket in backend.buckets:
                 self._graphs[bucket] = self._capture(bucket)
         except CaptureError as error:
             log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
             self._graphs.clear()
+        if backend.rehearsal_tokens:  # last, so that it meets the memory that is really left
+            self._run_eagerly(backend.padding(backend.rehearsal_tokens))
         backend.wait()
 
     def step(

@@ -12,7 +12,8 @@ from moesplit.errors import MoesplitError
 from moesplit.expert_layers import ExpertLayer
 from moesplit.sizes import show_size
 
-_PROCESS_BYTES = 512 << 20  # libraries and the tokenizer, or a GPU's context and graphs
+_PROCESS_BYTES = 512 << 20  # libraries and the tokenizer
+_GRAPH_BYTES = 1 << 30  # on a GPU: graphs, their pool, kernels and cuBLAS
 _MOST_CONTEXTS, _MOST_TOKENS = 64, 1 << 22  # that a cache holds unless told otherwise
 _LEAST_CONTEXT = 256
 _MOST_SEQUENCES, _MOST_OUTPUTS = 64, 256
@@ -52,7 +53,9 @@ class Room:
         return min(wanted, max(512, fitting // 512 * 512))
 
     def fixed_bytes(self, step_tokens: int) -> int:
-        working = _PROCESS_BYTES + step_tokens * self.survey.activation_bytes
+        # A GPU's allocator also rounds every tensor up.
+        base = _PROCESS_BYTES if self.is_shared else _GRAPH_BYTES + self.weight_bytes // 32
+        working = base + step_tokens * self.survey.activation_bytes
         return self.weight_bytes + min(working, self.device_bytes // 3)
 
     def kv_tokens(self, step_tokens: int, kv_type: str) -> int:

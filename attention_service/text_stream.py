@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped = ""  # by this stop string
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # might be the start of a stop string
@@ -15,9 +15,9 @@ class TextStream:
         """Returns the text that is now certain. With `flush`, nothing is held back."""
         text = self._held + self._decoder.decode(spelling, final=flush)
         self._held = ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, self.stopped = min(found)
+            return text[:at]
         if self._stops and not flush:
             for at in range(len(text)):
                 if any(stop.startswith(text[at:]) for stop in self._stops):

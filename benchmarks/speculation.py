@@ -6,7 +6,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.running import all_services, summary
-from gateway.template import ChatTemplate
+from gateway.conversation import Conversation, Message
+from gateway.prompting.template import ChatTemplate
 from moesplit import sizes
 from moesplit.client import InferenceClient
 
@@ -25,7 +26,9 @@ _TOKENS = 256
 def _decode(client: InferenceClient, task: str, seed: int) -> tuple[float, str]:
     """Tokens per second from the first one on, and the text."""
     message, temperature = _TASKS[task]
-    prompt = ChatTemplate(client.model_info()).render([("user", message)])
+    prompt = (
+        ChatTemplate(client.model_info()).render(Conversation([Message("user", message)])).pieces
+    )
     responses = client.generate(prompt, max_tokens=_TOKENS, temperature=temperature, seed=seed)
     arrivals = [(time.perf_counter(), r.text) for r in responses if r.tokens]
     speed = (len(arrivals) - 1) / (arrivals[-1][0] - arrivals[0][0])

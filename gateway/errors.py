@@ -1,37 +1,88 @@
-"""Maps every failure to an HTTP status and OpenAI's error body."""
+"""Maps every failure to an HTTP status, and to the error body of OpenAI or of Anthropic."""
+
+import re
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
 
-from gateway.replies import Json
+from gateway.conversation import Json
 from moesplit.errors import ContextOverflow, InvalidRequest, MoesplitError, Overloaded, Unavailable
 
 EXPECTED = (MoesplitError, ValidationError, HTTPException)
+ANTHROPIC_PATH = "/v1/messages"
+
+_STATUSES = {ValidationError: 400, InvalidRequest: 400, Overloaded: 429, Unavailable: 503}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
+_FIELD = re.compile(r"[a-z_0-9]+")  # unlike the names of types that pydantic puts among them
 
 
-def describe(error: Exception) -> tuple[int, Json]:
-    message, param, code = str(error), None, None
-    match error:
-        case ValidationError():
-            problems = error.errors(include_input=False, include_url=False)
-            first = max(problems, key=lambda problem: len(problem["loc"]))  # the most exact
-            # Drops the names of types that pydantic puts among those of fields.
-            path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
-            param = ".".join(path) or None
-            problem = first["msg"].removeprefix("Value error, ")
-            status, message = 400, f"{param}: {problem}" if param else problem
-        case ContextOverflow():
-            status, code = 400, "context_length_exceeded"
-        case InvalidRequest():
-            status = 400
-        case Overloaded():
-            status = 429
-        case Unavailable():
-            status = 503
-        case HTTPException():
-            status, message = error.status_code, error.detail
-            code = "invalid_api_key" if status == 401 else None
-        case _:
-            status = 500
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def _fields(place: tuple[int | str, ...]) -> list[str]:
+    return [str(part) for part in place if part != "str" and _FIELD.fullmatch(str(part))]
+
+
+def _explained(error: Exception) -> tuple[str, str | None]:
+    """The message, and the field that it is about."""
+    if not isinstance(error, ValidationError):
+        return error.detail if isinstance(error, HTTPException) else str(error), None
+    first = max(  # of the ways in which a union fails, the one that came furthest
+        error.errors(include_input=False, include_url=False),
+        key=lambda problem: (len(_fields(problem["loc"])), "_type" not in problem["type"]),
+    )
+    param = ".".join(_fields(first["loc"]))[:200]
+    problem = first["msg"].removeprefix("Value error, ")
+    problem = "Input should be an object" if first["type"] == "model_type" else problem
+    return f"{param}: {problem}" if param else problem, param or None
+
+
+def _counts(error: ContextOverflow) -> list[str]:
+    """The prompt's tokens and the context's."""
+    return [*re.findall(r"\d+", str(error)), "", ""][:2]
+
+
+# Clients look for the words about the context to know that they should shorten the conversation.
+
+
+def openai_body(error: Exception) -> Json:
+    (message, param), status = _explained(error), status_of(error)
+    code = "invalid_api_key" if status == 401 else None
+    if isinstance(error, ContextOverflow):
+        message = f"This model's maximum context length is {_counts(error)[1]} tokens: {error}"
+        code = "context_length_exceeded"
     kind = "server_error" if status >= 500 or status == 429 else "invalid_request_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def anthropic_body(error: Exception) -> Json:
+    message = _explained(error)[0]
+    if isinstance(error, ContextOverflow):
+        tokens, context = _counts(error)
+        message = (
+            f"prompt is too long: {tokens} tokens > {int(context) - (tokens == context)} maximum"
+        )
+    return {
+        "type": "error",
+        "error": {
+            "type": _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error"),
+            "message": message,
+        },
+    }
+
+
+def response_for(error: Exception, path: str) -> JSONResponse:
+    body = anthropic_body(error) if path.startswith(ANTHROPIC_PATH) else openai_body(error)
+    return JSONResponse(body, status_of(error), getattr(error, "headers", None))

@@ -3,48 +3,82 @@
 import asyncio
 import logging
 import socket
+from pathlib import Path
 
 import uvicorn
 
+from gateway.access import Access
 from gateway.app import create_app
+from gateway.balancer import Balancer
+from gateway.prompting import sandbox
 from gateway.upstream import Upstream
 from moesplit.address import Address
+from moesplit.errors import MoesplitError
 from moesplit.security import Security
 
 log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, upstream: Upstream) -> None:
+    def __init__(self, config: uvicorn.Config, balancer: Balancer) -> None:
         super().__init__(config)
-        self._upstream = upstream
+        self._balancer = balancer
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._upstream.close()  # first, so that open requests end with an error of their own
+        await self._balancer.close()  # first, so that open requests end with an error of their own
         await super().shutdown(sockets)
 
 
 async def _serve(
-    listener: socket.socket, attention: Address, security: Security, api_key: str | None
+    listener: socket.socket,
+    attention: list[Address],
+    security: Security,
+    template: str | None,
+    access: Access,
 ) -> None:
-    upstream = Upstream(attention, security)
+    balancer = Balancer([Upstream(address, security, template) for address in attention])
     config = uvicorn.Config(
-        create_app(upstream, api_key),
+        create_app(balancer, access),
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
+        timeout_keep_alive=75,  # beyond clients' own, so none reuses a closing connection
         timeout_graceful_shutdown=2,
     )
-    await _Server(config, upstream).serve([listener])
+    await _Server(config, balancer).serve([listener])
+
+
+def _read_template(path: str) -> str:
+    try:
+        source = Path(path).read_text("utf-8-sig")
+        sandbox.render(source, None)
+    except OSError as error:
+        raise MoesplitError(f"cannot read --chat-template {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise MoesplitError(f"--chat-template {path} is not UTF-8 text") from None
+    except MoesplitError as error:
+        raise MoesplitError(f"{path}: {error}") from None
+    if not source.strip():
+        raise MoesplitError(f"--chat-template {path} is empty")
+    return source
 
 
 def run(
-    attention: Address, host: str, port: int, api_key: str | None, **secrets: str | None
+    attention: list[Address],
+    host: str,
+    port: int,
+    api_key: str | None,
+    chat_template: str | None,
+    cors_origins: list[str] | None,
+    allowed_hosts: list[str] | None,
+    **secrets: str | None,
 ) -> None:
     address, security = Address(host, port), Security(**secrets)
+    template = _read_template(chat_template) if chat_template else None
+    access = Access(api_key, cors_origins or (), allowed_hosts or (), address.is_loopback)
     with address.listen() as listener:
         # Connections inherit this. Without it, a short reply waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         log.info("listening on http://%s", address.bound_to(listener))
-        asyncio.run(_serve(listener, attention, security, api_key))
+        asyncio.run(_serve(listener, attention, security, template, access))

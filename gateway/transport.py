@@ -1,36 +1,22 @@
-"""HTTP plumbing: bounded bodies, event streams, and noticing that a client has left."""
+"""Sends a reply, whole or as an event stream, and notices that its client has left."""
 
 import asyncio
-import codecs
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from typing import TypeVar
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from gateway import errors
-from gateway.replies import Json
+from gateway.conversation import Json
+from gateway.dialects.common import Reply
 from moesplit.errors import MoesplitError
 
-MAX_BODY_BYTES = 32 << 20
+# In ASCII, because some clients also break lines at U+2028 and U+0085.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 T = TypeVar("T")
-
-
-async def read_body(request: Request) -> bytes:
-    """Whatever the content type says, since `curl -d` calls everything a form."""
-    too_large = HTTPException(413, f"a request can have at most {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
@@ -44,31 +30,47 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
     finally:
         left.cancel()
         task.cancel()
+        await asyncio.wait([task])
 
 
-class EventStream(StreamingResponse):
-    def __init__(self, chunks: AsyncIterator[Json], close: Callable[[], Awaitable[None]]) -> None:
-        """`close` is called however the response ends, even if that is before its first chunk."""
+async def _cancel(reply: Reply) -> None:
+    if reply.started:
+        await reply.started.arrivals.aclose()
+
+
+async def respond(request: Request, reply: Reply, as_stream: bool) -> Response:
+    if as_stream:
+        return _EventStream(reply)
+    try:
+        return JSONResponse(await while_connected(request, reply.whole()))
+    finally:
+        await _cancel(reply)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, reply: Reply) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(_events(chunks), headers=headers, media_type="text/event-stream")
-        self._close = close
+        super().__init__(self._lines(), headers=headers, media_type="text/event-stream")
+        self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
-        finally:
-            await self._close()
+        finally:  # however it ends, even before its first event
+            await _cancel(self._reply)
 
+    async def _lines(self) -> AsyncIterator[str]:
+        reply, is_silent = self._reply, False
+        try:
+            async for event in reply.events():
+                if event or is_silent:
+                    yield self._line(event or reply.keep_alive())
+                is_silent = event is None
+        except MoesplitError as error:
+            yield self._line(reply.failure(error))
+        if not reply.names_events:
+            yield "data: [DONE]\n\n"
 
-async def _events(chunks: AsyncIterator[Json]) -> AsyncGenerator[str]:
-    try:
-        async for chunk in chunks:
-            yield _event(chunk)
-    except MoesplitError as error:
-        yield _event(errors.describe(error)[1])
-    yield "data: [DONE]\n\n"
-
-
-def _event(body: Json) -> str:
-    # In ASCII, because some clients also break lines at U+2028 and U+0085.
-    return f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
+    def _line(self, event: Json) -> str:
+        name = f"event: {event['type']}\n" if self._reply.names_events else ""
+        return f"{name}data: {_encode(event)}\n\n"

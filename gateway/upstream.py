@@ -1,140 +1,210 @@
-"""The gateway's side of the attention service: every request shares one GenerateMany call."""
+"""The gateway's side of one attention service: every request shares one GenerateMany call."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from gateway.template import ChatTemplate
+from gateway.prompting.template import ChatTemplate
 from moesplit import rpc
 from moesplit.address import Address
-from moesplit.errors import MoesplitError, Unavailable, from_status
+from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable, from_status
 from moesplit.security import Security
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 
-_TIMEOUT_S = 3.0
+BEAT_S = 3.0
+_TIMEOUT_S, _CALL_TIMEOUT_S = 3.0, 60.0
+_MAX_UNREAD, _MAX_MESSAGE_BYTES = 1 << 16, 60 << 20
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
-Inbox: TypeAlias = asyncio.Queue[pb.GenerateResponse | MoesplitError]
+# A response with the index of its request. None is a beat, for keeping a silent connection alive.
+Arrival: TypeAlias = tuple[int, pb.GenerateResponse] | None
+_Inbox: TypeAlias = asyncio.Queue[Arrival | MoesplitError]
 
 
 class Link:
     """One call, and the model behind it. A restarted service may have another model."""
 
-    def __init__(
-        self,
-        channel: grpc.aio.Channel,
-        address: Address,
-        security: Security,
-        info: pb.GetModelInfoResponse,
-    ) -> None:
-        self.info, self.template = info, ChatTemplate(info)
+    def __init__(self, upstream: "Upstream", info: pb.GetModelInfoResponse) -> None:
+        self.info, self.template = info, ChatTemplate(info, upstream.template)
         self.lost: Unavailable | None = None
-        self._ids = itertools.count()
-        self._inboxes: dict[int, Inbox] = {}
+        self._upstream, self._ids = upstream, itertools.count()
+        self._inboxes: dict[int, tuple[int, _Inbox]] = {}
         self._outgoing: asyncio.Queue[pb.GenerateManyRequest | None] = asyncio.Queue()
-        self._reader = asyncio.create_task(self._read(channel, address, security))
+        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._beat())
 
-    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        """Raises MoesplitError. Closing the iterator cancels the request."""
+    async def generate(self, requests: Sequence[pb.GenerateRequest]) -> AsyncGenerator[Arrival]:
+        """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
         if self.lost:
             raise Unavailable(str(self.lost))
-        request_id = next(self._ids)
-        inbox = self._inboxes[request_id] = Inbox()
-        start = pb.GenerateManyRequest.Start(id=request_id, request=request)
-        self._outgoing.put_nowait(pb.GenerateManyRequest(start=[start]))
-        unfinished = request.n or 1
+        ids, inbox = [next(self._ids) for _ in requests], _Inbox()
+        starts = [
+            pb.GenerateManyRequest.Start(id=i, request=r)
+            for i, r in zip(ids, requests, strict=True)
+        ]
+        if (message := pb.GenerateManyRequest(start=starts)).ByteSize() > _MAX_MESSAGE_BYTES:
+            raise InvalidRequest(f"the prompts come to more than {_MAX_MESSAGE_BYTES >> 20} MiB")
+        self._inboxes |= {request_id: (index, inbox) for index, request_id in enumerate(ids)}
+        self._outgoing.put_nowait(message)
+        unaccepted, unfinished = set(range(len(ids))), sum(request.n or 1 for request in requests)
+        early: list[Arrival] = []
         try:
             while unfinished:
-                result = await inbox.get()
-                if isinstance(result, MoesplitError):
-                    unfinished = 0
-                    raise result
-                unfinished -= bool(result.finish_reason)
-                yield result
+                if isinstance(arrival := await inbox.get(), MoesplitError):
+                    raise arrival
+                unfinished -= bool(arrival and arrival[1].finish_reason)
+                if not unaccepted:
+                    yield arrival
+                elif arrival:
+                    unaccepted.discard(arrival[0])
+                    early.append(arrival)
+                    for held in [] if unaccepted else early:
+                        yield held
         finally:
-            del self._inboxes[request_id]
+            for request_id in ids:
+                self._inboxes.pop(request_id, None)
             if unfinished:
-                self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=[request_id]))
+                self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=ids))
+
+    async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> list[int]:
+        request, upstream = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos), self._upstream
+        with upstream.asking():
+            return list(
+                (
+                    await upstream.stub.Tokenize(
+                        request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
+                    )
+                ).ids
+            )
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        request, upstream = pb.DetokenizeRequest(ids=ids), self._upstream
+        with upstream.asking():
+            return str(
+                (
+                    await upstream.stub.Detokenize(
+                        request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
+                    )
+                ).text
+            )
+
+    def lose(self, cause: str) -> None:
+        if not self.lost:
+            self.lost = Unavailable(
+                f"the attention service at {self._upstream.address} was lost ({cause})"
+            )
+            self._outgoing.put_nowait(None)
+            for _, inbox in self._inboxes.values():
+                inbox.put_nowait(Unavailable(str(self.lost)))
+            for task in self._tasks:
+                task.cancel()
 
     async def _requests(self) -> AsyncIterator[pb.GenerateManyRequest]:
         while (message := await self._outgoing.get()) is not None:
             yield message
 
-    async def _read(self, channel: grpc.aio.Channel, address: Address, security: Security) -> None:
-        cause = "it ended the call"
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            for _, inbox in self._inboxes.values():
+                if inbox.empty():
+                    inbox.put_nowait(None)
+
+    async def _read(self) -> None:
+        cause, upstream = "it ended the call", self._upstream
         try:
-            async for message in InferenceStub(channel).GenerateMany(
-                self._requests(), metadata=security.metadata
+            async for message in upstream.stub.GenerateMany(
+                self._requests(), metadata=upstream.metadata
             ):
                 for event in message.events:
-                    if inbox := self._inboxes.get(event.id):
-                        failure = event.failure
-                        inbox.put_nowait(
-                            from_status(failure.code, failure.message)
-                            if failure.code
-                            else event.response
-                        )
+                    self._deliver(event)
         except grpc.RpcError as error:
-            cause = str(rpc.translate(error, address))
+            cause = str(rpc.translate(error, upstream.address))
         finally:
-            self.lost = Unavailable(f"the attention service at {address} was lost ({cause})")
-            self._outgoing.put_nowait(None)
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(Unavailable(str(self.lost)))
+            self.lose(cause)
+
+    def _deliver(self, event: pb.GenerateManyResponse.Event) -> None:
+        if event.id not in self._inboxes:
+            return
+        index, inbox = self._inboxes[event.id]
+        if event.HasField("failure"):
+            inbox.put_nowait(from_status(event.failure.code, event.failure.message))
+        elif inbox.qsize() < _MAX_UNREAD:
+            inbox.put_nowait((index, event.response))
+        else:
+            inbox.put_nowait(Overloaded(f"the client has left {_MAX_UNREAD} tokens unread"))
+            del self._inboxes[event.id]
+            self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=[event.id]))
 
 
 class Upstream:
-    def __init__(self, address: Address, security: Security) -> None:
-        self._address, self._security = address, security
+    def __init__(self, address: Address, security: Security, template: str | None) -> None:
+        self.address, self.metadata, self.template = address, security.metadata, template
+        self.problem: str | None = "the attention service has not answered yet"
         self._channel = rpc.async_channel(address, security)
+        self.stub = InferenceStub(self._channel)
         self._link: Link | None = None
-        self._closed = False
+        self._check: asyncio.Task[None] | None = None
+        self._silences, self._closed = 0, False
 
     async def link(self) -> Link:
         """Raises Unavailable."""
         if self._link is None or self._link.lost:
-            with self._asking():
-                stub = InferenceStub(self._channel)
-                info = await stub.GetModelInfo(
-                    pb.GetModelInfoRequest(), timeout=_TIMEOUT_S, metadata=self._security.metadata
+            with self.asking():
+                info = await self.stub.GetModelInfo(
+                    pb.GetModelInfoRequest(), timeout=_TIMEOUT_S, metadata=self.metadata
                 )
             if self._link is None or self._link.lost:  # another request may have been quicker
-                self._link = Link(self._channel, self._address, self._security, info)
+                self._link = Link(self, info)
         return self._link
 
-    async def check_health(self) -> None:
-        """Raises Unavailable."""
-        service, metadata = (
-            pb.DESCRIPTOR.services_by_name["Inference"].full_name,
-            self._security.metadata,
+    def check(self) -> asyncio.Task[None]:
+        """Brings `problem` up to date. One check runs at a time, however many ask."""
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._check_health())
+        return self._check
+
+    async def _check_health(self) -> None:
+        request, began = (
+            health_pb2.HealthCheckRequest(service=_SERVICE),
+            asyncio.get_running_loop().time(),
         )
-        with self._asking():
-            request = health_pb2.HealthCheckRequest(service=service)
-            reply = await health_pb2_grpc.HealthStub(self._channel).Check(
-                request, timeout=_TIMEOUT_S, metadata=metadata
-            )
-            if reply.status != health_pb2.HealthCheckResponse.SERVING:
-                stub = InferenceStub(self._channel)
-                status = await stub.GetStatus(
-                    pb.GetStatusRequest(), timeout=_TIMEOUT_S, metadata=metadata
+        try:
+            with self.asking():
+                stub = health_pb2_grpc.HealthStub(self._channel)
+                reply, problem = (
+                    await stub.Check(request, timeout=_TIMEOUT_S, metadata=self.metadata),
+                    None,
                 )
-                raise Unavailable(status.problem or "the attention service is not ready")
+                if reply.status != health_pb2.HealthCheckResponse.SERVING:
+                    status = await self.stub.GetStatus(
+                        pb.GetStatusRequest(), timeout=_TIMEOUT_S, metadata=self.metadata
+                    )
+                    problem = status.problem or "the attention service is not ready"
+            self.problem = problem
+        except MoesplitError as error:
+            self.problem = str(error)
+        timed_out = asyncio.get_running_loop().time() - began >= _TIMEOUT_S and self.problem
+        self._silences = self._silences + 1 if timed_out else 0
+        if self._silences >= 3 and self._link:  # frozen or cut off, it would never end its call
+            self._link.lose("it has stopped answering")
 
     async def close(self) -> None:
         self._closed = True
         await self._channel.close()
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def asking(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            cause = rpc.translate(error, self._address)
+            if isinstance(cause := rpc.translate(error, self.address), InvalidRequest):
+                raise cause from None
             raise Unavailable(f"the attention service is not ready: {cause}") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):  # what a closed channel gives
             if not self._closed:

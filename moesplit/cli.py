@@ -21,7 +21,7 @@ class Command:
 
 
 _MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"}
-_HTTP = (flags.HOST, flags.PORT, flags.API_KEY)
+_HTTP = (flags.HOST, flags.PORT, flags.API_KEY, *flags.GATEWAY)
 _ATTENTION = (
     *flags.ENGINE,
     *flags.SAMPLING,

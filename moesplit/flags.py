@@ -169,8 +169,16 @@ HOST = Flag(
 )
 PORT = Flag("port", "PORT", _PORT, "for HTTP; 0 takes a free one", "8000")
 GRPC_PORT = Flag("grpc-port", "PORT", _PORT, "for the Inference service", "50051")
-API_KEY = Flag("api-key", "KEY", _not_empty, "the bearer token of the HTTP API")
-ATTENTION = Flag("attention", "ADDR", Address.parse, "the attention service", required=True)
+API_KEY = Flag("api-key", "KEY", _not_empty, "of the HTTP API; a server takes several, with commas")
+ATTENTION = Flag(
+    "attention", "ADDR,…", _list_of(Address.parse), "the attention services", required=True
+)
+_NAMES = _list_of(lambda text: text.strip().rstrip("/").lower())
+GATEWAY = (
+    Flag("chat-template", "FILE", _not_empty, "Jinja to use instead of the model's own"),
+    Flag("cors-origins", "URL,…", _NAMES, "the web pages that may call, or *"),
+    Flag("allowed-hosts", "NAME,…", _NAMES, "on loopback, further names in the Host header, or *"),
+)
 _SOURCES = "addresses, DNS names with a port, or @FILE"
 EXPERTS = Flag(
     "experts", "ADDR,…", _list_of(_expert_source), f"the expert nodes: {_SOURCES}", required=True

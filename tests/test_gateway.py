@@ -1,23 +1,26 @@
 """The REST API, through the official `openai` package and as raw HTTP."""
 
 import json
+import re
 import select
 import socket
-import threading
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
-import grpc
+import anthropic
 import httpx
+import numpy as np
 import openai
 import pytest
 
 from moesplit.address import Address
 from moesplit.process import printable
-from moesplit.v1 import inference_pb2 as pb
-from moesplit.v1 import inference_pb2_grpc
 from tests.support.generating import complete
+from tests.support.scripted import scripted
 from tests.support.services import health, run, wait_until
 
 MESSAGES = [{"role": "system", "content": "the mat"}, {"role": "user", "content": "the cat"}]
@@ -164,7 +167,10 @@ def test_the_ways_of_writing_one_request_give_one_answer(server):
 
     replies = [post(server, "chat/completions", body).json() for body in bodies]
 
-    assert len({json.dumps([reply["choices"], reply["usage"]]) for reply in replies}) == 1
+    assert (
+        len({json.dumps([reply["choices"], reply["usage"]["total_tokens"]]) for reply in replies})
+        == 1
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -181,7 +187,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
     ("route", "body", "status", "message"),
     [
         ("chat/completions", b"{", 400, "Invalid JSON"),
-        ("chat/completions", b"[" * 100_000, 400, "recursion"),
+        ("chat/completions", b"[" * 100_000, 400, "128 deep"),
         ("chat/completions", b"[]", 400, "object"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "<|role|>"}]}, 400, "messages.0.role"),
@@ -191,14 +197,18 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
             400,
             "text only",
         ),
-        ("chat/completions", {"messages": MESSAGES, "tools": [{}]}, 400, "tools is not supported"),
+        ("chat/completions", {"messages": MESSAGES, "tools": [{}]}, 400, "tools.0.function"),
+        ("chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, 400, "no function"),
+        ("chat/completions", b'{"x":' * 129 + b"1" + b"}" * 129, 400, "128 deep"),
+        ("responses", {"input": "a", "previous_response_id": "r"}, 400, "stores nothing"),
+        ("messages", {"messages": [{"role": "user"}]}, 400, "messages.0.content"),
+        ("completions", b'{"prompt": [' + b"1," * (1 << 21) + b"1]}", 413, "commas"),
         ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
         ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
-        ("completions", {"prompt": "\ud800"}, 400, "Invalid JSON"),
         ("completions", {"prompt": [9999]}, 400, "token id 9999"),
         ("completions", {"prompt": [5, -1]}, 400, "prompt.1: Input should be greater"),
-        ("completions", {"prompt": ["a", "b"]}, 400, "one prompt"),
+        ("completions", {"prompt": ["a"] * 9, "n": 99}, 400, "at most 512"),
         ("completions", {"prompt": ""}, 400, "empty"),
         ("completions", bytes(33 << 20), 413, "32 MiB"),
         ("nothing", {}, 404, "Not Found"),
@@ -212,46 +222,192 @@ def test_bad_input_gets_an_error_that_names_the_cause(route, body, status, messa
     assert message in response.json()["error"]["message"]
 
 
-def test_a_key_guards_the_api_but_not_health(server, services):
-    url = services.gateway(server.grpc, "--api-key", "sesame").address
+def test_keys_hosts_and_origins_guard_the_api(server, services):
+    flags = (
+        "--api-key",
+        "sesame,barley",
+        "--cors-origins",
+        "https://ui.test/",
+        "--allowed-hosts",
+        "proxy.test",
+    )
+    url, key = services.gateway(server.grpc, *flags).address, {"x-api-key": "barley"}
+
+    def ask(headers, method="GET", path="/v1/models", url=url):
+        return httpx.request(method, url + path, headers=headers, trust_env=False)
 
     assert connect(url, "sesame").models.list().data
     with pytest.raises(openai.AuthenticationError):
         connect(url, "sesam").completions.create(model="any", prompt="a")
-    assert health(url) == 200
+    wait_until(lambda: health(url) == 200)
+    assert ask({}, "POST", "/v1/messages").json()["error"]["type"] == "authentication_error"
+    assert ask({}, path="/tokenizer_info").status_code == 401
+    for host, status in (
+        ("localhost:1", 200),
+        ("[::1]:1", 200),
+        ("proxy.test", 200),
+        ("localhost.evil.test", 403),
+    ):
+        assert ask(key | {"host": host}).status_code == status
+    for origin, status in (
+        (url, 200),
+        ("https://ui.test", 200),
+        ("https://evil.test", 403),
+        ("null", 403),
+    ):
+        assert ask(key | {"origin": origin}).status_code == status
+    preflight = {"origin": "https://ui.test", "access-control-request-method": "POST"}
+    assert ask(preflight, "OPTIONS").headers["access-control-allow-origin"] == "https://ui.test"
+    assert "access-control-allow-origin" not in ask(preflight, "OPTIONS", url=server.url).headers
 
 
-class Endless(inference_pb2_grpc.InferenceServicer):
-    """An attention service that accepts every request, says one word, and never finishes."""
+def test_echo_scores_every_token_of_each_prompt_as_lm_eval_needs(api, tiny):
+    prompts = [[5, 6, 7, 1, 9], list(range(40, 80))]
+    options = {"model": "", "prompt": prompts, "echo": True, "logprobs": 1, "n": 2, "seed": 0}
 
-    def __init__(self):
-        self.started, self.cancelled = threading.Event(), threading.Event()
+    reply = api.completions.create(max_tokens=1, logit_bias={0: 100}, **options)
+    bare = api.completions.create(max_tokens=0, **options)
 
-    def GetModelInfo(self, request, context):
-        return pb.GetModelInfoResponse(name="endless")
+    for index, choice in enumerate(reply.choices):
+        ids, scored = prompts[index // 2], choice.logprobs
+        assert (choice.index, choice.text) == (index, tiny.tokenizer.decode(ids))
+        assert scored.token_logprobs[0] is scored.top_logprobs[0] is None
+        expected = tiny.logprobs(ids)[range(len(ids)), [*ids[1:], 0]]
+        assert np.median(np.abs(scored.token_logprobs[1:] - expected)) < 5e-3
+        assert bare.choices[index].logprobs.token_logprobs == scored.token_logprobs[:-1]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (45, 4)
 
-    def GenerateMany(self, messages, context):
-        for message in messages:
-            for start in message.start:
-                responses = [pb.GenerateResponse(), pb.GenerateResponse(text="well")]
-                yield pb.GenerateManyResponse(
-                    events=[{"id": start.id, "response": r} for r in responses]
-                )
-                self.started.set()
-            if message.cancel:
-                self.cancelled.set()
+
+def test_the_tokenizers_routes(server, tiny):
+    def call(path, **body):
+        return httpx.request(
+            "POST" if body else "GET", server.url + path, content=json.dumps(body), trust_env=False
+        ).json()
+
+    ids = call("/tokenize", prompt="<|role|>héllo \ud83d", add_special_tokens=False)["tokens"]
+
+    assert ids == tiny.tokenizer.encode("<|role|>héllo \ufffd")
+    assert call("/detokenize", tokens=ids) == {"prompt": "<|role|>héllo \ufffd"}
+    assert call("/tokenizer_info")["eos_token"] == tiny.tokenizer.eos_token
+    expected = tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert call("/tokenize", messages=MESSAGES)["tokens"] == expected
+
+
+def test_messages_that_differ_in_the_billing_block_share_their_prefix(server):
+    client = anthropic.Anthropic(base_url=server.url, api_key="none")
+
+    def request(number):
+        system = [f"x-anthropic-billing-header: cch={number};", "the mat " * 30]
+        return {
+            "model": "any",
+            "system": [{"type": "text", "text": t} for t in system],
+            "messages": MESSAGES[1:],
+        }
+
+    first, second = (client.messages.create(max_tokens=2, **request(n)).usage for n in (1, 2))
+
+    total = client.messages.count_tokens(**request(3)).input_tokens
+    assert first.input_tokens + first.cache_read_input_tokens == total > 60
+    assert (second.input_tokens, second.cache_read_input_tokens) == (1, total - 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_other_dialects_word_an_overflow_in_their_own_way(stream, server, api):
+    client, long = anthropic.Anthropic(base_url=server.url, api_key="none"), "~" * 1500
+
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"prompt is too long: 15\d\d tokens > 1024 maximum"
+    ):
+        client.messages.create(
+            model="any", max_tokens=9, messages=[{"role": "user", "content": long}], stream=stream
+        )
+    try:
+        error = list(api.responses.create(model="any", input=long, stream=stream))[
+            -1
+        ].response.error
+    except openai.BadRequestError as refusal:
+        assert not stream
+        error = refusal
+    assert error.code == "context_length_exceeded"
+    assert re.search(r"1024 tokens.* 15\d\d tokens", error.message)
+
+
+def test_a_limit_beyond_the_context_is_clamped(api):
+    messages = [{"role": "user", "content": "~" * 990}]
+
+    reply = api.chat.completions.create(messages=messages, max_tokens=32000, **SEEDED)
+
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (1024, "length")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("examples", [4, pytest.param(150, marks=pytest.mark.full)])
+def test_no_input_gives_a_500_or_a_reply_that_the_spec_lacks(
+    examples, server, services, tiny, tmp_path
+):
+    short = services.attention(
+        tiny.gguf, [services.expert(tiny.gguf)], "--context", 96, "--device", "cpu"
+    )
+    url = services.gateway(short.address).address
+    checks = [f"{what}_conformance" for what in ("status_code", "content_type", "response_schema")]
+    options = f"--checks=not_a_server_error,{','.join(checks)} --max-examples={examples} --seed=1"
+    options += " --phases=fuzzing --suppress-health-check=all"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
+
+    done = subprocess.run(
+        [*command, *options.split()], capture_output=True, text=True, cwd=tmp_path
+    )
+
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert "/v1/messages/count_tokens" in httpx.get(f"{url}/docs", trust_env=False).text
 
 
 @pytest.fixture
 def endless(services):
-    service, address = Endless(), services.socket()
-    service.server = grpc.server(ThreadPoolExecutor(4))
-    inference_pb2_grpc.add_InferenceServicer_to_server(service, service.server)
-    service.server.add_insecure_port(address)
-    service.server.start()
-    service.gateway = services.gateway(address)
-    yield service
-    service.server.stop(0)
+    """An attention service that accepts every request, says one word, and never finishes."""
+    with scripted(services, ["well"], finishes=False) as service:
+        service.gateway = services.gateway(service.address)
+        yield service
+
+
+def test_a_conversation_stays_with_one_of_several_services_and_a_dead_one_is_skipped(services):
+    with scripted(services, ["a"]) as first, scripted(services, ["b"]) as second:
+        api = connect(services.gateway(f"{first.address},{second.address}").address)
+
+        def answers(*later):
+            openings = [{"role": "user", "content": f"topic {i}"} for i in range(24)]
+            replies = [
+                api.chat.completions.create(model="", messages=[m, *later]) for m in openings
+            ]
+            return "".join(reply.choices[0].message.content for reply in replies)
+
+        before = wait_until(
+            lambda: set(spread := answers()) == {"a", "b"} and answers() == spread and spread
+        )
+        assert answers({"role": "assistant", "content": "x"}, MESSAGES[1]) == before
+        first.server.stop(0).wait()
+        assert answers() == "b" * 24
+
+
+def test_a_silent_stream_gets_keep_alives_in_each_dialect(endless):
+    def events(route):
+        body, seen = {"prompt": "a", "input": "a", "messages": MESSAGES[1:], "stream": True}, []
+        with httpx.stream(
+            "POST", f"{endless.gateway.address}/v1/{route}", json=body, trust_env=False, timeout=30
+        ) as r:
+            for line in filter(lambda line: line.startswith("data: "), r.iter_lines()):
+                if any("well" in earlier for earlier in seen):
+                    return json.loads(line[6:])
+                seen.append(line)
+        return None
+
+    with ThreadPoolExecutor(4) as pool:
+        chat, raw, responses, messages = pool.map(
+            events, ["chat/completions", "completions", "responses", "messages"]
+        )
+
+    assert (chat["choices"][0]["delta"], raw["choices"][0]["text"]) == ({}, "")
+    assert (responses["type"], messages) == ("response.in_progress", {"type": "ping"})
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -114,7 +114,7 @@ def test_memory_that_a_full_step_lacks_is_reported_at_the_start(tiny, monkeypatc
     monkeypatch.setattr(backend.ops, "attention", exhausted)
 
     with pytest.raises(MoesplitError, match="lower --kv-tokens or --chunk-tokens"):
-        main._load(checkpoint, backend, NO_FLEET, 128)
+        main._load(checkpoint, SimpleNamespace(start=lambda *_: backend), Limits(4), NO_FLEET)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -1,5 +1,9 @@
 """Granite itself: downloaded, converted, served, and compared with transformers."""
 
+import json
+from functools import partial
+
+import anthropic
 import openai
 import pytest
 from transformers import AutoTokenizer
@@ -60,3 +64,39 @@ def test_a_request_gets_the_same_bits_beside_others(granite):
     other.close()
 
     assert crowded.tokens == alone.tokens
+
+
+def test_a_tool_round_trip_in_two_dialects(granite):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "Gives the current weather in a city."}
+    question = {"role": "user", "content": "What is the weather in Oslo?"}
+    report = '{"celsius": 17, "sky": "cloudy"}'
+
+    with openai.OpenAI(base_url=f"{granite[0]}/v1", api_key="none") as api:
+        tools = [{"type": "function", "function": tool | {"parameters": city}}]
+        ask = partial(
+            api.chat.completions.create, model="", tools=tools, temperature=0, max_tokens=80
+        )
+        [choice] = ask(messages=[question]).choices
+        [call] = choice.message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": report}
+        said = ask(messages=[question, choice.message, result]).choices[0].message.content
+    with anthropic.Anthropic(base_url=granite[0], api_key="none") as api:
+        ask = partial(
+            api.messages.create,
+            model="",
+            tools=[tool | {"input_schema": city}],
+            max_tokens=80,
+            extra_body={"temperature": 0},
+        )
+        [use] = ask(
+            messages=[question], tool_choice={"type": "any", "disable_parallel_tool_use": True}
+        ).content
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": report}
+        turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        [block] = ask(messages=[question, *turns]).content
+
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == use.input == {"city": "Oslo"}
+    assert "17" in said
+    assert block.text == said

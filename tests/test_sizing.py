@@ -31,7 +31,7 @@ def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
     assert 45 * GIB < ample.pages * 32 * 65536 < 49 * GIB
     assert 2.5 * GIB < tight.context * 65536 == tight.pages * 32 * 65536 < 4 * GIB
     assert quantized.context == pytest.approx(tight.context * 64 / 34, abs=64)
-    assert limits(100, shared=False).pages == pytest.approx(2 * ample.pages, abs=1)
+    assert limits(100, shared=False).pages == pytest.approx(2 * ample.pages, rel=0.01)
     assert limits(100, trained=1024).pages * 32 == 64 * 1024
 
 

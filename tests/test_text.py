@@ -5,11 +5,9 @@ from hypothesis import strategies as st
 from attention_service.text_stream import TextStream
 from attention_service.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite
-from gateway.template import ChatTemplate
-from moesplit import InvalidRequest
 from moesplit.checkpoint import Checkpoint
-from moesplit.v1.inference_pb2 import GetModelInfoResponse, Piece, Token, TokenIds
-from tests.support.tiny import CONTROLS, TEMPLATE
+from moesplit.v1.inference_pb2 import Piece, TokenIds
+from tests.support.tiny import CONTROLS
 
 fragments = st.sampled_from([*CONTROLS, "<think>", "the", " cat", " ", "\n", "é", "12", "🙂", "<|"])
 
@@ -69,42 +67,10 @@ def test_a_stream_gives_the_text_before_its_stop_however_it_is_cut(text, stop, s
             break
 
     assert emitted == text.partition(stop)[0]
-    assert stream.stopped == (stop in text)
+    assert stream.stopped == stop * (stop in text)
 
 
 def test_a_stream_holds_back_only_what_could_start_a_stop():
     stream = TextStream(["END", "\n\n"])
 
     assert [stream.feed(part) for part in (b"a E", b"N", b"!\n", b"\nEND")] == ["a ", "", "EN!", ""]
-
-
-def template(source=TEMPLATE):
-    controls = [Token(spelling=text.encode()) for text in CONTROLS]
-    return ChatTemplate(GetModelInfoResponse(chat_template=source, control_tokens=controls))
-
-
-@given(parts=st.lists(fragments))
-def test_a_message_cannot_open_a_turn(parts, tiny, tokenizer):
-    text = "".join(parts)
-    messages = [{"role": "user", "content": text}]
-
-    ids = tokenizer.encode(template().render([("user", text)]))
-
-    assert [token for token in ids if token < 3] == [1, 2, 0, 1, 2]
-    assert tokenizer.decode(ids) == tiny.tokenizer.apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=True
-    )
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("", "no chat template"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{% if %}", "template"),
-    ],
-)
-def test_a_template_that_fails_is_the_requests_error(source, message):
-    with pytest.raises(InvalidRequest, match=message):
-        template(source).render([("user", "hi")])

@@ -4,8 +4,6 @@ Each class here is the end of a socket to a process of grammar_worker.py, which 
 """
 
 import socket
-import subprocess
-import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -15,13 +13,15 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from attention_service.tokenizer import Tokenizer
-from moesplit.errors import InvalidRequest, MoesplitError, Overloaded
+from moesplit.errors import InvalidRequest, Overloaded
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.workers import Worker
 
 MAX_CONSTRAINT_BYTES, MAX_GRAMMARS = 256 << 10, 256
 _KEPT_GRAMMARS = 16
 _PATIENCE_S = 60  # beyond the workers' own limits, which count only their CPU time
 _WORKER = Path(__file__).with_name("grammar_worker.py")
+_SCHEMA_FAILURE = "failed to compile JSON schema: "
 _REMEDIES = {
     "NoExtension": "no text can complete it",
     "oneOf constraints are not": "the cases of a oneOf may overlap; use anyOf",
@@ -42,9 +42,10 @@ def _answer(channel: Connection, form: str, if_silent: str) -> bytes:
         answer = channel.recv() if channel.poll(_PATIENCE_S) else if_silent
     if isinstance(answer, bytes):
         return answer
-    lines = answer.splitlines()[: 1 if form == "json_schema" else 4]
+    is_schema = form == "json_schema" or _SCHEMA_FAILURE in answer
+    lines, form = answer.splitlines()[: 1 if is_schema else 4], "json_schema" if is_schema else form
     reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
-    reason = reason.partition("failed to compile JSON schema: ")[2] or reason
+    reason = reason.partition(_SCHEMA_FAILURE)[2] or reason
     reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
     raise InvalidRequest(f"this {form} cannot be enforced: {reason}")
 
@@ -103,7 +104,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
-        self._root: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._root: Worker | None = None
         self._known: WeakValueDictionary[tuple[str, str], Grammar] = WeakValueDictionary()
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_GRAMMARS)
 
@@ -130,18 +131,10 @@ class Grammars:
         return grammar
 
     def _running_root(self) -> Connection:
-        if self._root is None or self._root[0].poll() is not None:
-            tokenizer, (ours, theirs) = self._tokenizer, Pipe()
+        if self._root is None or self._root.has_ended():
+            tokenizer, self._root = self._tokenizer, Worker(_WORKER)
             tokens = [tokenizer.spelling(token) for token in range(len(tokenizer))]
             specials = sorted({*tokenizer.control_ids.values(), *tokenizer.end_ids})
-            try:
-                with theirs:
-                    command, quiet = [sys.executable, "-P", str(_WORKER)], subprocess.DEVNULL
-                    process = subprocess.Popen(
-                        command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, process_group=0
-                    )
-                ours.send((tokens, specials, sorted(tokenizer.end_ids)))
-            except OSError as error:
-                raise MoesplitError(f"cannot start the process for constraints: {error}") from None
-            self._root = process, ours
-        return self._root[1]
+            with suppress(OSError):
+                self._root.channel.send((tokens, specials, sorted(tokenizer.end_ids)))
+        return self._root.channel

@@ -350,6 +350,7 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The next stretch of the answer, in whole characters and without control tokens. It can lag
     behind `tokens` while it might be the start of a stop string. A control token comes last in its
@@ -358,6 +359,8 @@ class GenerateResponse(_message.Message):
     finish_reason: Global___FinishReason.ValueType
     choice: _builtins.int
     """Which one this continues, from 0."""
+    stop: _builtins.str
+    """With FINISH_REASON_STOP_STRING, which one it was."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """Every generated token, including the one that ends generation."""
@@ -379,10 +382,11 @@ class GenerateResponse(_message.Message):
         usage: Global___Usage | None = ...,
         choice: _builtins.int = ...,
         prompt_tokens: _abc.Iterable[Global___Token] | None = ...,
+        stop: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "prompt_tokens", b"prompt_tokens", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "prompt_tokens", b"prompt_tokens", "stop", b"stop", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

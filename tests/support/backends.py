@@ -24,6 +24,8 @@ PAGE = _kernels.PAGE_TOKENS
 BACKENDS = [*ISAS, "torch"]
 KERNEL_DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
 ON_GPU = KERNEL_DEVICE.type == "cuda"
+if ON_GPU:
+    torch.cuda.set_device(KERNEL_DEVICE)  # which is where Triton launches
 
 
 def make_backend(name, limits, width, threads=2, capture=None, device=None):

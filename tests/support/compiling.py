@@ -104,7 +104,8 @@ def main(capability, kv_types, *names):
     def compile_instead(kernel, grid, args, options):
         compiled = compile_launch(target, kernel, args, options)
         assert compiled.asm["cubin"]
-        shared[f"{name} {kv_type} {tokens} {kernel.__name__}"] = compiled.metadata.shared
+        key = f"{name} {kv_type} {tokens} {kernel.__name__}"
+        shared[key] = max(shared.get(key, 0), compiled.metadata.shared)
 
     for name in names or [*MODELS, *MATRICES]:
         for kv_type in kv_types.split(","):

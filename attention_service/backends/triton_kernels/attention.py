@@ -1,7 +1,7 @@
 """Paged attention with an online softmax, for grouped heads and for latents.
 
 A program takes a tile of one sequence's tokens and of the heads that share keys, so that each key
-is read once for all of them. In decode a tile is one token, and its keys are split among programs.
+is read once for the tile. In decode a tile is one token, and its keys are split among programs.
 """
 
 from dataclasses import dataclass

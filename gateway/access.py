@@ -1,0 +1,71 @@
+"""Who may call: API keys, CORS, and on loopback the Host and Origin headers."""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway import errors
+
+OPEN_PATHS = ("/health", "/metrics", "/openapi.json", "/docs")
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    api_key: str | None = None  # several, with commas between
+    origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()  # beyond loopback's own names
+    is_loopback: bool = True
+
+    def guard(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = self._refusal(Headers(scope=scope), scope["path"])
+            await (errors.response_for(refusal, scope["path"]) if refusal else app)(
+                scope, receive, send
+            )
+
+        if not self.origins:
+            return guarded
+        return CORSMiddleware(guarded, self.origins, allow_methods=["*"], allow_headers=["*"])
+
+    def _refusal(self, headers: Headers, path: str) -> HTTPException | None:
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        # A web page can reach loopback through a browser, directly or by a name of its own.
+        if self.is_loopback and not self._knows(host):
+            return HTTPException(
+                403, "this Host is not one of loopback's; add it to --allowed-hosts"
+            )
+        own = origin is None or origin.lower().partition("://")[2] == host
+        if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):
+            return HTTPException(403, "this Origin is not allowed; add it to --cors-origins")
+        if self.api_key and path not in OPEN_PATHS and not self._has_key(headers, self.api_key):
+            return HTTPException(
+                401,
+                "send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+                {"WWW-Authenticate": "Bearer"},
+            )
+        return None
+
+    def _knows(self, host: str) -> bool:
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        try:
+            is_own = (address := ipaddress.ip_address(name)).is_loopback or address.is_unspecified
+        except ValueError:
+            is_own = f".{name.rstrip('.')}".endswith(".localhost")
+        return is_own or name in self.hosts or host in self.hosts or "*" in self.hosts
+
+    @staticmethod
+    def _has_key(headers: Headers, keys: str) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return any(
+            secrets.compare_digest(each.strip().encode("latin-1"), key.strip().encode())
+            for key in (keys, *keys.split(","))
+            for each in given
+            if key.strip()
+        )

@@ -1,0 +1,119 @@
+"""Runs a conversation on an attention service, and reads its answers as they arrive."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from gateway.balancer import Balancer
+from gateway.conversation import Call, Conversation, Part
+from gateway.formats.grammars import grammar_for
+from gateway.formats.readers import reader_for
+from gateway.prompting.template import Prompt
+from gateway.upstream import Arrival, Link
+from moesplit.errors import ContextOverflow, InvalidRequest
+from moesplit.v1 import inference_pb2 as pb
+
+Finish: TypeAlias = Literal["end", "stop", "length", "calls"]
+
+_FINISHES: dict[int, Finish] = {
+    pb.FINISH_REASON_END_TOKEN: "end",
+    pb.FINISH_REASON_STOP_STRING: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """Requests that have been accepted. Closing `arrivals` cancels them."""
+
+    link: Link
+    prompt_tokens: int  # of the first
+    arrivals: AsyncGenerator[Arrival]
+
+
+async def start(link: Link, requests: Sequence[pb.GenerateRequest]) -> Started:
+    arrivals = link.generate(requests)
+    first = await anext(arrivals)
+    assert first
+    return Started(link, first[1].usage.prompt_tokens, arrivals)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    response: pb.GenerateResponse
+    parts: list[Part]
+    finish: Finish | None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    started: Started
+    updates: AsyncIterator[Update | None]  # None is a beat
+
+
+async def answer(
+    balancer: Balancer, conversation: Conversation, options: pb.GenerateRequest
+) -> Answer:
+    async def attempt(link: Link) -> Answer:
+        template, request = link.template, pb.GenerateRequest()
+        prompt = await asyncio.to_thread(template.render, conversation)
+        request.CopyFrom(options)
+        request.prompt.extend(prompt.pieces)
+
+        async def enforced(loose: bool) -> Started:
+            arguments = conversation, template.form, template.control_ids, prompt.stage, loose
+            request.constraint.grammar = await asyncio.to_thread(grammar_for, *arguments)
+            return await start(link, [request])
+
+        if conversation.schema is None and conversation.tool_choice != "required":
+            if request.HasField("constraint") and prompt.stage != "thinking":
+                prompt = replace(prompt, stage="answering")
+            started = await start(link, [request])
+        elif request.HasField("constraint"):
+            raise InvalidRequest("grammar cannot be combined with a format or a forced tool_choice")
+        else:
+            try:
+                started = await enforced(loose=False)
+            except InvalidRequest as error:
+                if isinstance(error, ContextOverflow) or not conversation.callable:
+                    raise
+                started = await enforced(loose=True)
+        return Answer(started, _updates(started, conversation, prompt, options.n or 1))
+
+    return await balancer.attempt(attempt, options.cache_salt + conversation.opening)
+
+
+async def _updates(
+    started: Started, conversation: Conversation, prompt: Prompt, choices: int
+) -> AsyncIterator[Update | None]:
+    readers = [
+        reader_for(started.link.template.form, conversation.callable, prompt.stage)
+        for _ in range(choices)
+    ]
+    calls = [0] * choices
+    async with aclosing(started.arrivals):
+        async for arrival in started.arrivals:
+            if arrival is None:
+                yield None
+                continue
+            response, finish = arrival[1], _FINISHES.get(arrival[1].finish_reason)
+            reader, text, parts = readers[response.choice], response.text, list[Part]()
+            for token in response.tokens:
+                if (
+                    token.control
+                    and finish in (None, "length")
+                    and reader.spells(token.spelling.decode())
+                ):
+                    text += token.spelling.decode()
+            for part in reader.feed(text, is_last=bool(finish)):
+                if not isinstance(part, Call):
+                    parts.append(part)
+                elif conversation.parallel_calls or not calls[response.choice]:
+                    calls[response.choice] += 1
+                    parts.append(replace(part, id=f"call_{secrets.token_hex(12)}"))
+            yield Update(
+                response, parts, "calls" if calls[response.choice] and finish == "end" else finish
+            )

@@ -1,0 +1,107 @@
+"""What every dialect's request comes to, and what a model's answer is made of."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from moesplit.errors import InvalidRequest
+
+Json: TypeAlias = dict[str, Any]
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+
+MEDIA_NOTE = "[An attachment was left out, because this model takes text only.]"
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: str  # JSON, though one in a request may be broken
+    id: str = ""
+
+
+Part: TypeAlias = Text | Thought | Call
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # that a tool's message answers
+    name: str = ""
+    has_media: bool = False  # for which the content has a note
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+    @classmethod
+    def of(
+        cls, name: str, description: str | None, parameters: Json | None, strict: bool | None
+    ) -> "Tool":
+        return cls(name, description or "", parameters or cls(name).parameters, bool(strict))
+
+    def to_json(self) -> Json:
+        body = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": body}
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    schema: Json | None = None  # of the answer
+    variables: Json = field(default_factory=dict)  # for the template
+    continues: bool = False  # the last message is the start of the answer
+
+    def __post_init__(self) -> None:
+        for message in reversed(self.messages[: -1 if self.continues else None]):
+            if message.role == "assistant":
+                break
+            if message.role == "user" and message.has_media:
+                raise InvalidRequest("this model takes text only, not images, audio or files")
+        if self.forced_tool is not None and all(t.name != self.forced_tool for t in self.tools):
+            raise InvalidRequest(
+                f"tool_choice names {self.forced_tool!r:.80}, which is not in tools"
+            )
+        if self.tool_choice == "required" and not self.tools:
+            raise InvalidRequest("tool_choice requires a call, but there is no function in tools")
+        if self.continues and (self.schema is not None or self.tool_choice == "required"):
+            raise InvalidRequest("an answer that is already begun cannot be given a format")
+
+    @property
+    def callable(self) -> list[Tool]:
+        allowed = [tool for tool in self.tools if self.forced_tool in (None, tool.name)]
+        return [] if self.tool_choice == "none" else allowed
+
+    @property
+    def opening(self) -> str:
+        """What stays the same from turn to turn, and tells it from other conversations."""
+        return next((m.content for m in self.messages if m.role == "user"), "")
+
+
+def thinking_variables(enabled: bool | None = None, effort: str | None = None) -> Json:
+    """Each family has a name of its own for the switch."""
+    if effort is not None and enabled is None:
+        enabled = effort != "none"
+    variables: Json = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
+    if effort := effort or ("low" if enabled is False else None):
+        variables["reasoning_effort"] = {"none": "low", "minimal": "low"}.get(effort, effort)
+    return variables

@@ -1,0 +1,118 @@
+"""What the dialects share: the options of generation, content parts, and the shape of a reply."""
+
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from gateway.answering import Started
+from gateway.conversation import MEDIA_NOTE, Json
+from gateway.formats.calls import TOOL_NAME
+from moesplit.v1 import inference_pb2 as pb
+
+MAX_MESSAGES, MAX_TOOLS = 16384, 1024
+_MAX_UINT32 = 2**32 - 1
+
+Count = Annotated[int, Field(ge=1)]
+Candidates = Annotated[int, Field(ge=0, le=20)]
+TokenId = Annotated[StrictInt, Field(ge=0, le=_MAX_UINT32)]
+ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
+Stops = Annotated[
+    list[str], BeforeValidator(lambda s: [s] if isinstance(s, str) else s, str | list[str])
+]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+# An event of a stream. A beat becomes one only if nothing else has been sent since the last.
+Event: TypeAlias = Json | None
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null counts as absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+
+
+class Options(Body):
+    model: str = Field("", description="Ignored: a gateway has one model")
+    stream: bool = False
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    top_p: _Fraction | None = None
+    top_k: Annotated[int, Field(ge=-1, description="-1 and 0 keep all")] | None = None
+    min_p: _Fraction | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=100)] | None = None
+    logit_bias: dict[
+        Annotated[int, Field(ge=0, le=_MAX_UINT32)], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    seed: int | None = None
+    ignore_eos: bool = False
+    cache_salt: str = Field("", description="Only requests with the same one share cached prefixes")
+
+    def to_proto(
+        self, max_tokens: int | None, stops: Iterable[str] = (), **rest: Any
+    ) -> pb.GenerateRequest:
+        return pb.GenerateRequest(
+            sampling=pb.Sampling(
+                temperature=self.temperature,
+                top_k=None if self.top_k is None else min(max(self.top_k, 0), _MAX_UINT32),
+                top_p=self.top_p,
+                min_p=self.min_p,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                repetition_penalty=self.repetition_penalty,
+                logit_bias=self.logit_bias,
+                seed=None if self.seed is None else self.seed % 2**64,
+            ),
+            max_tokens=max_tokens and min(max_tokens, _MAX_UINT32),
+            stop=filter(None, stops),
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            **rest,
+        )
+
+
+class ContentPart(Body):
+    """Any without text, such as an image, is an attachment."""
+
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+    @property
+    def words(self) -> str | None:
+        return (
+            self.text
+            if self.text is not None
+            else self.refusal or ("" if self.type.endswith("text") else None)
+        )
+
+
+def text_of(content: str | Iterable[ContentPart]) -> tuple[str, bool]:
+    """The text, with a note for each attachment, and whether there was any."""
+    words = [content] if isinstance(content, str) else [part.words for part in content]
+    return "".join(MEDIA_NOTE if each is None else each for each in words), None in words
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Either `events` or `whole` is used."""
+
+    started: Started | None
+    events: Callable[[], AsyncIterator[Event]]
+    whole: Callable[[], Awaitable[Any]]
+    keep_alive: Callable[[], Json]
+    failure: Callable[[Exception], Json]  # the event for one that comes after the headers
+    names_events: bool  # by their type. Other streams end with [DONE]

@@ -1,0 +1,131 @@
+"""The routes that generate nothing: the model's description, and its tokenizer."""
+
+import asyncio
+import time
+from typing import Annotated, Literal
+
+from pydantic import Field, RootModel
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from gateway.balancer import Balancer
+from gateway.conversation import Conversation, Json
+from gateway.dialects.chat import Dialogue
+from gateway.dialects.common import Body, TokenId
+from gateway.dialects.messages import CountRequest
+from gateway.upstream import Link
+from moesplit.v1 import inference_pb2 as pb
+
+_STARTED = int(time.time())
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+    type: Literal["model"]  # these three are Anthropic's
+    display_name: str
+    created_at: str
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+    has_more: Literal[False]
+    models: list[Json]  # Codex's catalogue. With none, it uses its own settings for any model
+
+
+class RawPrompt(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeRequest(RootModel[RawPrompt | Dialogue]):
+    pass
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(Body):
+    tokens: Annotated[list[TokenId], Field(max_length=1 << 20)]
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+class TokenizerInfo(TypedDict):
+    eos_token: str | None
+    bos_token: str | None
+    chat_template: str | None
+    vocab_size: int
+    model_max_length: int
+
+
+async def models(balancer: Balancer) -> Models:
+    info = (await balancer.link()).info
+    only: Model = {
+        "id": info.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "moesplit",
+        "max_model_len": info.context_tokens,
+        "type": "model",
+        "display_name": info.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+    }
+    return {"object": "list", "data": [only], "has_more": False, "models": []}
+
+
+async def model(balancer: Balancer, name: str) -> Model:
+    [only] = (await models(balancer))["data"]
+    if name != only["id"]:
+        raise HTTPException(404, f"the only model here is {only['id']}")
+    return only
+
+
+async def _ids_of(link: Link, conversation: Conversation) -> list[int]:
+    return await link.tokenize(
+        (await asyncio.to_thread(link.template.render, conversation)).pieces, True
+    )
+
+
+async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
+    async def attempt(link: Link) -> Tokens:
+        if isinstance(body := request.root, RawPrompt):
+            ids = await link.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
+        else:
+            ids = await _ids_of(link, body.to_conversation())
+        return {"tokens": ids, "count": len(ids), "max_model_len": link.info.context_tokens}
+
+    return await balancer.attempt(attempt)
+
+
+async def detokenize(balancer: Balancer, request: DetokenizeRequest) -> Detokenized:
+    return {"prompt": await balancer.attempt(lambda link: link.detokenize(request.tokens))}
+
+
+async def count_tokens(balancer: Balancer, request: CountRequest) -> TokenCount:
+    conversation = request.to_conversation()
+    return {"input_tokens": len(await balancer.attempt(lambda link: _ids_of(link, conversation)))}
+
+
+async def tokenizer_info(balancer: Balancer) -> TokenizerInfo:
+    link = await balancer.link()
+    return {
+        "eos_token": link.info.eos_token or None,
+        "bos_token": link.info.bos_token or None,
+        "chat_template": link.template.source or None,
+        "vocab_size": link.info.vocabulary_size,
+        "model_max_length": link.info.context_tokens,
+    }

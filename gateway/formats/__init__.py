@@ -1,0 +1,113 @@
+"""How each family writes tool calls, recognised from its chat template."""
+
+from dataclasses import replace
+
+from gateway.formats.calls import CallFormat, Tags
+
+
+def _deepseek(words: str) -> str:
+    bar, space = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+    return f"<{bar}tool{space}{words.replace(' ', space)}{bar}>"
+
+
+_JSON_HEAD = '{"name": "NAME", "arguments": '
+
+QWEN = CallFormat(f"<tool_call>\n{_JSON_HEAD}", "}\n</tool_call>", ("<tool_call>",), "</tool_call>")
+GRANITE = CallFormat(
+    _JSON_HEAD,
+    "}",
+    opens=("<|tool_call|>", "<tool_call>"),  # the smallest model spells it out, without the bars
+    close=None,
+    begin="<|tool_call|>[",
+    separator=", ",
+    end="]",
+    answer_tags=("<response>", "</response>"),
+)
+MISTRAL = replace(
+    GRANITE, opens=("[TOOL_CALLS]",), begin="[TOOL_CALLS][", answer_tags=(), ids="nine"
+)
+QWEN_CODER = replace(
+    QWEN,
+    head="<tool_call>\n<function=NAME>\n",
+    tail="</function>\n</tool_call>",
+    pattern=r"<function=(?P<name>[^>]+)>(?P<arguments>.*)</function>",
+    tags=Tags("<parameter=", ">\n", "\n</parameter>", "\n"),
+)
+GLM = replace(
+    QWEN,
+    head="<tool_call>NAME\n",
+    tail="</tool_call>",
+    pattern=r"(?P<name>[^<\s]+)(?P<arguments>.*)",
+    tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n"),
+)
+GLM_4_7 = replace(
+    GLM,
+    head="<tool_call>NAME",
+    separator="",
+    tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", ""),
+)
+MINIMAX = CallFormat(
+    '<invoke name="NAME">\n',
+    "</invoke>\n",
+    opens=("<invoke name=",),
+    close="</invoke>",
+    begin="<minimax:tool_call>\n",
+    separator="",
+    end="</minimax:tool_call>",
+    pattern=r'"(?P<name>[^"]+)">(?P<arguments>.*)',
+    tags=Tags('<parameter name="', '">', "</parameter>", "\n"),
+)
+DEEPSEEK = CallFormat(
+    f"{_deepseek('call begin')}NAME{_deepseek('sep')}",
+    _deepseek("call end"),
+    opens=(_deepseek("call begin"),),
+    close=_deepseek("call end"),
+    begin=_deepseek("calls begin"),
+    separator="",
+    end=_deepseek("calls end"),
+    pattern=rf"(?P<name>[^<]+){_deepseek('sep')}(?P<arguments>.*)",
+)
+DEEPSEEK_R1 = replace(
+    DEEPSEEK,
+    head=f"{_deepseek('call begin')}function{_deepseek('sep')}NAME\n```json\n",
+    tail=f"\n```{_deepseek('call end')}",
+    separator="\n",
+    pattern=rf"function{_deepseek('sep')}(?P<name>\S+)\s*```(?:json)?(?P<arguments>.*)```",
+)
+KIMI = CallFormat(
+    "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    opens=("<|tool_call_begin|>",),
+    close="<|tool_call_end|>",
+    begin="<|tool_calls_section_begin|>",
+    separator="",
+    end="<|tool_calls_section_end|>",
+    pattern=r"(?:functions\.)?(?P<name>[^<\s]+?)(?::\d+)?\s*<\|tool_call_argument_begin\|>(?P<arguments>.*)",
+    ids="numbered",
+)
+HARMONY = CallFormat(
+    "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
+    "",
+    opens=(),
+    close=None,
+    separator=None,
+    has_channels=True,
+)
+
+_SIGNS = (  # the first whose signs are all there
+    (["<|channel|>", "<|message|>"], HARMONY),
+    (["<|tool_calls_section_begin|>"], KIMI),
+    (["<minimax:tool_call>"], MINIMAX),
+    (["</arg_key><arg_value>"], GLM_4_7),
+    (["<arg_key>"], GLM),
+    (["<function=", "<parameter="], QWEN_CODER),
+    ([_deepseek("sep"), "```json"], DEEPSEEK_R1),
+    ([_deepseek("sep")], DEEPSEEK),
+    (["[TOOL_CALLS]"], MISTRAL),
+    (["<|start_of_role|>", "<|tool_call|>"], GRANITE),
+)
+
+
+def recognise(template: str) -> CallFormat:
+    """A template with no format of its own gets Qwen's, which most models have seen."""
+    return next((form for signs, form in _SIGNS if all(sign in template for sign in signs)), QWEN)

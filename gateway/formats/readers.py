@@ -1,0 +1,198 @@
+"""Takes a model's output apart as it streams. However that is cut, the parts add up to the same.
+
+A call is given once it is whole, since one that fails to parse must come back as text.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal, TypeAlias
+
+from gateway.conversation import Part, Text, Thought, Tool
+from gateway.formats.calls import CallFormat, make_call
+from moesplit.spellings import any_of, unfinished
+
+THINK, END_THINK = "<think>", "</think>"
+CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
+
+# Where the prompt leaves the model: free to reason, reasoning, or past that.
+Stage: TypeAlias = Literal["free", "thinking", "answering"]
+
+
+@cache
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    return any_of(markers), re.compile(rf"{unfinished(markers)}\Z")
+
+
+class Reader(ABC):
+    """Control tokens that `spells` knows are fed as their spellings."""
+
+    def __init__(self, spellings: str) -> None:
+        self._spellings = spellings
+        self._unread = ""
+        self._blanks = ""  # held back, since they are dropped before a marker
+        self._parts: list[Part] = []
+
+    def spells(self, control: str) -> bool:
+        return control in self._spellings
+
+    def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        self._unread += text
+        while True:
+            whole, begun = _patterns(self._markers())
+            match = whole.search(self._unread)
+            held = match or (None if is_last else begun.search(self._unread))
+            end = held.start() if held else len(self._unread)
+            before, self._unread = self._unread[:end], self._unread[end:]
+            if self._take(before):  # other markers count now, also within that text
+                self._unread = before + self._unread
+            elif match:
+                self._unread = self._unread[len(match[0]) :]
+                self._mark(match[0])
+            else:
+                break
+        if is_last:
+            self._finish()
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _say(self, kind: type[Text | Thought], text: str) -> None:
+        if said := text.rstrip():
+            self._parts.append(kind(self._blanks + said))
+            self._blanks = ""
+        self._blanks += text[len(said) :]
+
+    def _say_blanks(self, kind: type[Text | Thought]) -> None:
+        if self._blanks:
+            self._parts.append(kind(self._blanks))
+            self._blanks = ""
+
+    @abstractmethod
+    def _markers(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def _take(self, text: str) -> bool:
+        """Returns True to have the text read again."""
+
+    @abstractmethod
+    def _mark(self, marker: str) -> None: ...
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+
+class TagReader(Reader):
+    """Reasoning between tags, then text and calls."""
+
+    def __init__(self, form: CallFormat, tools: Sequence[Tool], stage: Stage) -> None:
+        calling = [form.begin, form.head, form.tail, form.end] if tools else []
+        super().__init__("\0".join([THINK, END_THINK, *calling]))
+        self._form, self._tools = form, tools
+        self._stage: Stage | Literal["calling"] = stage
+        self._trims = stage == "thinking"  # blanks after a marker are dropped too
+        self._answer_markers = (*form.opens, *form.fillers) if tools else ()
+        self._opener, self._call = "", list[str]()
+
+    def _markers(self) -> tuple[str, ...]:
+        match self._stage:
+            case "free":
+                return THINK, *self._answer_markers
+            case "thinking":
+                return (END_THINK,)
+            case "calling":
+                return (self._form.close,) if self._form.close else ()
+        return self._answer_markers
+
+    def _take(self, text: str) -> bool:
+        if self._stage == "calling":
+            self._call.append(text)
+        elif self._stage == "free" and text.strip():
+            self._stage = "answering"
+            return True
+        elif text := text.lstrip() if self._trims else text:
+            self._trims = False
+            self._say(Thought if self._stage == "thinking" else Text, text)
+        return False
+
+    def _mark(self, marker: str) -> None:
+        if self._stage == "calling":
+            if self._form.is_within_value("".join(self._call)):
+                self._call.append(marker)
+            else:
+                self._end_call(marker)
+        elif marker in self._form.opens:
+            self._stage, self._opener, self._call = "calling", marker, []
+        else:
+            if marker == END_THINK:
+                self._answer_markers += self._form.answer_tags
+            self._stage = "thinking" if marker == THINK else "answering"
+            self._blanks, self._trims = "", True
+
+    def _end_call(self, closer: str) -> None:
+        text, self._stage = "".join(self._call), "answering"
+        try:
+            calls, rest = self._form.read(text, self._tools)
+        except ValueError:
+            self._trims = False
+            self._say(Text, self._opener + text + closer)
+            return
+        self._parts += calls
+        self._blanks, self._trims = "", True
+        self._take(rest)
+
+    def _finish(self) -> None:
+        if self._stage == "calling" and self._form.tags:  # cut short, it could pass for a whole one
+            self._say(Text, self._opener + "".join(self._call))
+        elif self._stage == "calling":
+            self._end_call("")
+        self._say_blanks(Thought if self._stage == "thinking" else Text)
+
+
+class ChannelReader(Reader):
+    """Harmony: messages, each with a header that names its channel and perhaps a recipient."""
+
+    def __init__(self, tools: Sequence[Tool], stage: Stage) -> None:
+        super().__init__(f"{CHANNEL}{MESSAGE}{END}{START}<|constrain|>")
+        self._has_tools = bool(tools)
+        self._kind: type[Text | Thought] | None = Text if stage == "answering" else None
+        self._header, self._recipient, self._held = "", "", list[str]()
+
+    def _markers(self) -> tuple[str, ...]:
+        return (END,) if self._kind or self._recipient else (MESSAGE,)
+
+    def _take(self, text: str) -> bool:
+        if self._kind:
+            self._parts += [self._kind(text)] * bool(text)
+        else:
+            self._held.append(text)
+        return False
+
+    def _mark(self, marker: str) -> None:
+        if marker == END:
+            self._finish()
+            return
+        self._header, self._held = "".join(self._held), []
+        if self._has_tools and (
+            recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
+        ):
+            self._recipient = recipient[1]
+        else:
+            self._kind = Thought if f"{CHANNEL}analysis" in self._header else Text
+
+    def _finish(self) -> None:
+        text = "".join(self._held)
+        if self._recipient:
+            try:
+                self._parts.append(make_call(self._recipient, text or "?"))
+            except ValueError:
+                self._parts.append(
+                    Text(f"{self._header.removeprefix(f'{START}assistant')}{MESSAGE}{text}")
+                )
+        elif text and "<|" not in text:  # an answer without any header
+            self._parts.append(Text(text))
+        self._kind, self._recipient, self._held = None, "", []
+
+
+def reader_for(form: CallFormat, tools: Sequence[Tool], stage: Stage) -> Reader:
+    return ChannelReader(tools, stage) if form.has_channels else TagReader(form, tools, stage)

@@ -1,0 +1,137 @@
+"""Rewrites a conversation into messages that a template will show in full.
+
+Changes are made in place, so that a longer conversation's prompt starts like the shorter one's.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gateway.conversation import Call, Json, Message, Tool
+from gateway.formats.calls import CallFormat, parse_json
+from gateway.prompting.habits import Habits
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def arguments_of(call: Call) -> Json:
+    try:
+        arguments = parse_json(call.arguments.strip() or "{}")
+    except ValueError:
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
+
+
+def _instructions(tools: list[Tool], form: CallFormat) -> str:
+    listed = "\n".join(json.dumps(tool.to_json()["function"], ensure_ascii=False) for tool in tools)
+    example = form.write([("tool_name", {"parameter_name": "value"})])
+    return f"# Tools\n\nYou can use these:\n{listed}\n\nTo call one, write this form:\n{example}"
+
+
+def _with_own_ids(messages: list[Message], form: CallFormat) -> Iterator[Message]:
+    renamed: dict[str, str] = {}
+    count = 0
+    for message in messages:
+        calls = []
+        for call in message.calls:
+            nine = hashlib.sha256(f"{count}".encode()).hexdigest()[:9]
+            names = {"any": call.id, "nine": nine, "numbered": f"functions.{call.name}:{count}"}
+            renamed[call.id], count = names[form.ids], count + 1
+            calls.append(replace(call, id=renamed[call.id]))
+        fallback = "0" * 9 if form.ids == "nine" else message.call_id
+        yield replace(message, calls=tuple(calls), call_id=renamed.get(message.call_id, fallback))
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Each call gets a message of its own, just before its result."""
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role == "tool" and waiting:
+            yield waiting.pop(
+                next((i for i, m in enumerate(waiting) if m.calls[0].id == message.call_id), 0)
+            )
+        elif message.role != "tool":
+            yield from waiting
+            waiting = [Message("assistant", calls=(call,)) for call in message.calls]
+            if waiting:
+                waiting[0] = replace(message, calls=message.calls[:1])
+                continue
+        yield message
+    yield from waiting
+
+
+def _in_known_roles(messages: list[Message], habits: Habits, form: CallFormat) -> Iterator[Message]:
+    is_opening, is_called, count = True, False, 0
+    for message in messages:
+        is_opening &= message.role == "system"
+        is_called = bool(message.calls) or (is_called and message.role == "tool")
+        if message.role == "system" and not (
+            habits.keeps_system and (is_opening or habits.keeps_late_system)
+        ):
+            yield Message("user", message.content)
+        elif message.role == "tool" and not (habits.keeps_results and is_called):
+            yield Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        elif message.calls and not habits.keeps_calls:
+            written = form.write([(c.name, arguments_of(c)) for c in message.calls], count)
+            yield replace(message, content=_joined(message.content, written), calls=())
+        elif message.calls and form.has_channels:  # it refuses both, and shows either as reasoning
+            yield replace(
+                message, content="", reasoning=_joined(message.reasoning, message.content)
+            )
+        else:
+            yield message
+        count += len(message.calls)
+
+
+def _merged(messages: Iterator[Message], must_alternate: bool) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else Message("system")
+        is_plain = message.role == last.role != "tool" and not (message.calls or last.calls)
+        if runs and is_plain and (must_alternate or (len(runs) == 1 and last.role == "system")):
+            runs[-1].append(message)
+            continue
+        if must_alternate and (last.role, message.role) in (
+            ("system", "assistant"),
+            ("tool", "user"),
+        ):
+            runs.append([Message("user" if message.role == "assistant" else "assistant")])
+        runs.append([message])
+    return [replace(run[0], content=_joined(*(m.content for m in run))) for run in runs]
+
+
+def _to_json(message: Message, habits: Habits) -> Json:
+    turn: Json = {"role": message.role, "content": message.content}
+    if message.name:
+        turn["name"] = message.name
+    if message.reasoning:
+        turn["reasoning_content"] = turn["thinking"] = message.reasoning
+    if message.role == "tool":
+        turn["tool_call_id"] = message.call_id
+    for call in message.calls:
+        parsed = arguments_of(call)
+        arguments = (
+            json.dumps(parsed, ensure_ascii=False) if habits.wants_text_arguments else parsed
+        )
+        function = {"name": call.name, "arguments": arguments}
+        turn.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+        turn["content"] = message.content or habits.empty_content
+    return turn
+
+
+def fit(messages: list[Message], tools: list[Tool], habits: Habits, form: CallFormat) -> list[Json]:
+    if habits.forgets_system and messages and messages[-1].role != "user":
+        habits = replace(habits, keeps_system=False)
+    if tools and not habits.keeps_tools:
+        at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+        messages = [*messages[:at], Message("system", _instructions(tools, form)), *messages[at:]]
+    messages = list(_with_own_ids(messages, form))
+    if not habits.keeps_parallel_calls:
+        messages = list(_one_call_each(messages))
+    known = _in_known_roles(messages, habits, form)
+    return [_to_json(message, habits) for message in _merged(known, habits.must_alternate)]

@@ -1,0 +1,75 @@
+"""What a template drops or refuses, found by trying it on small conversations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+from gateway.conversation import Json, Tool
+from gateway.prompting.sandbox import TemplateFailure
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    keeps_system: bool
+    forgets_system: bool  # when the last message is not the user's
+    keeps_late_system: bool  # where it stands
+    must_alternate: bool
+    keeps_tools: bool
+    keeps_calls: bool
+    keeps_parallel_calls: bool
+    keeps_results: bool
+    wants_text_arguments: bool
+    empty_content: str | None  # beside calls
+
+
+def _turn(role: str, content: str | None, **rest: object) -> Json:
+    return {"role": role, "content": content, **rest}
+
+
+def _exchange(count: int, as_text: bool, content: str | None) -> list[Json]:
+    arguments = [
+        f'{{"key": "Value{i}"}}' if as_text else {"key": f"Value{i}"} for i in range(count)
+    ]
+    calls = [
+        {"id": f"call0000{i}", "type": "function", "function": {"name": "probe", "arguments": each}}
+        for i, each in enumerate(arguments)
+    ]
+    results = [_turn("tool", f"Result{i}", tool_call_id=call["id"]) for i, call in enumerate(calls)]
+    return [_turn("user", "Ask0"), _turn("assistant", content, tool_calls=calls), *results]
+
+
+def observe(render: Callable[[list[Json], list[Json] | None], str]) -> Habits:
+    def shows(messages: list[Json], *words: str, tools: list[Json] | None = None) -> str:
+        """The prompt, if it has these words in this order."""
+        try:
+            rest = prompt = render(messages, tools)
+        except TemplateFailure:
+            return ""
+        for word in words:
+            _, found, rest = rest.partition(word)
+            if not found:
+                return ""
+        return prompt
+
+    system, ask, said = _turn("system", "Rule0"), _turn("user", "Ask0"), _turn("assistant", "Said0")
+    render([ask], None)  # if even that fails, nothing can be learnt
+    # Of the forms that show a call, the shortest has nothing doubled, escaped or spelled as None.
+    forms = {
+        form: shows(_exchange(1, *form), "Value0") for form in product((False, True), ("", None))
+    }
+    form = min(filter(forms.__getitem__, forms), key=lambda f: len(forms[f]), default=(False, ""))
+    keeps_results = bool(shows(_exchange(1, *form), "Result0"))
+    late = [system, ask, said, _turn("system", "Rule1"), _turn("user", "Ask1")]
+    return Habits(
+        keeps_system=bool(shows([system, ask], "Rule0")),
+        forgets_system=keeps_results and not shows([system, *_exchange(1, *form)], "Rule0"),
+        keeps_late_system=bool(shows(late, "Rule0", "Said0", "Rule1", "Ask1")),
+        must_alternate=not shows([ask, ask]),
+        keeps_tools=bool(shows([ask], "probe0", tools=[Tool("probe0", "Does it").to_json()])),
+        keeps_calls=bool(forms[form]),
+        keeps_parallel_calls=not forms[form]
+        or bool(shows(_exchange(2, *form), "Value0", "Value1")),
+        keeps_results=keeps_results,
+        wants_text_arguments=form[0],
+        empty_content=form[1],
+    )

@@ -1,0 +1,127 @@
+"""Renders a conversation into prompt pieces, keeping users' text apart from the template's."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from gateway.conversation import Call, Conversation, Json, Message, Tool
+from gateway.formats import recognise
+from gateway.formats.readers import CHANNEL, END_THINK, MESSAGE, THINK, Stage
+from gateway.prompting import sandbox
+from gateway.prompting.fitting import arguments_of, fit
+from gateway.prompting.habits import Habits, observe
+from moesplit.errors import InvalidRequest
+from moesplit.spellings import any_of, unfinished
+from moesplit.v1 import inference_pb2 as pb
+
+_MAX_SPELLINGS = 100_000
+
+
+class _Disguise:
+    """A control token that a user spells goes through the template as a word nobody can guess."""
+
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        self._pattern, self._secret = pattern, secrets.token_hex(16)
+        self._spellings: list[str] = []
+
+    def hide(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self._pattern.sub(self._word, value)
+            case list() | tuple():
+                return type(value)(map(self.hide, value))
+            case dict():
+                return {self.hide(key): self.hide(item) for key, item in value.items()}
+            case Call():  # parsed first, since JSON can spell any character as an escape
+                arguments = json.dumps(self.hide(arguments_of(value)))
+                return Call(self.hide(value.name), arguments, self.hide(value.id))
+            case Message() | Tool():
+                return replace(
+                    value,
+                    **{
+                        name: self.hide(getattr(value, name))
+                        for name in value.__slots__
+                        if name != "role"
+                    },
+                )
+        return value
+
+    def pieces(self, rendered: str) -> list[pb.Piece]:
+        return [
+            pb.Piece(text=self._spellings[int(part)]) if index % 2 else pb.Piece(markup=part)
+            for index, part in enumerate(re.split(f"{self._secret}([0-9]+)z", rendered))
+            if part
+        ]
+
+    def _word(self, match: re.Match[str]) -> str:
+        if len(self._spellings) == _MAX_SPELLINGS:
+            raise InvalidRequest(f"the messages spell more than {_MAX_SPELLINGS} control tokens")
+        self._spellings.append(match[0])
+        return f"{self._secret}{len(self._spellings) - 1}z"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    pieces: list[pb.Piece]
+    stage: Stage
+
+
+class ChatTemplate:
+    """Its methods block."""
+
+    def __init__(self, info: pb.GetModelInfoResponse, source: str | None = None) -> None:
+        self._info, self.source = info, source or info.chat_template
+        self.form = recognise(self.source)
+        self.control_ids = {token.spelling.decode(): token.id for token in info.control_tokens}
+
+    @cached_property
+    def _suspects(self) -> re.Pattern[str]:
+        """Also the start of a control token, which the next text might complete."""
+        return re.compile(
+            rf"{any_of(self.control_ids).pattern}|{unfinished(self.control_ids)}(?=\s*+\Z)"
+        )
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return observe(self._render)
+
+    def _render(
+        self, messages: list[Json], tools: list[Json] | None, variables: Json | None = None
+    ) -> str:
+        own = {"messages": messages, "add_generation_prompt": True} | (
+            {"tools": tools} if tools else {}
+        )
+        tokens = {"bos_token": self._info.bos_token, "eos_token": self._info.eos_token}
+        return sandbox.render(
+            self.source, {"tools": None, "documents": None} | (variables or {}) | own | tokens
+        )
+
+    def render(self, conversation: Conversation) -> Prompt:
+        if not self.source:
+            raise InvalidRequest(
+                "this model has no chat template; use /v1/completions, or --chat-template"
+            )
+        disguise = _Disguise(self._suspects)
+        messages, tools = disguise.hide(conversation.messages), disguise.hide(conversation.tools)
+        begun = messages.pop().content if conversation.continues else None
+        rendered = self._render(
+            fit(messages, tools, self._habits, self.form),
+            [tool.to_json() for tool in tools if self._habits.keeps_tools],
+            disguise.hide(conversation.variables),
+        )
+        stage = self._stage(rendered.rstrip())
+        if begun is not None:
+            opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels + END_THINK * (
+                stage == "thinking"
+            )
+            rendered, stage = rendered + opening + begun, "answering"
+        return Prompt(disguise.pieces(rendered), stage)
+
+    def _stage(self, rendered: str) -> Stage:
+        if rendered.endswith(THINK):
+            return "thinking"
+        can_think = self.form.has_channels or END_THINK in self.source
+        return "free" if can_think and not rendered.endswith(END_THINK) else "answering"

@@ -1,0 +1,125 @@
+"""Every route, with the types of its body and its reply."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    ProcessCollector,
+    generate_latest,
+)
+from pydantic import BaseModel
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from gateway.balancer import Balancer
+from gateway.dialects import chat, completions, messages, model, responses
+from gateway.dialects.responses_input import ResponsesRequest
+from moesplit.errors import Unavailable
+
+_REGISTRY = CollectorRegistry()
+ProcessCollector(registry=_REGISTRY)
+GENERATIONS = Counter(
+    "moesplit_http_generations",
+    "Generation requests, by their status",
+    ["status"],
+    registry=_REGISTRY,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str
+    summary: str
+    handle: Callable[..., Awaitable[Any]]  # takes the balancer, and the body or the path's name
+    reply: type | None
+    body: type[BaseModel] | None = None
+    streams: bool = False  # it gives a Reply
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+async def _health(balancer: Balancer) -> Health:
+    if problem := await balancer.problem():
+        raise Unavailable(problem)
+    return {"status": "ok"}
+
+
+async def _metrics(balancer: Balancer) -> Response:
+    return Response(generate_latest(_REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+ROUTES = (
+    Route(
+        "/v1/chat/completions",
+        "OpenAI's chat",
+        chat.reply,
+        chat.ChatCompletion,
+        chat.ChatRequest,
+        True,
+    ),
+    Route(
+        "/v1/completions",
+        "OpenAI's raw completions",
+        completions.reply,
+        completions.Completion,
+        completions.CompletionRequest,
+        True,
+    ),
+    Route(
+        "/v1/responses",
+        "OpenAI's Responses, without storage",
+        responses.reply,
+        responses.Response,
+        ResponsesRequest,
+        True,
+    ),
+    Route(
+        "/v1/messages",
+        "Anthropic's Messages",
+        messages.reply,
+        messages.AnthropicMessage,
+        messages.MessagesRequest,
+        True,
+    ),
+    Route(
+        "/v1/messages/count_tokens",
+        "The length of such a prompt",
+        model.count_tokens,
+        model.TokenCount,
+        messages.CountRequest,
+    ),
+    Route("/v1/models", "The one model", model.models, model.Models),
+    Route("/v1/models/{name}", "The same, by its name", model.model, model.Model),
+    Route(
+        "/tokenize",
+        "The ids of a prompt, or of a chat",
+        model.tokenize,
+        model.Tokens,
+        model.TokenizeRequest,
+    ),
+    Route(
+        "/detokenize",
+        "The text of ids",
+        model.detokenize,
+        model.Detokenized,
+        model.DetokenizeRequest,
+    ),
+    Route(
+        "/tokenizer_info",
+        "Special tokens and the chat template",
+        model.tokenizer_info,
+        model.TokenizerInfo,
+    ),
+    Route("/health", "Whether an attention service is ready", _health, Health),
+    Route("/metrics", "For Prometheus", _metrics, None),
+)
