@@ -6,7 +6,7 @@ from attention_service.tokenizer import Tokenizer
 from moesplit.errors import ContextOverflow, InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 
-_SLICE_CHARACTERS = 1 << 16
+_SLICE_CHARACTERS, _QUICK_CHARACTERS = 1 << 16, 1 << 19
 
 
 def _overflow(size: str, context_tokens: int) -> ContextOverflow:
@@ -22,14 +22,16 @@ def encode_prompt(
         raise InvalidRequest(f"a prompt can have at most {4 * context_tokens} pieces")
     # Tokenising megabytes takes seconds, so first see whether a part of them is far too much.
     text = "".join(piece.text or piece.markup for piece in pieces)
-    if len(text) > 16 * context_tokens:
+    if len(text) > max(16 * context_tokens, _QUICK_CHARACTERS):
         estimate = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             estimate += len(
                 tokenizer.encode([pb.Piece(markup=text[start : start + _SLICE_CHARACTERS])])
             )
             if estimate > 2 * context_tokens and start + _SLICE_CHARACTERS < len(text):
-                raise _overflow(f"more than {2 * context_tokens}", context_tokens)
+                raise _overflow(
+                    f"about {estimate * len(text) // (start + _SLICE_CHARACTERS)}", context_tokens
+                )
     ids = tokenizer.encode(pieces, add_bos=True)
     if not ids:
         raise InvalidRequest("the prompt is empty")

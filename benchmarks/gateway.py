@@ -76,7 +76,7 @@ def _health_ms(address: Address, client: InferenceClient) -> list[float]:
     with ThreadPoolExecutor(2) as pool:
         loads: list[Future[Any]] = [
             pool.submit(_through_gateway, address),
-            pool.submit(list, client.generate(list(range(100, 2100)), max_tokens=1)),
+            pool.submit(lambda: list(client.generate(list(range(100, 2100)), max_tokens=1))),
         ]
         times = []
         while not all(load.done() for load in loads):

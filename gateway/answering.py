@@ -1,20 +1,24 @@
 """Runs a conversation on an attention service, and reads its answers as they arrive."""
 
 import asyncio
-import secrets
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from gateway.balancer import Balancer
-from gateway.conversation import Call, Conversation, Part
+from gateway.conversation import Call, Conversation, Part, new_id
 from gateway.formats.grammars import grammar_for
 from gateway.formats.readers import reader_for
 from gateway.prompting.template import Prompt
 from gateway.upstream import Arrival, Link
-from moesplit.errors import ContextOverflow, InvalidRequest
+from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+GRAMMAR_CONFLICT = "grammar cannot be combined with a format or a forced tool_choice"
 
 Finish: TypeAlias = Literal["end", "stop", "length", "calls"]
 
@@ -73,14 +77,15 @@ async def answer(
                 prompt = replace(prompt, stage="answering")
             started = await start(link, [request])
         elif request.HasField("constraint"):
-            raise InvalidRequest("grammar cannot be combined with a format or a forced tool_choice")
+            raise InvalidRequest(GRAMMAR_CONFLICT)
         else:
             try:
                 started = await enforced(loose=False)
             except InvalidRequest as error:
-                if isinstance(error, ContextOverflow) or not conversation.callable:
+                if "cannot be enforced" not in str(error) or not conversation.callable:
                     raise
                 started = await enforced(loose=True)
+                log.info("a tool's schema cannot be enforced, so only the form of its call is")
         return Answer(started, _updates(started, conversation, prompt, options.n or 1))
 
     return await balancer.attempt(attempt, options.cache_salt + conversation.opening)
@@ -113,7 +118,7 @@ async def _updates(
                     parts.append(part)
                 elif conversation.parallel_calls or not calls[response.choice]:
                     calls[response.choice] += 1
-                    parts.append(replace(part, id=f"call_{secrets.token_hex(12)}"))
+                    parts.append(replace(part, id=new_id("call_")))
             yield Update(
                 response, parts, "calls" if calls[response.choice] and finish == "end" else finish
             )

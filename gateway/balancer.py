@@ -20,7 +20,7 @@ class Balancer:
 
     async def attempt(self, work: Callable[[Link], Awaitable[T]], key: str = "") -> T:
         """Tries the services that are ready first, each key in an order of its own."""
-        digest = hashlib.blake2b(key[: 1 << 16].encode()).digest()
+        digest = hashlib.blake2b(key[-(1 << 16) :].encode()).digest()
 
         def rank(upstream: Upstream) -> tuple[bool, bytes]:
             return bool(upstream.problem), hashlib.blake2b(

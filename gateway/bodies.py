@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import math
 import re
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from moesplit.errors import InvalidRequest
 MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES = 32 << 20, 128, 1 << 21
 _SMALL_BYTES = 1 << 16  # parsed without a thread
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_INFINITIES = (math.inf, -math.inf)  # as 1e999 is read
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
 
 B = TypeVar("B", bound=BaseModel)
@@ -44,8 +46,10 @@ def _parsed(body: bytes, kind: type[B]) -> B:
             for each in level
             if isinstance(each, dict | list)
             for item in (each.values() if isinstance(each, dict) else each)
-            if isinstance(item, dict | list)
+            if isinstance(item, dict | list) or item in _INFINITIES
         ]
+        if any(isinstance(item, float) for item in level):
+            raise InvalidRequest("Invalid JSON: a number is out of range")
         if not level:
             return kind.model_validate(value)
     raise InvalidRequest(_TOO_DEEP)

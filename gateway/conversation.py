@@ -1,6 +1,8 @@
 """What every dialect's request comes to, and what a model's answer is made of."""
 
+import secrets
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 from moesplit.errors import InvalidRequest
@@ -72,11 +74,15 @@ class Conversation:
     continues: bool = False  # the last message is the start of the answer
 
     def __post_init__(self) -> None:
-        for message in reversed(self.messages[: -1 if self.continues else None]):
-            if message.role == "assistant":
-                break
-            if message.role == "user" and message.has_media:
-                raise InvalidRequest("this model takes text only, not images, audio or files")
+        turns = [m for m in self.messages[: -1 if self.continues else None] if m.role != "system"]
+        # Agents put a tool's image in a user message after its result.
+        if (
+            turns
+            and turns[-1].has_media
+            and turns[-1].role == "user"
+            and [m.role for m in turns[-2:-1]] != ["tool"]
+        ):
+            raise InvalidRequest("this model takes text only, not images, audio or files")
         if self.forced_tool is not None and all(t.name != self.forced_tool for t in self.tools):
             raise InvalidRequest(
                 f"tool_choice names {self.forced_tool!r:.80}, which is not in tools"
@@ -94,7 +100,15 @@ class Conversation:
     @property
     def opening(self) -> str:
         """What stays the same from turn to turn, and tells it from other conversations."""
-        return next((m.content for m in self.messages if m.role == "user"), "")
+        return "".join(
+            m.content
+            for m in takewhile(lambda m: m.role != "assistant", self.messages)
+            if m.role == "user"
+        )
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def thinking_variables(enabled: bool | None = None, effort: str | None = None) -> Json:

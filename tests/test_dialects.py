@@ -62,6 +62,17 @@ def test_chat(model):
     assert model.prompt.endswith("hi<|end_of_text|>\n<|role|>assistant<|body|><think>")
 
 
+def test_markers_can_be_control_tokens_and_calls_can_be_limited_to_one(model):
+    call = [b"<tool_call>", '{"name": "look"}', b"</tool_call>"]
+    model.script = [b"</think>", b"<|role|>", *call, *call, ""]
+
+    reply = model.openai.chat.completions.create(
+        model="", messages=[ASK], tools=CHAT_TOOLS, parallel_tool_calls=False
+    )
+
+    assert (reply.choices[0].message.content, len(reply.choices[0].message.tool_calls)) == (None, 1)
+
+
 def test_messages(model):
     tools = [
         {"name": "look", "input_schema": SCHEMA},

@@ -104,6 +104,8 @@ def test_however_the_output_is_cut_the_parts_are_the_same(name, data):
         "<think>",
         "</think>",
         "<|end|>",
+        "<response>",
+        "</response>",
         *"a <\n",
     ]
     text = "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=7)))
@@ -128,6 +130,22 @@ def test_however_the_output_is_cut_the_parts_are_the_same(name, data):
             [Text('x <tool_call>{"name":</tool_call> y')],
         ),
         ("QWEN", "free", f"<tool_call>{OBJECT}", [CALL]),
+        ("GLM", "free", "<tool_call>x</tool_call>", [Text("<tool_call>x</tool_call>")]),
+        (
+            "GRANITE",
+            "free",
+            f"<tool_call>{OBJECT}</tool_call>\n<|tool_call|>[{OBJECT}]",
+            [CALL, CALL],
+        ),
+        ("GRANITE", "thinking", "</think>a<response></response>", [Text("a<response></response>")]),
+        (
+            "GRANITE",
+            "thinking",
+            "</think><response>a</response>b</response>",
+            [Text("a</response>b")],
+        ),
+        ("HARMONY", "free", "<|channel|>final use <|x", [Text("use <|x")]),
+        ("HARMONY", "free", "a<|channel|>final<|message|>b", [Text("ab")]),
         ("GLM", "free", "<tool_call>say\n", [Text("<tool_call>say\n")]),
         (
             "GRANITE",
@@ -244,3 +262,14 @@ def test_a_schema_is_enforced_after_the_reasoning(name, stage, before):
 
     assert allows(name, f"{before}[1]", stage, **options)
     assert not allows(name, f"{before}3", stage, **options)
+
+
+def test_tagged_arguments_follow_references():
+    shape = {"properties": {"unit": {"$ref": "#/$defs/u"}}, "required": ["unit"]}
+    tools = [Tool("f", "", {"$ref": "#/$defs/s", "$defs": {"s": shape, "u": {"enum": ["c", "k"]}}})]
+
+    for arguments, allowed in ({"unit": "k"}, True), ({"unit": "x"}, False), ({}, False):
+        assert (
+            allows("QWEN_CODER", formats.QWEN_CODER.write([("f", arguments)]), tools=tools)
+            == allowed
+        )

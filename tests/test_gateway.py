@@ -201,6 +201,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
         ("chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, 400, "no function"),
         ("chat/completions", b'{"x":' * 129 + b"1" + b"}" * 129, 400, "128 deep"),
         ("responses", {"input": "a", "previous_response_id": "r"}, 400, "stores nothing"),
+        ("responses", b'{"x": [1e999]}', 400, "out of range"),
         ("messages", {"messages": [{"role": "user"}]}, 400, "messages.0.content"),
         ("completions", b'{"prompt": [' + b"1," * (1 << 21) + b"1]}", 413, "commas"),
         ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
@@ -330,6 +331,33 @@ def test_the_other_dialects_word_an_overflow_in_their_own_way(stream, server, ap
         error = refusal
     assert error.code == "context_length_exceeded"
     assert re.search(r"1024 tokens.* 15\d\d tokens", error.message)
+
+
+def test_forced_calls_formats_and_stops_work_on_a_model_that_knows_nothing(server, api, tiny):
+    extra = {"seed": 1, "logit_bias": {tiny.tokenizer.encode(c)[0]: -100 for c in "\r\n\t"}}
+    client, unit = (
+        anthropic.Anthropic(base_url=server.url, api_key="none"),
+        {"unit": {"enum": ["c", "k"]}},
+    )
+    schema = {"properties": unit, "required": ["unit"], "additionalProperties": False}
+    tools = [{"name": "a", "input_schema": schema}, {"name": "b", "input_schema": {"not": {}}}]
+    ask = partial(
+        client.messages.create,
+        model="",
+        messages=MESSAGES[1:],
+        max_tokens=300,
+        extra_body=extra,
+    )
+    form = {"format": {"type": "json_schema", "name": "x", "schema": {"const": 7}}}
+
+    [use] = ask(tools=tools, tool_choice={"type": "tool", "name": "a"}).content
+    loose = ask(tools=tools[1:], tool_choice={"type": "any"}, stop_sequences=['"arguments": {'])
+
+    assert (use.name, use.input["unit"] in "ck") == ("a", True)
+    assert (loose.stop_reason, loose.stop_sequence) == ("stop_sequence", '"arguments": {')
+    with pytest.raises(anthropic.BadRequestError, match="cannot be enforced"):
+        ask(tools=[tools[1] | {"strict": True}], tool_choice={"type": "any"})
+    assert json.loads(api.responses.create(model="", input="a", text=form).output_text) == 7
 
 
 def test_a_limit_beyond_the_context_is_clamped(api):

@@ -75,7 +75,7 @@ def test_generation_ends_when_the_context_is_full(server):
         (b"ab", {}, InvalidRequest, "cannot be bytes"),
         ("", {}, InvalidRequest, "the prompt is empty"),
         ([1] * CONTEXT, {}, ContextOverflow, "has 1024 tokens, .* context of 1024"),
-        ("~" * 30_000_000, {}, ContextOverflow, "more than 2048 tokens"),
+        ("~" * 30_000_000, {}, ContextOverflow, "about 30000000 tokens"),
         ("a", {"max_tokens": 0}, InvalidRequest, "max_tokens"),
         ("a", {"temperature": float("nan")}, InvalidRequest, "temperature"),
         ("a", {"top_p": 1.5}, InvalidRequest, "top_p"),

@@ -86,6 +86,8 @@ def check_nothing_is_dropped(source):
         Message("tool", "orphan", call_id="none"),
         Message("assistant", calls=(Call("lookup", '{"term": "epsilon"}', "three"),)),
         Message("tool", "zeta", call_id="three"),
+        Message("assistant", "remark", calls=(Call("lookup", "{}", "interrupted"),)),
+        Message("user", "never mind"),
     ]
 
     prompt = prompt_of(source, messages, tools=[TOOL])
@@ -94,6 +96,14 @@ def check_nothing_is_dropped(source):
     assert {word: prompt.count(word) for word in words} == dict.fromkeys(words, 1)
     assert prompt.index("delta") < prompt.index("late rule") < prompt.index("further")
     assert "None" not in prompt
+
+
+def test_a_schema_that_the_template_cannot_write_still_reaches_the_prompt(source):
+    tool = Tool(
+        "f", "", {"properties": {"depth": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    )
+
+    assert "depth" in prompt_of(source, [Message("user", "a")], tools=[tool])
 
 
 def test_tools_calls_and_every_text_reach_the_prompt(source):
@@ -125,9 +135,9 @@ def test_a_call_that_a_template_writes_is_read_back(name, shared):
     assert [part for part in parts if isinstance(part, Call)] == [call]
 
 
-fragments = st.lists(st.sampled_from([*CONTROLS, "<|role", "|>", "<", " ", "é", "<think>"])).map(
-    "".join
-)
+fragments = st.lists(
+    st.sampled_from([*CONTROLS, "<|role", "|>", "<", "|role|", " ", "é", "<think>"])
+).map("".join)
 
 
 @given(texts=st.lists(fragments, min_size=6, max_size=6))
@@ -139,8 +149,10 @@ def test_nothing_that_a_user_sends_can_open_a_turn(texts, tiny):
         Message("user", texts[1]),
         Message("assistant", calls=(Call("f", escaped),)),
     ]
-    conversation = Conversation([*messages, Message("tool", texts[4])], [Tool("f", texts[5])])
-    joining = "<|role|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<|body|>"
+    conversation = Conversation(
+        [*messages, Message("tool", texts[4])], [Tool("f", texts[5])], variables={"tag": texts[5]}
+    )
+    joining = "<|role|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<{{ tag }}><|body|>"
 
     ids = tokenizer.encode(ChatTemplate(info_for(joining)).render(conversation).pieces)
 
@@ -156,7 +168,7 @@ def test_nothing_that_a_user_sends_can_open_a_turn(texts, tiny):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% if %}", "line 1"),
         ("{{ 'a' * 10**10 }}", "1 GiB"),
-        ("{{ 'a' * 10**8 }}", "too long"),
+        ("{{ 'a' * messages | length * 10**8 }}", "too long"),
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
             "too much time",

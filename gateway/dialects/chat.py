@@ -29,6 +29,7 @@ from gateway.dialects.common import (
     ContentPart,
     Count,
     Event,
+    Items,
     Reply,
     ToolName,
     text_of,
@@ -73,12 +74,13 @@ class PastCall(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] = ""
+    content: str | Items[ContentPart] = ""
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[PastCall] = []
+    tool_calls: Items[PastCall] = []
     tool_call_id: str = ""
+    function_call: None = Field(None, description="Refused: use tool_calls")
 
     def to_message(self) -> Message:
         content, has_media = text_of(self.content)
@@ -108,8 +110,8 @@ class ChatTool(Body):
 
 
 class Dialogue(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)] = []
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

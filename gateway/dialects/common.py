@@ -1,9 +1,8 @@
 """What the dialects share: the options of generation, content parts, and the shape of a reply."""
 
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
@@ -15,12 +14,15 @@ from moesplit.v1 import inference_pb2 as pb
 MAX_MESSAGES, MAX_TOOLS = 16384, 1024
 _MAX_UINT32 = 2**32 - 1
 
+_Item = TypeVar("_Item")
+# Otherwise a long list of wrong items makes an error of each, which takes seconds.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
 Candidates = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[StrictInt, Field(ge=0, le=_MAX_UINT32)]
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 Stops = Annotated[
-    list[str], BeforeValidator(lambda s: [s] if isinstance(s, str) else s, str | list[str])
+    Items[str], BeforeValidator(lambda s: [s] if isinstance(s, str) else s, str | list[str])
 ]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -50,8 +52,9 @@ class Options(Body):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.001, le=100)] | None = None
-    logit_bias: dict[
-        Annotated[int, Field(ge=0, le=_MAX_UINT32)], Annotated[float, Field(ge=-100, le=100)]
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(fail_fast=True),
     ] = {}
     seed: int | None = None
     ignore_eos: bool = False
@@ -100,10 +103,6 @@ def text_of(content: str | Iterable[ContentPart]) -> tuple[str, bool]:
     """The text, with a note for each attachment, and whether there was any."""
     words = [content] if isinstance(content, str) else [part.words for part in content]
     return "".join(MEDIA_NOTE if each is None else each for each in words), None in words
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
 
 
 @dataclass(frozen=True, slots=True)

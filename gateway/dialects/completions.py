@@ -8,10 +8,10 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.answering import Started, start
+from gateway.answering import GRAMMAR_CONFLICT, Started, start
 from gateway.balancer import Balancer
 from gateway.conversation import Json
-from gateway.dialects.common import Candidates, Event, Reply, TokenId
+from gateway.dialects.common import Candidates, Event, Items, Reply, TokenId
 from gateway.dialects.openai import (
     Chunks,
     FinishReason,
@@ -31,7 +31,7 @@ _OPENING = 256  # characters or ids, by which a prompt finds the service that ha
 
 
 class CompletionRequest(OpenAiOptions):
-    prompt: str | list[TokenId] | list[str | list[TokenId]]
+    prompt: str | Items[TokenId] | Items[str | Items[TokenId]]
     max_tokens: Annotated[int, Field(ge=0, description="0 needs echo")] = 16
     logprobs: Candidates | None = None
     echo: bool = False
@@ -181,7 +181,7 @@ async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
         options.prompt_logprobs = request.logprobs
     if (schema := request.response_format.to_schema()) is not None:
         if request.grammar:
-            raise InvalidRequest("grammar cannot be combined with a format")
+            raise InvalidRequest(GRAMMAR_CONFLICT)
         options.constraint.json_schema = json.dumps(schema)
     if options.ByteSize() * len(prompts) > 32 << 20:
         raise InvalidRequest("the options are too large for so many prompts")

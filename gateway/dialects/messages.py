@@ -18,6 +18,7 @@ from gateway.conversation import (
     Part,
     Text,
     Tool,
+    new_id,
     thinking_variables,
 )
 from gateway.dialects.common import (
@@ -27,10 +28,10 @@ from gateway.dialects.common import (
     ContentPart,
     Count,
     Event,
+    Items,
     Options,
     Reply,
     ToolName,
-    new_id,
     text_of,
 )
 
@@ -49,7 +50,6 @@ _NO_CONTENT = (
     "thinking",
     "redacted_thinking",
     "server_tool_use",
-    "tool_reference",
 )
 
 
@@ -60,6 +60,8 @@ class Source(Body):
 
 class Passage(ContentPart):
     source: Source | str = ""
+    tool_name: str = ""
+    content: str | Items[ContentPart] | Json = ""
 
     @property
     def words(self) -> str | None:
@@ -67,6 +69,10 @@ class Passage(ContentPart):
             isinstance(self.source, Source) and self.source.type == "text"
         ):  # a document of plain text
             return self.source.data
+        if self.type == "search_result" and not isinstance(self.content, dict):
+            return text_of(self.content)[0]
+        if self.type == "tool_reference":
+            return self.tool_name
         return (
             "" if self.type in _NO_CONTENT or self.type.endswith("_tool_result") else super().words
         )
@@ -78,12 +84,13 @@ class Block(Passage):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: str | list[Passage] | Json = ""
+    is_error: bool = False
+    content: str | Items[Passage] | Json = ""  # type: ignore[assignment]
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | Items[Block]
 
     def to_messages(self) -> Iterator[Message]:
         blocks = [] if isinstance(self.content, str) else self.content
@@ -92,7 +99,9 @@ class Turn(Body):
             content = (
                 json.dumps(block.content) if isinstance(block.content, dict) else block.content
             )
-            yield Message("tool", text_of(content)[0], call_id=block.tool_use_id)
+            yield Message(
+                "tool", "Error: " * block.is_error + text_of(content)[0], call_id=block.tool_use_id
+            )
         text, has_media = text_of(self.content)
         calls = [
             Call(b.name, json.dumps(b.input), b.id)
@@ -138,9 +147,9 @@ class OutputConfig(Body):
 
 
 class CountRequest(Body):
-    messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[ContentPart] = ""
-    tools: Annotated[list[MessagesTool], Field(max_length=MAX_TOOLS)] = []
+    messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | Items[ContentPart] = ""
+    tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -181,7 +190,7 @@ class CountRequest(Body):
 
 class MessagesRequest(Options, CountRequest):
     max_tokens: Count | None = None
-    stop_sequences: list[str] = []
+    stop_sequences: Items[str] = []
 
 
 class MessageUsage(TypedDict):

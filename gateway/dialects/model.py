@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from gateway.balancer import Balancer
 from gateway.conversation import Conversation, Json
 from gateway.dialects.chat import Dialogue
-from gateway.dialects.common import Body, TokenId
+from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages import CountRequest
 from gateway.upstream import Link
 from moesplit.v1 import inference_pb2 as pb
@@ -53,7 +53,7 @@ class Tokens(TypedDict):
 
 
 class DetokenizeRequest(Body):
-    tokens: Annotated[list[TokenId], Field(max_length=1 << 20)]
+    tokens: Annotated[Items[TokenId], Field(max_length=1 << 20)]
 
 
 class Detokenized(TypedDict):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
-from gateway.conversation import Json
-from gateway.dialects.common import Body, Options, Stops, new_id
+from gateway.conversation import Json, new_id
+from gateway.dialects.common import Body, Options, Stops
 from moesplit.v1 import inference_pb2 as pb
 
 FinishReason = Literal["stop", "length", "tool_calls"]

@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 from gateway import errors
 from gateway.answering import Update, answer
 from gateway.balancer import Balancer
-from gateway.conversation import Call, Json, Text, Thought
-from gateway.dialects.common import Event, Reply, new_id
+from gateway.conversation import Call, Json, Text, Thought, new_id
+from gateway.dialects.common import Event, Reply
 from gateway.dialects.openai import CachedTokens
 from gateway.dialects.responses_input import ResponsesRequest
 from moesplit.errors import ContextOverflow

@@ -14,6 +14,7 @@ from gateway.dialects.common import (
     Body,
     ContentPart,
     Count,
+    Items,
     Options,
     ToolName,
     text_of,
@@ -38,14 +39,14 @@ class Item(Body):
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[ContentPart] = ""
-    summary: list[ContentPart] = []
+    content: str | Items[ContentPart] = ""
+    summary: Items[ContentPart] = []
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: str | list[ContentPart] = ""
+    output: str | Items[ContentPart] = ""
 
     def to_message(self) -> Message | None:
         text, has_media = text_of(self.content)
@@ -98,7 +99,7 @@ class PlainTool(Body):
 
 class ResponsesTool(PlainTool):
     tools: Annotated[
-        list[PlainTool], Field(max_length=MAX_TOOLS, description="Of a namespace")
+        Items[PlainTool], Field(max_length=MAX_TOOLS, description="Of a namespace")
     ] = []
 
 
@@ -116,9 +117,9 @@ class ReasoningOptions(Body):
 
 
 class ResponsesRequest(Options):
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] = ""
+    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = ""
     instructions: str = ""
-    tools: Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[ResponsesTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Count | None = None

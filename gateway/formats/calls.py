@@ -29,37 +29,35 @@ def parse_json(text: str) -> Any:
     return value
 
 
+def resolved(schema: object, tool: Tool | None) -> Json:
+    """With what its $ref names merged in."""
+    own = schema if isinstance(schema, dict) else {}
+    if not (tool and isinstance(reference := own.get("$ref"), str)):
+        return own
+    target: Any = tool.parameters
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return (target if isinstance(target, dict) else {}) | own
+
+
+def members_of(schema: Json) -> list[Any]:
+    members = [schema["const"]] if "const" in schema else schema.get("enum")
+    return members if isinstance(members, list) else []
+
+
 def properties_of(tool: Tool | None) -> Json:
-    properties = tool.parameters.get("properties") if tool else None
+    properties = resolved(tool and tool.parameters, tool).get("properties")
     return properties if isinstance(properties, dict) else {}
 
 
 def types_of(schema: object, tool: Tool | None, depth: int = 0) -> set[str]:
     """The JSON types that a schema names, or none if it does not say."""
-    if not isinstance(schema, dict) or depth > 3:
-        return set()
-    named, members = (
-        schema.get("type"),
-        schema.get("enum", [schema["const"]] if "const" in schema else []),
-    )
-    types = {
-        kind for kind in (named if isinstance(named, list) else [named]) if isinstance(kind, str)
-    }
-    types |= (
-        {_TYPES.get(type(m), "string") for m in members} if isinstance(members, list) else set()
-    )
-    cases = [
-        case
-        for key in ("anyOf", "oneOf", "allOf")
-        if isinstance(schema.get(key), list)
-        for case in schema[key][:16]
-    ]
-    if tool and isinstance(reference := schema.get("$ref"), str):
-        target: Any = tool.parameters
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        cases.append(target)
-    return types.union(*(types_of(case, tool, depth + 1) for case in cases))
+    own = resolved(schema, tool) if depth < 3 else {}
+    named = own["type"] if isinstance(own.get("type"), list) else [own.get("type")]
+    types = {kind for kind in named if isinstance(kind, str)}
+    types |= {_TYPES.get(type(member), "string") for member in members_of(own)}
+    lists = [own[key][:16] for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)]
+    return types.union(*(types_of(case, tool, depth + 1) for cases in lists for case in cases))
 
 
 def _typed(text: str, types: set[str]) -> Any:
@@ -166,6 +164,8 @@ class CallFormat:
         name, arguments = match["name"].strip(), match["arguments"]
         if self.tags:
             tool = next((tool for tool in tools if tool.name == name), None)
+            if tool is None and not arguments.strip():
+                raise ValueError("this is prose about the tags")
             return [make_call(name, self.tags.read(arguments, tool))], ""
         return [make_call(name, arguments)], ""
 

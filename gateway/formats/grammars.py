@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from gateway.conversation import Conversation, Json, Tool
-from gateway.formats.calls import CallFormat, Tags, properties_of, types_of
+from gateway.formats.calls import CallFormat, Tags, members_of, properties_of, resolved, types_of
 from gateway.formats.readers import CHANNEL, END, END_THINK, MESSAGE, START, THINK, Stage
 from moesplit.spellings import any_of
 
@@ -66,10 +66,10 @@ class _Writer:
         return f"{head} {arguments} {self.literal(self._form.tail)}"
 
     def _argument(self, tags: Tags, tool: Tool, key: str, exact: bool) -> str:
-        schema, required = properties_of(tool)[key], tool.parameters.get("required")
+        schema, required = properties_of(tool)[key], resolved(tool.parameters, tool).get("required")
         types, after = types_of(schema, tool), self.literal(tags.after_value)
-        members = schema.get("enum") if isinstance(schema, dict) else None
-        if types == {"string"} and isinstance(members, list) and members:
+        members = members_of(resolved(schema, tool))
+        if types == {"string"} and members:
             value = (
                 f"({' | '.join(json.dumps(str(m), ensure_ascii=False) for m in members)}) {after}"
             )

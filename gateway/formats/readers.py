@@ -16,6 +16,8 @@ from moesplit.spellings import any_of, unfinished
 THINK, END_THINK = "<think>", "</think>"
 CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
 
+_HEADER_WORDS = re.compile(r"<\|(start|channel)\|>[a-z]* ?")
+
 # Where the prompt leaves the model: free to reason, reasoning, or past that.
 Stage: TypeAlias = Literal["free", "thinking", "answering"]
 
@@ -50,10 +52,8 @@ class Reader(ABC):
             elif match:
                 self._unread = self._unread[len(match[0]) :]
                 self._mark(match[0])
-            else:
+            elif not is_last or not self._finish():
                 break
-        if is_last:
-            self._finish()
         parts, self._parts = self._parts, []
         return parts
 
@@ -79,7 +79,8 @@ class Reader(ABC):
     def _mark(self, marker: str) -> None: ...
 
     @abstractmethod
-    def _finish(self) -> None: ...
+    def _finish(self) -> bool:
+        """Returns True if it has left more to read."""
 
 
 class TagReader(Reader):
@@ -92,7 +93,7 @@ class TagReader(Reader):
         self._stage: Stage | Literal["calling"] = stage
         self._trims = stage == "thinking"  # blanks after a marker are dropped too
         self._answer_markers = (*form.opens, *form.fillers) if tools else ()
-        self._opener, self._call = "", list[str]()
+        self._opener, self._call, self._answer_end = "", list[str](), ""
 
     def _markers(self) -> tuple[str, ...]:
         match self._stage:
@@ -123,6 +124,12 @@ class TagReader(Reader):
                 self._end_call(marker)
         elif marker in self._form.opens:
             self._stage, self._opener, self._call = "calling", marker, []
+        elif marker == self._answer_end:  # dropped only if nothing follows it
+            self._blanks += marker
+        elif marker in self._form.answer_tags and (self._answer_end or not self._trims):
+            self._take(marker)
+        elif marker in self._form.answer_tags:
+            self._answer_end = self._form.answer_tags[1]
         else:
             if marker == END_THINK:
                 self._answer_markers += self._form.answer_tags
@@ -139,14 +146,18 @@ class TagReader(Reader):
             return
         self._parts += calls
         self._blanks, self._trims = "", True
-        self._take(rest)
+        self._unread = rest + self._unread
 
-    def _finish(self) -> None:
+    def _finish(self) -> bool:
         if self._stage == "calling" and self._form.tags:  # cut short, it could pass for a whole one
             self._say(Text, self._opener + "".join(self._call))
         elif self._stage == "calling":
             self._end_call("")
+            return True
+        if self._answer_end and self._answer_end in self._blanks:
+            self._blanks = self._blanks.rpartition(self._answer_end)[0].rstrip()
         self._say_blanks(Thought if self._stage == "thinking" else Text)
+        return False
 
 
 class ChannelReader(Reader):
@@ -173,6 +184,10 @@ class ChannelReader(Reader):
             self._finish()
             return
         self._header, self._held = "".join(self._held), []
+        if (stray := self._header.partition("<|")[0]).strip() and not stray.lstrip().startswith(
+            "to="
+        ):
+            self._parts.append(Text(stray))
         if self._has_tools and (
             recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
         ):
@@ -180,7 +195,7 @@ class ChannelReader(Reader):
         else:
             self._kind = Thought if f"{CHANNEL}analysis" in self._header else Text
 
-    def _finish(self) -> None:
+    def _finish(self) -> bool:
         text = "".join(self._held)
         if self._recipient:
             try:
@@ -189,9 +204,10 @@ class ChannelReader(Reader):
                 self._parts.append(
                     Text(f"{self._header.removeprefix(f'{START}assistant')}{MESSAGE}{text}")
                 )
-        elif text and "<|" not in text:  # an answer without any header
-            self._parts.append(Text(text))
+        elif said := _HEADER_WORDS.sub("", text):  # an answer whose header has no end
+            self._parts.append(Text(said))
         self._kind, self._recipient, self._held = None, "", []
+        return False
 
 
 def reader_for(form: CallFormat, tools: Sequence[Tool], stage: Stage) -> Reader:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gateway.conversation import Call, Json, Message, Tool
+from gateway.conversation import Call, Json, Message, Role, Tool
 from gateway.formats.calls import CallFormat, parse_json
 from gateway.prompting.habits import Habits
 
@@ -81,6 +81,9 @@ def _in_known_roles(messages: list[Message], habits: Habits, form: CallFormat) -
             yield replace(
                 message, content="", reasoning=_joined(message.reasoning, message.content)
             )
+        elif message.calls and message.content and not habits.keeps_text_beside_calls:
+            yield Message("assistant", message.content)
+            yield replace(message, content="")
         else:
             yield message
         count += len(message.calls)
@@ -88,17 +91,16 @@ def _in_known_roles(messages: list[Message], habits: Habits, form: CallFormat) -
 
 def _merged(messages: Iterator[Message], must_alternate: bool) -> list[Message]:
     runs: list[list[Message]] = []
+    due: Role = "user"  # calls and their results do not count as turns
     for message in messages:
         last = runs[-1][-1] if runs else Message("system")
         is_plain = message.role == last.role != "tool" and not (message.calls or last.calls)
         if runs and is_plain and (must_alternate or (len(runs) == 1 and last.role == "system")):
             runs[-1].append(message)
             continue
-        if must_alternate and (last.role, message.role) in (
-            ("system", "assistant"),
-            ("tool", "user"),
-        ):
-            runs.append([Message("user" if message.role == "assistant" else "assistant")])
+        if must_alternate and message.role in ("user", "assistant") and not message.calls:
+            runs += [[Message(due)]] * (message.role != due)
+            due = "assistant" if message.role == "user" else "user"
         runs.append([message])
     return [replace(run[0], content=_joined(*(m.content for m in run))) for run in runs]
 

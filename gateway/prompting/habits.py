@@ -16,6 +16,7 @@ class Habits:
     must_alternate: bool
     keeps_tools: bool
     keeps_calls: bool
+    keeps_text_beside_calls: bool
     keeps_parallel_calls: bool
     keeps_results: bool
     wants_text_arguments: bool
@@ -67,6 +68,7 @@ def observe(render: Callable[[list[Json], list[Json] | None], str]) -> Habits:
         must_alternate=not shows([ask, ask]),
         keeps_tools=bool(shows([ask], "probe0", tools=[Tool("probe0", "Does it").to_json()])),
         keeps_calls=bool(forms[form]),
+        keeps_text_beside_calls=bool(shows(_exchange(1, form[0], "Said0"), "Said0")),
         keeps_parallel_calls=not forms[form]
         or bool(shows(_exchange(2, *form), "Value0", "Value1")),
         keeps_results=keeps_results,

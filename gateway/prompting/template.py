@@ -1,6 +1,7 @@
 """Renders a conversation into prompt pieces, keeping users' text apart from the template's."""
 
 import json
+import logging
 import re
 import secrets
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from moesplit.errors import InvalidRequest
 from moesplit.spellings import any_of, unfinished
 from moesplit.v1 import inference_pb2 as pb
 
+log = logging.getLogger(__name__)
+
 _MAX_SPELLINGS = 100_000
 
 
@@ -25,7 +28,8 @@ class _Disguise:
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
         self._pattern, self._secret = pattern, secrets.token_hex(16)
-        self._spellings: list[str] = []
+        self._count = 0
+        self._numbers: dict[str, int] = {}
 
     def hide(self, value: Any) -> Any:
         match value:
@@ -50,17 +54,18 @@ class _Disguise:
         return value
 
     def pieces(self, rendered: str) -> list[pb.Piece]:
+        spellings = list(self._numbers)
         return [
-            pb.Piece(text=self._spellings[int(part)]) if index % 2 else pb.Piece(markup=part)
+            pb.Piece(text=spellings[int(part)]) if index % 2 else pb.Piece(markup=part)
             for index, part in enumerate(re.split(f"{self._secret}([0-9]+)z", rendered))
             if part
         ]
 
     def _word(self, match: re.Match[str]) -> str:
-        if len(self._spellings) == _MAX_SPELLINGS:
+        if self._count == _MAX_SPELLINGS:
             raise InvalidRequest(f"the messages spell more than {_MAX_SPELLINGS} control tokens")
-        self._spellings.append(match[0])
-        return f"{self._secret}{len(self._spellings) - 1}z"
+        self._count += 1
+        return f"{self._secret}{self._numbers.setdefault(match[0], len(self._numbers))}z"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +84,11 @@ class ChatTemplate:
 
     @cached_property
     def _suspects(self) -> re.Pattern[str]:
-        """Also the start of a control token, which the next text might complete."""
-        return re.compile(
-            rf"{any_of(self.control_ids).pattern}|{unfinished(self.control_ids)}(?=\s*+\Z)"
-        )
+        """Also a control token's start, which the next text might complete, and its inside, which
+        a template might put in brackets."""
+        insides = any_of(text[1:-1].removeprefix("/") for text in self.control_ids).pattern
+        whole, start = any_of(self.control_ids).pattern, unfinished(self.control_ids)
+        return re.compile(rf"{whole}|{start}(?=\s*+\Z)|\A/?{insides}(?=[>\]]|\Z)")
 
     @cached_property
     def _habits(self) -> Habits:
@@ -107,11 +113,19 @@ class ChatTemplate:
         disguise = _Disguise(self._suspects)
         messages, tools = disguise.hide(conversation.messages), disguise.hide(conversation.tools)
         begun = messages.pop().content if conversation.continues else None
-        rendered = self._render(
-            fit(messages, tools, self._habits, self.form),
-            [tool.to_json() for tool in tools if self._habits.keeps_tools],
-            disguise.hide(conversation.variables),
-        )
+        variables, habits = disguise.hide(conversation.variables), self._habits
+
+        def attempt(habits: Habits) -> str:
+            listed = [tool.to_json() for tool in tools if habits.keeps_tools]
+            return self._render(fit(messages, tools, habits, self.form), listed, variables)
+
+        try:
+            rendered = attempt(habits)
+        except sandbox.TemplateFailure:
+            if not (tools and habits.keeps_tools):
+                raise
+            rendered = attempt(replace(habits, keeps_tools=False))
+            log.info("the chat template fails on a request's tools, so they are listed as JSON")
         stage = self._stage(rendered.rstrip())
         if begun is not None:
             opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels + END_THINK * (

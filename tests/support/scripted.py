@@ -19,6 +19,13 @@ def info_for(template, controls=CONTROLS):
     return pb.GetModelInfoResponse(name="scripted", chat_template=template, control_tokens=tokens)
 
 
+def _saying(text):
+    """Bytes stand for a control token."""
+    if isinstance(text, bytes):
+        return pb.GenerateResponse(tokens=[pb.Token(spelling=text, control=True)])
+    return pb.GenerateResponse(text=text, tokens=[pb.Token()])
+
+
 class Scripted(inference_pb2_grpc.InferenceServicer):
     def __init__(self, script, finishes):
         self.script, self._finishes, self.requests = script, finishes, []
@@ -39,9 +46,7 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
                     prompt_tokens=10, completion_tokens=len(self.script), cached_tokens=4
                 )
                 responses = [pb.GenerateResponse(usage=usage)]
-                responses += [
-                    pb.GenerateResponse(text=text, tokens=[pb.Token()]) for text in self.script
-                ]
+                responses += [_saying(text) for text in self.script]
                 if self._finishes:
                     responses[-1].MergeFrom(
                         pb.GenerateResponse(finish_reason=pb.FINISH_REASON_END_TOKEN, usage=usage)
