@@ -48,6 +48,7 @@ from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
+_IDLE_S = 30  # clients log each time that their idle connection is closed
 _OUT_OF_MEMORY = "out of memory|allocate memory|ALLOC_FAILED"
 
 
@@ -116,7 +117,9 @@ def run(
     defaults = {name: settings.pop(name) for name in DEFAULTED}
     security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
-    main = Server(addresses, server.SERVICE, security, MAX_REQUESTS, server.MAX_REQUEST_BYTES)
+    main = Server(
+        addresses, server.SERVICE, security, MAX_REQUESTS, server.MAX_REQUEST_BYTES, idle_s=_IDLE_S
+    )
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)
     sampling = Sampling.defaults(checkpoint, defaults)

@@ -21,7 +21,7 @@ from moesplit.security import WRONG_TOKEN, Security
 
 # grpcio turns newcomers away at its limit, and lets us close no connection. So the limit is high,
 # and a connection without a call soon goes; its client reconnects unseen.
-MAX_CONNECTIONS, _IDLE_MS = 4096, 3_000
+MAX_CONNECTIONS = 4096
 _WATCHERS = 32  # of health or by reflection
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -92,6 +92,7 @@ class Server:
         max_calls: int,
         max_message_bytes: int,
         arrivals: Arrivals | None = None,
+        idle_s: int = 3,
     ) -> None:
         """Claim the addresses first: grpcio gives no cause, and would take over a unix socket."""
         self._arrivals = arrivals or Arrivals()
@@ -107,7 +108,7 @@ class Server:
                 ("grpc.max_receive_message_length", max_message_bytes),
                 ("grpc.max_allowed_incoming_connections", _connection_limit()),
                 ("grpc.server_handshake_timeout_ms", 5_000),
-                ("grpc.max_connection_idle_ms", _IDLE_MS),
+                ("grpc.max_connection_idle_ms", 1000 * idle_s),
             ],
             maximum_concurrent_rpcs=max_calls,
         )

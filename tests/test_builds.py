@@ -164,7 +164,10 @@ def check_layer(command, isa, rng, kv_type):
 
     expected = run_ops(backend, one_sequence(tokens), x, reference)
     for index, name in enumerate(["heads", "mixed"]):
-        assert relative_error(whole[index], expected[name].reshape(-1)) < 2e-3  # the cache rounds
+        # The reference's cache is f32, or q8 that was not rounded to f16 first.
+        assert relative_error(whole[index], expected[name].reshape(-1)) < (
+            5e-3 if kv_type == "q8" else 1e-3
+        )
         np.testing.assert_array_equal(np.concatenate(chunked[index::3]), whole[index])
     np.testing.assert_allclose(whole[2], expected["weights"][-1], rtol=1e-5)
 

@@ -32,7 +32,10 @@ def uneven_sequences(rng):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in (70, 40, 36, 9, 5, 3)]
 
 
-@pytest.mark.parametrize("family", ONE_OF_EACH)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.full] * (i % 3 != 2)) for i, f in enumerate(ONE_OF_EACH)],
+)
 def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     path, capture = tiny_model(family).gguf, RecordingCapture()
     fleet, sequences = CountingFleet(LocalExperts(path)), uneven_sequences(rng)
