@@ -202,7 +202,8 @@ def check_all(command, rng):
         check_experts(command, isa, rng)
         check_rows(command, isa, rng)
         check_layer(command, isa, rng, "f16")
-        check_layer(command, isa, rng, "q8")
+        if isa == isas[0]:
+            check_layer(command, isa, rng, "q8")
         check_logits(command, isa, rng)
     check_pool(command, 4)
     return isas

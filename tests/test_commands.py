@@ -16,6 +16,7 @@ from benchmarks.rewrite import rewrite
 from moesplit import InferenceClient
 from tests.support.families import HIDDEN
 from tests.support.generating import complete
+from tests.support.marks import long
 from tests.support.services import environment, health, run, wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -232,9 +233,11 @@ def test_a_model_that_cannot_be_run_as_written_is_refused(
         (["serve", "--host", ""], {}, "--host: it is empty"),
         (["serve", "--api-key", " "], {}, "--api-key: it is empty"),
         (["serve", "--context", "5000"], {}, "more than the model's own 1024"),
-        (["serve", "--context", "500", "--kv-tokens", "100"], {}, "does not fit in --kv-tokens"),
+        long(
+            ["serve", "--context", "500", "--kv-tokens", "100"], {}, "does not fit in --kv-tokens"
+        ),
         (["serve", "--backend", "native", "--device", "cuda:0"], {}, "only on the CPU"),
-        (["serve", "--device", "cuda:99"], {}, "cannot use 'cuda:99'"),
+        long(["serve", "--device", "cuda:99"], {}, "cannot use .*cuda:99"),
     ],
 )
 def test_a_bad_flag_is_named(arguments, variables, message, tiny):

@@ -13,6 +13,7 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.blocks import ISAS
 from tests.support.families import LAYERS, ONE_OF_EACH, VOCABULARY
+from tests.support.marks import long
 from tests.support.recording import HostRead, RecordingCapture
 
 LIMITS = Limits(pages=48, step_tokens=64, sequences=8)
@@ -34,7 +35,7 @@ def uneven_sequences(rng):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(f, marks=[pytest.mark.full] * (i % 3 != 2)) for i, f in enumerate(ONE_OF_EACH)],
+    [f if i in (2, 7) else long(f) for i, f in enumerate(ONE_OF_EACH)],
 )
 def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     path, capture = tiny_model(family).gguf, RecordingCapture()

@@ -18,6 +18,7 @@ from moesplit.v1 import inference_pb2 as pb
 from tests.support.engines import local_engine
 from tests.support.families import VOCABULARY
 from tests.support.generating import complete, request_for
+from tests.support.marks import long
 from tests.support.services import wait_until
 
 LONG = {"max_position_embeddings": 1 << 16}
@@ -44,7 +45,7 @@ def ids_of(rng, count):
     return rng.integers(3, VOCABULARY, count).tolist()
 
 
-@pytest.mark.parametrize(("family", "kv_type"), [("granitemoe", "f16"), ("deepseek-v3", "q8")])
+@pytest.mark.parametrize(("family", "kv_type"), [("granitemoe", "f16"), long("deepseek-v3", "q8")])
 def test_logprobs_are_the_same_bits_however_a_request_is_served(
     family, kv_type, tiny_model, start, rng
 ):

@@ -22,6 +22,7 @@ from tests.support.backends import (
 from tests.support.blocks import TYPES, as_tensor, random_weights, relative_error, token_errors
 from tests.support.families import ONE_OF_EACH, VOCABULARY
 from tests.support.generating import complete
+from tests.support.marks import long
 from tests.support.recording import RecordingCapture
 
 tl = pytest.importorskip("triton.language")
@@ -78,8 +79,12 @@ def attend_in_steps(name, body, widths, kv_type, seed):
     )
     backend.ops.processors = 6  # some splits then have keys, and some have none
     pages, run, results = [[7, 2, 9, 0, 11], [4, 1], [5]], body(backend.ops, rng), []
-    long = 131 if ON_GPU else 67
-    for step in [(0, 0, long), (1, 0, 3)], [(0, long, 1), (1, 3, 4), (2, 0, 1)], [(0, long + 1, 1)]:
+    length = 131 if ON_GPU else 67
+    for step in (
+        [(0, 0, length), (1, 0, 3)],
+        [(0, length, 1), (1, 3, 4), (2, 0, 1)],
+        [(0, length + 1, 1)],
+    ):
         batch = StepBatch.pack([Chunk([0] * n, start, pages[s], 0) for s, start, n in step])
         x = rng.standard_normal((len(batch.token_ids), sum(widths)), np.float32)
         results.append(run_ops(backend, batch, x, lambda x: {"": run(*x.split(widths, 1))})[""])
@@ -101,9 +106,9 @@ def vector(ops, rng, size):
     ("heads", "kv_heads", "size", "norm", "pairs", "adjacent", "window", "sinks", "kv_type"),
     [
         (4, 2, 64, None, 32, True, 0, False, "f32"),
-        (7, 1, 40, "head", 20, False, 0, False, "f16"),
+        long(7, 1, 40, "head", 20, False, 0, False, "f16"),
         (6, 2, 24, "whole", 6, False, 50, True, "f32"),
-        (2, 2, 136, "head", 8, True, 1, False, "f16"),
+        long(2, 2, 136, "head", 8, True, 1, False, "f16"),
         (3, 1, 72, "whole", 36, False, 3, True, "q8"),
     ],
 )
@@ -135,9 +140,9 @@ def test_norm_rope_cache_and_attention(
     [
         (5, 40, 6, "f32"),
         (65, 16, 4, "f16"),  # more heads than a tile has
-        (3, 72, 16, "q8"),
-        (2, 512, 64, "f16"),
-        pytest.param(20, 512, 64, "f16", marks=pytest.mark.full),
+        long(3, 72, 16, "q8"),
+        long(2, 512, 64, "f16"),
+        long(20, 512, 64, "f16"),
     ],
 )
 def test_latent_attention(heads, latent, rotary, kv_type):

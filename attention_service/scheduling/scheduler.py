@@ -134,9 +134,8 @@ class Scheduler:
         for sequence, draft, size in zip(decoding, drafts, sizes, strict=True):
             if size:
                 length = len(sequence.token_ids)
-                reach = (
-                    len(sequence.pages) + self.pool.available
-                ) * PAGE_TOKENS  # with no preempting
+                # A guess preempts nobody.
+                reach = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
                 size = min(size, sequence.last_length - length - 1, reach - length)
                 self._cover(sequence, length + size)
             ids = [sequence.token_ids[-1], *draft.token_ids[:size]]
