@@ -27,9 +27,8 @@ serve: build
 
 build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
 
-# One worker more than two cores, since many tests wait on processes.
 test: $(VENV)/.test $(LLAMA)
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 test-full: $(VENV)/.test $(LLAMA)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)

@@ -89,6 +89,7 @@ def test_chat_answers_the_prompt_that_transformers_would_build(api, server, tiny
 
 def test_a_streamed_chat_equals_the_whole_one(api):
     options = {"messages": MESSAGES, "max_tokens": 60, "logprobs": True, **SEEDED}
+    api.chat.completions.create(**options)  # so that both find the prompt cached
     whole = api.chat.completions.create(**options)
 
     *chunks, last = api.chat.completions.create(

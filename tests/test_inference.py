@@ -24,7 +24,7 @@ Start = pb.GenerateManyRequest.Start
 def test_tokens_text_logprobs_and_usage_agree_with_transformers(server, tiny):
     prompt = tiny.tokenizer.encode("the cat sat")
 
-    answer = complete(server.client, "the cat sat", max_tokens=40, top_logprobs=3)
+    answer = complete(server.client, "the cat sat", max_tokens=40, top_logprobs=3, cache_salt="own")
 
     expected = tiny.logprobs(prompt + answer.ids)[len(prompt) - 1 : -1]
     assert np.median(np.abs(expected[range(40), answer.ids] - answer.logprobs)) < 5e-3
