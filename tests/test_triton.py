@@ -179,9 +179,10 @@ def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tin
         )
         ids.append(rows[-1].argmax())
 
-    # Weights and cache are f16, which can tip a router's tie.
+    # Weights and cache are f16. In a long prompt that tips a router's tie, which later tokens feel.
     errors = token_errors(np.array(rows), tiny.logits(ids[:-1]))
-    assert max(np.median(errors), min(errors[prompt_tokens:])) < (0.04 if ON_GPU else 0.005)
+    assert np.median(errors) < (0.04 if ON_GPU else 0.005)
+    assert min(errors[prompt_tokens:]) < (0.05 if ON_GPU or prompt_tokens > 5 else 0.005)
 
 
 @pytest.mark.parametrize(
