@@ -9,9 +9,12 @@ from moesplit.v1 import inference_pb2 as pb
 _SLICE_CHARACTERS, _QUICK_CHARACTERS = 1 << 16, 1 << 19
 
 
-def _overflow(size: str, context_tokens: int) -> ContextOverflow:
+def _overflow(tokens: int, context_tokens: int, is_estimate: bool = False) -> ContextOverflow:
+    size = f"about {tokens}" if is_estimate else tokens
     return ContextOverflow(
-        f"the prompt has {size} tokens, which leaves no room in a context of {context_tokens}"
+        f"the prompt has {size} tokens, which leaves no room in a context of {context_tokens}",
+        prompt_tokens=tokens,
+        context_tokens=context_tokens,
     )
 
 
@@ -30,11 +33,11 @@ def encode_prompt(
             )
             if estimate > 2 * context_tokens and start + _SLICE_CHARACTERS < len(text):
                 raise _overflow(
-                    f"about {estimate * len(text) // (start + _SLICE_CHARACTERS)}", context_tokens
+                    estimate * len(text) // (start + _SLICE_CHARACTERS), context_tokens, True
                 )
     ids = tokenizer.encode(pieces, add_bos=True)
     if not ids:
         raise InvalidRequest("the prompt is empty")
     if len(ids) >= context_tokens:
-        raise _overflow(str(len(ids)), context_tokens)
+        raise _overflow(len(ids), context_tokens)
     return ids

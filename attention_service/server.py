@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import grpc
 
@@ -13,6 +14,7 @@ from attention_service.outbox import Outbox
 from attention_service.shared_call import SharedCall, compile_and_submit
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.failures import to_trailers
 from moesplit.rpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
@@ -46,6 +48,15 @@ def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetMo
     )
 
 
+@contextmanager
+def _detailing(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except MoesplitError as error:
+        context.set_trailing_metadata(to_trailers(error))
+        raise
+
+
 class InferenceService(InferenceServicer):
     def __init__(
         self, engine: Engine, fleet: Fleet, terms: Terms, info: pb.GetModelInfoResponse
@@ -60,7 +71,7 @@ class InferenceService(InferenceServicer):
     def Generate(
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateResponse]:
-        with reporting(context):
+        with reporting(context), _detailing(context):
             generation = Generation(request, self._terms, Outbox())
             self.engine.reserve(generation)
             if not context.add_callback(lambda: self.engine.cancel(generation)):

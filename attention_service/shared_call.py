@@ -11,6 +11,7 @@ from attention_service.engine import MAX_REQUESTS, Engine
 from attention_service.generation import Generation, Terms
 from attention_service.outbox import Outbox, Result
 from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.failures import to_failure
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -120,6 +121,5 @@ class SharedCall:
                 del self._open[request_id]
                 self._change.notify()
         if isinstance(outcome, MoesplitError):
-            failure = pb.GenerateManyResponse.Failure(code=outcome.code, message=str(outcome))
-            return pb.GenerateManyResponse.Event(id=request_id, failure=failure)
+            return pb.GenerateManyResponse.Event(id=request_id, failure=to_failure(outcome))
         return pb.GenerateManyResponse.Event(id=request_id, response=outcome)

@@ -13,7 +13,7 @@ from gateway.formats.grammars import grammar_for
 from gateway.formats.readers import reader_for
 from gateway.prompting.template import Prompt
 from gateway.upstream import Arrival, Link
-from moesplit.errors import InvalidRequest
+from moesplit.errors import InvalidRequest, UnenforceableConstraint
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -81,8 +81,8 @@ async def answer(
         else:
             try:
                 started = await enforced(loose=False)
-            except InvalidRequest as error:
-                if "cannot be enforced" not in str(error) or not conversation.callable:
+            except UnenforceableConstraint:
+                if not conversation.callable:
                     raise
                 started = await enforced(loose=True)
                 log.info("a tool's schema cannot be enforced, so only the form of its call is")

@@ -49,11 +49,6 @@ def _explained(error: Exception) -> tuple[str, str | None]:
     return f"{param}: {problem}" if param else problem, param or None
 
 
-def _counts(error: ContextOverflow) -> list[str]:
-    """The prompt's tokens and the context's."""
-    return [*re.findall(r"\d+", str(error)), "", ""][:2]
-
-
 # Clients look for the words about the context to know that they should shorten the conversation.
 
 
@@ -61,7 +56,8 @@ def openai_body(error: Exception) -> Json:
     (message, param), status = _explained(error), status_of(error)
     code = "invalid_api_key" if status == 401 else None
     if isinstance(error, ContextOverflow):
-        message = f"This model's maximum context length is {_counts(error)[1]} tokens: {error}"
+        limit = f"{error.context_tokens} tokens" if error.context_tokens else "exceeded"
+        message = f"This model's maximum context length is {limit}: {error}"
         code = "context_length_exceeded"
     kind = "server_error" if status >= 500 or status == 429 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -70,10 +66,9 @@ def openai_body(error: Exception) -> Json:
 def anthropic_body(error: Exception) -> Json:
     message = _explained(error)[0]
     if isinstance(error, ContextOverflow):
-        tokens, context = _counts(error)
-        message = (
-            f"prompt is too long: {tokens} tokens > {int(context) - (tokens == context)} maximum"
-        )
+        tokens, context = error.prompt_tokens, error.context_tokens
+        counts = f"{tokens} tokens > {context - (tokens == context)} maximum"
+        message = f"prompt is too long: {counts if context else message}"
     return {
         "type": "error",
         "error": {

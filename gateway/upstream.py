@@ -12,7 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gateway.prompting.template import ChatTemplate
 from moesplit import rpc
 from moesplit.address import Address
-from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable, from_status
+from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
+from moesplit.failures import from_failure
 from moesplit.security import Security
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
@@ -133,7 +134,7 @@ class Link:
             return
         index, inbox = self._inboxes[event.id]
         if event.HasField("failure"):
-            inbox.put_nowait(from_status(event.failure.code, event.failure.message))
+            inbox.put_nowait(from_failure(event.failure))
         elif inbox.qsize() < _MAX_UNREAD:
             inbox.put_nowait((index, event.response))
         else:

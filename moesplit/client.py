@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from moesplit import exchange, rpc
 from moesplit.address import Address
 from moesplit.arrays import Floats
-from moesplit.errors import InvalidRequest, Unavailable, from_status
+from moesplit.errors import InvalidRequest, Unavailable
 from moesplit.exchange_call import ExchangeCall, open_exchange
+from moesplit.failures import from_failure
 from moesplit.security import Security
 from moesplit.v1 import experts_pb2, experts_pb2_grpc, inference_pb2_grpc
 from moesplit.v1 import inference_pb2 as pb
@@ -157,7 +158,7 @@ class InferenceClient(_Client):
             with rpc.translating(self._address):
                 for event in (event for message in call for event in message.events):
                     if event.HasField("failure"):
-                        raise from_status(event.failure.code, event.failure.message)
+                        raise from_failure(event.failure)
                     yield event.id, event.response
         finally:
             call.cancel()

@@ -17,6 +17,10 @@ class InvalidRequest(MoesplitError):
     code = 3  # INVALID_ARGUMENT
 
 
+class UnenforceableConstraint(InvalidRequest):
+    """The answer cannot be held to this schema, regex or grammar."""
+
+
 class Overloaded(MoesplitError):
     """A limit on requests or memory was reached."""
 
@@ -24,9 +28,13 @@ class Overloaded(MoesplitError):
 
 
 class ContextOverflow(InvalidRequest):
-    """The prompt leaves no room in the context."""
+    """The prompt leaves no room in the context. The counts are 0 if the server gave none."""
 
     code = 11  # OUT_OF_RANGE
+
+    def __init__(self, *args: object, prompt_tokens: int = 0, context_tokens: int = 0) -> None:
+        super().__init__(*args)
+        self.prompt_tokens, self.context_tokens = prompt_tokens, context_tokens
 
 
 class Unavailable(MoesplitError):

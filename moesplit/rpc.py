@@ -9,7 +9,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from moesplit.address import Address
-from moesplit.errors import MoesplitError, Unavailable, from_status
+from moesplit.errors import MoesplitError, Unavailable
+from moesplit.failures import from_trailers
 from moesplit.security import Security
 
 MAX_MESSAGE_BYTES = 256 << 20
@@ -75,7 +76,7 @@ def translate(error: Any, address: Address) -> MoesplitError:
         return Unavailable(f"{address} did not answer in time")
     if details.startswith(("failed to connect", "errors resolving", "DNS resolution")):
         return Unavailable(f"cannot connect to {address}{_connection_hint(details)}")
-    return from_status(error.code().value[0], details)
+    return from_trailers(error.code().value[0], details, error.trailing_metadata() or ())
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from moesplit import InvalidRequest
+from moesplit.errors import UnenforceableConstraint
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.generating import complete, request_for
@@ -124,6 +125,23 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15000)) + 'a1
 def test_what_cannot_be_enforced_is_refused_with_the_reason(options, reason, server):
     with pytest.raises(InvalidRequest, match=reason):
         next(server.client.generate("the", **options))
+
+
+@pytest.mark.parametrize("shares_a_call", [False, True])
+def test_a_refused_constraint_and_an_overflow_come_with_typed_details(shares_a_call, server):
+    def failure(prompt, regex):
+        request = request_for(prompt, constraint=pb.Constraint(regex=regex))
+        with pytest.raises(InvalidRequest) as caught:
+            if shares_a_call:
+                list(server.client.generate_many([request]))
+            list(server.client.generate(prompt, regex=regex))
+        return caught.value
+
+    overflow = failure([5] * 1500, "a")
+
+    assert (overflow.prompt_tokens, overflow.context_tokens) == (1500, 1024)
+    assert type(failure([5], "(a")) is UnenforceableConstraint
+    assert type(failure([9999], "a")) is InvalidRequest
 
 
 def test_a_grammar_that_is_slow_to_compile_delays_nobody_on_its_call(server):

@@ -13,7 +13,8 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from attention_service.tokenizer import Tokenizer
-from moesplit.errors import InvalidRequest, Overloaded
+from moesplit.errors import InvalidRequest, Overloaded, UnenforceableConstraint
+from moesplit.json_grammar import JSON_WHITESPACE
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.workers import Worker
 
@@ -47,7 +48,7 @@ def _answer(channel: Connection, form: str, if_silent: str) -> bytes:
     reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
     reason = reason.partition(_SCHEMA_FAILURE)[2] or reason
     reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
-    raise InvalidRequest(f"this {form} cannot be enforced: {reason}")
+    raise UnenforceableConstraint(f"this {form} cannot be enforced: {reason}")
 
 
 class Grammar:
@@ -64,15 +65,15 @@ class Grammar:
         with self._lock:
             if self.first is None and self.refusal is None:
                 with suppress(OSError):
-                    self.channel.send((self.form, self._text))
+                    self.channel.send((self.form, self._text, JSON_WHITESPACE))
                 try:
                     self.first = _answer(
                         self.channel, self.form, "it is too large, or nested too deeply"
                     )
-                except InvalidRequest as error:
+                except UnenforceableConstraint as error:
                     self.refusal = str(error)
         if self.refusal:
-            raise InvalidRequest(self.refusal)
+            raise UnenforceableConstraint(self.refusal)
 
     @property
     def is_lost(self) -> bool:

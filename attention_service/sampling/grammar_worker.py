@@ -22,15 +22,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 COMPILE_S, TOKEN_S = 5, 1  # of CPU time
 _MEMORY_BYTES = 2 << 30
-# Enough for indented JSON, while a model that has lost its way cannot write blanks for ever.
-_WHITESPACE = r"[ \t\r\n]{1,64}"
 # Looking ahead for text that leaves no choice never ends in some grammars, and needs the tokenizer.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 Answer: TypeAlias = bytes | str  # a bit for each allowed token, or why there are none
 
 
-def _lark(form: str, text: str) -> str:
+def _lark(form: str, text: str, whitespace: str) -> str:
     if form != "json_schema":
         grammar = grammar_from("regex" if form == "regex" else "grammar", text)
         with suppress(ValueError):  # it may have wrapped the Lark in JSON
@@ -38,7 +36,7 @@ def _lark(form: str, text: str) -> str:
         return grammar
     if isinstance(schema := json.loads(text), dict | bool) and schema is not False:
         schema = {} if schema is True else schema
-        schema["x-guidance"] = {"whitespace_pattern": _WHITESPACE, **schema.get("x-guidance", {})}
+        schema["x-guidance"] = {"whitespace_pattern": whitespace, **schema.get("x-guidance", {})}
     return f"start: %json {json.dumps(schema)}"
 
 
@@ -63,10 +61,13 @@ def _fork_on_request(channel: Connection, serve: Callable[[Connection], None]) -
 
 
 def _serve_grammar(vocabulary: LLTokenizer, channel: Connection) -> None:
-    form, text = channel.recv()
+    form, text, whitespace = channel.recv()
     signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # whose signal ends the process
     try:
-        grammar, limits = _lark(form, text) + _NO_FORCING, LLParserLimits(verbose_errors=False)
+        grammar, limits = (
+            _lark(form, text, whitespace) + _NO_FORCING,
+            LLParserLimits(verbose_errors=False),
+        )
     except (ValueError, TypeError, RecursionError) as error:
         channel.send(str(error))
         return

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesplit/v1/inference.proto\x12\x0bmoesplit.v1\"W\n\x05Piece\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x10\n\x06markup\x18\x02 \x01(\tH\x00\x12$\n\x03ids\x18\x03 \x01(\x0b\x32\x15.moesplit.v1.TokenIdsH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xb8\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12\x38\n\nlogit_bias\x18\t \x03(\x0b\x32$.moesplit.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penalty\"f\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\xdd\x02\n\x0fGenerateRequest\x12\"\n\x06prompt\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Piece\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x0e\n\x01n\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12+\n\nconstraint\x18\n \x01(\x0b\x32\x17.moesplit.v1.ConstraintB\r\n\x0b_max_tokensB\x0f\n\r_top_logprobsB\x04\n\x02_nB\x12\n\x10_prompt_logprobs\"\xe2\x01\n\x10GenerateResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.moesplit.v1.FinishReason\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.moesplit.v1.Usage\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12)\n\rprompt_tokens\x18\x06 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x0c\n\x04stop\x18\x07 \x01(\t\"\x80\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x10\n\x08spelling\x18\x02 \x01(\x0c\x12\x0f\n\x07\x63ontrol\x18\x03 \x01(\x08\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12&\n\ncandidates\x18\x05 \x03(\x0b\x32\x12.moesplit.v1.TokenB\n\n\x08_logprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xa0\x01\n\x13GenerateManyRequest\x12\x35\n\x05start\x18\x01 \x03(\x0b\x32&.moesplit.v1.GenerateManyRequest.Start\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x1a\x42\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.moesplit.v1.GenerateRequest\"\x88\x02\n\x14GenerateManyResponse\x12\x37\n\x06\x65vents\x18\x01 \x03(\x0b\x32\'.moesplit.v1.GenerateManyResponse.Event\x1a(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x1a\x8c\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x31\n\x08response\x18\x02 \x01(\x0b\x32\x1d.moesplit.v1.GenerateResponseH\x00\x12<\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32).moesplit.v1.GenerateManyResponse.FailureH\x00\x42\x06\n\x04kind\"F\n\x0fTokenizeRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Piece\x12\x0f\n\x07\x61\x64\x64_bos\x18\x02 \x01(\x08\"\x1f\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\"=\n\x11\x44\x65tokenizeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x1b\n\x13skip_control_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x98\x02\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\r\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x15\n\rchat_template\x18\x05 \x01(\t\x12*\n\x0e\x63ontrol_tokens\x18\x06 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x11\n\tbos_token\x18\x07 \x01(\t\x12\x11\n\teos_token\x18\x08 \x01(\t\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x11\n\tkv_tokens\x18\n \x01(\r\"\x12\n\x10GetStatusRequest\"\xab\x01\n\x11GetStatusResponse\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rmissing_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x65xperts\x18\x03 \x01(\r\x12\x14\n\x0c\x63old_experts\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12\r\n\x05split\x18\x06 \x01(\t\x12&\n\x05nodes\x18\x07 \x03(\x0b\x32\x17.moesplit.v1.NodeStatus\"\xdf\x03\n\nNodeStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.moesplit.v1.NodeStatus.State\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x18\n\x10\x65xperts_assigned\x18\x05 \x01(\r\x12\x14\n\x0c\x65xperts_held\x18\x06 \x01(\r\x12\x12\n\nheld_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12\x0e\n\x06weight\x18\t \x01(\x01\x12\x0c\n\x04load\x18\n \x01(\x01\x12\x11\n\texchanges\x18\x0b \x01(\x04\x12\x12\n\ncompute_us\x18\x0c \x01(\x01\x12\x0e\n\x06hop_us\x18\r \x01(\x01\x12\x0c\n\x04wire\x18\x0e \x01(\t\x12\x17\n\x0finstruction_set\x18\x0f \x01(\t\x12\x0e\n\x06losses\x18\x10 \x01(\r\"\x8c\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x11\n\rSTATE_WARMING\x10\x02\x12\x12\n\x0eSTATE_DRAINING\x10\x03\x12\x0e\n\nSTATE_DOWN\x10\x04\x12\x11\n\rSTATE_REFUSED\x10\x05\x12\x0f\n\x0bSTATE_SPARE\x10\x06*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x01\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x32\xe8\x03\n\tInference\x12I\n\x08Generate\x12\x1c.moesplit.v1.GenerateRequest\x1a\x1d.moesplit.v1.GenerateResponse0\x01\x12W\n\x0cGenerateMany\x12 .moesplit.v1.GenerateManyRequest\x1a!.moesplit.v1.GenerateManyResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1c.moesplit.v1.TokenizeRequest\x1a\x1d.moesplit.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.moesplit.v1.DetokenizeRequest\x1a\x1f.moesplit.v1.DetokenizeResponse\x12S\n\x0cGetModelInfo\x12 .moesplit.v1.GetModelInfoRequest\x1a!.moesplit.v1.GetModelInfoResponse\x12J\n\tGetStatus\x12\x1d.moesplit.v1.GetStatusRequest\x1a\x1e.moesplit.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesplit/v1/inference.proto\x12\x0bmoesplit.v1\"W\n\x05Piece\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x10\n\x06markup\x18\x02 \x01(\tH\x00\x12$\n\x03ids\x18\x03 \x01(\x0b\x32\x15.moesplit.v1.TokenIdsH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xb8\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12\x38\n\nlogit_bias\x18\t \x03(\x0b\x32$.moesplit.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penalty\"f\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\xdd\x02\n\x0fGenerateRequest\x12\"\n\x06prompt\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Piece\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x0e\n\x01n\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12+\n\nconstraint\x18\n \x01(\x0b\x32\x17.moesplit.v1.ConstraintB\r\n\x0b_max_tokensB\x0f\n\r_top_logprobsB\x04\n\x02_nB\x12\n\x10_prompt_logprobs\"\xe2\x01\n\x10GenerateResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.moesplit.v1.FinishReason\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.moesplit.v1.Usage\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12)\n\rprompt_tokens\x18\x06 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x0c\n\x04stop\x18\x07 \x01(\t\"\x80\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x10\n\x08spelling\x18\x02 \x01(\x0c\x12\x0f\n\x07\x63ontrol\x18\x03 \x01(\x08\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12&\n\ncandidates\x18\x05 \x03(\x0b\x32\x12.moesplit.v1.TokenB\n\n\x08_logprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\x91\x02\n\x0c\x45rrorDetails\x12\x45\n\x10\x63ontext_overflow\x18\x01 \x01(\x0b\x32).moesplit.v1.ErrorDetails.ContextOverflowH\x00\x12U\n\x18unenforceable_constraint\x18\x02 \x01(\x0b\x32\x31.moesplit.v1.ErrorDetails.UnenforceableConstraintH\x00\x1a@\n\x0f\x43ontextOverflow\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\r\x1a\x19\n\x17UnenforceableConstraintB\x06\n\x04kind\"\xa0\x01\n\x13GenerateManyRequest\x12\x35\n\x05start\x18\x01 \x03(\x0b\x32&.moesplit.v1.GenerateManyRequest.Start\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x1a\x42\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.moesplit.v1.GenerateRequest\"\xb4\x02\n\x14GenerateManyResponse\x12\x37\n\x06\x65vents\x18\x01 \x03(\x0b\x32\'.moesplit.v1.GenerateManyResponse.Event\x1aT\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12*\n\x07\x64\x65tails\x18\x03 \x01(\x0b\x32\x19.moesplit.v1.ErrorDetails\x1a\x8c\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x31\n\x08response\x18\x02 \x01(\x0b\x32\x1d.moesplit.v1.GenerateResponseH\x00\x12<\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32).moesplit.v1.GenerateManyResponse.FailureH\x00\x42\x06\n\x04kind\"F\n\x0fTokenizeRequest\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.moesplit.v1.Piece\x12\x0f\n\x07\x61\x64\x64_bos\x18\x02 \x01(\x08\"\x1f\n\x10TokenizeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\"=\n\x11\x44\x65tokenizeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x1b\n\x13skip_control_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x98\x02\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\r\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\r\x12\x15\n\rchat_template\x18\x05 \x01(\t\x12*\n\x0e\x63ontrol_tokens\x18\x06 \x03(\x0b\x32\x12.moesplit.v1.Token\x12\x11\n\tbos_token\x18\x07 \x01(\t\x12\x11\n\teos_token\x18\x08 \x01(\t\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x11\n\tkv_tokens\x18\n \x01(\r\"\x12\n\x10GetStatusRequest\"\xab\x01\n\x11GetStatusResponse\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rmissing_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07\x65xperts\x18\x03 \x01(\r\x12\x14\n\x0c\x63old_experts\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12\r\n\x05split\x18\x06 \x01(\t\x12&\n\x05nodes\x18\x07 \x03(\x0b\x32\x17.moesplit.v1.NodeStatus\"\xdf\x03\n\nNodeStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.moesplit.v1.NodeStatus.State\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x18\n\x10\x65xperts_assigned\x18\x05 \x01(\r\x12\x14\n\x0c\x65xperts_held\x18\x06 \x01(\r\x12\x12\n\nheld_bytes\x18\x07 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x08 \x01(\x04\x12\x0e\n\x06weight\x18\t \x01(\x01\x12\x0c\n\x04load\x18\n \x01(\x01\x12\x11\n\texchanges\x18\x0b \x01(\x04\x12\x12\n\ncompute_us\x18\x0c \x01(\x01\x12\x0e\n\x06hop_us\x18\r \x01(\x01\x12\x0c\n\x04wire\x18\x0e \x01(\t\x12\x17\n\x0finstruction_set\x18\x0f \x01(\t\x12\x0e\n\x06losses\x18\x10 \x01(\r\"\x8c\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x11\n\rSTATE_WARMING\x10\x02\x12\x12\n\x0eSTATE_DRAINING\x10\x03\x12\x0e\n\nSTATE_DOWN\x10\x04\x12\x11\n\rSTATE_REFUSED\x10\x05\x12\x0f\n\x0bSTATE_SPARE\x10\x06*\x83\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x01\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x32\xe8\x03\n\tInference\x12I\n\x08Generate\x12\x1c.moesplit.v1.GenerateRequest\x1a\x1d.moesplit.v1.GenerateResponse0\x01\x12W\n\x0cGenerateMany\x12 .moesplit.v1.GenerateManyRequest\x1a!.moesplit.v1.GenerateManyResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1c.moesplit.v1.TokenizeRequest\x1a\x1d.moesplit.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.moesplit.v1.DetokenizeRequest\x1a\x1f.moesplit.v1.DetokenizeResponse\x12S\n\x0cGetModelInfo\x12 .moesplit.v1.GetModelInfoRequest\x1a!.moesplit.v1.GetModelInfoResponse\x12J\n\tGetStatus\x12\x1d.moesplit.v1.GetStatusRequest\x1a\x1e.moesplit.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=3116
-  _globals['_FINISHREASON']._serialized_end=3247
+  _globals['_FINISHREASON']._serialized_start=3436
+  _globals['_FINISHREASON']._serialized_end=3567
   _globals['_PIECE']._serialized_start=44
   _globals['_PIECE']._serialized_end=131
   _globals['_TOKENIDS']._serialized_start=133
@@ -53,36 +53,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKEN']._serialized_end=1415
   _globals['_USAGE']._serialized_start=1417
   _globals['_USAGE']._serialized_end=1497
-  _globals['_GENERATEMANYREQUEST']._serialized_start=1500
-  _globals['_GENERATEMANYREQUEST']._serialized_end=1660
-  _globals['_GENERATEMANYREQUEST_START']._serialized_start=1594
-  _globals['_GENERATEMANYREQUEST_START']._serialized_end=1660
-  _globals['_GENERATEMANYRESPONSE']._serialized_start=1663
-  _globals['_GENERATEMANYRESPONSE']._serialized_end=1927
-  _globals['_GENERATEMANYRESPONSE_FAILURE']._serialized_start=1744
-  _globals['_GENERATEMANYRESPONSE_FAILURE']._serialized_end=1784
-  _globals['_GENERATEMANYRESPONSE_EVENT']._serialized_start=1787
-  _globals['_GENERATEMANYRESPONSE_EVENT']._serialized_end=1927
-  _globals['_TOKENIZEREQUEST']._serialized_start=1929
-  _globals['_TOKENIZEREQUEST']._serialized_end=1999
-  _globals['_TOKENIZERESPONSE']._serialized_start=2001
-  _globals['_TOKENIZERESPONSE']._serialized_end=2032
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2034
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2095
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2097
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2131
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2133
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2154
-  _globals['_GETMODELINFORESPONSE']._serialized_start=2157
-  _globals['_GETMODELINFORESPONSE']._serialized_end=2437
-  _globals['_GETSTATUSREQUEST']._serialized_start=2439
-  _globals['_GETSTATUSREQUEST']._serialized_end=2457
-  _globals['_GETSTATUSRESPONSE']._serialized_start=2460
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2631
-  _globals['_NODESTATUS']._serialized_start=2634
-  _globals['_NODESTATUS']._serialized_end=3113
-  _globals['_NODESTATUS_STATE']._serialized_start=2973
-  _globals['_NODESTATUS_STATE']._serialized_end=3113
-  _globals['_INFERENCE']._serialized_start=3250
-  _globals['_INFERENCE']._serialized_end=3738
+  _globals['_ERRORDETAILS']._serialized_start=1500
+  _globals['_ERRORDETAILS']._serialized_end=1773
+  _globals['_ERRORDETAILS_CONTEXTOVERFLOW']._serialized_start=1674
+  _globals['_ERRORDETAILS_CONTEXTOVERFLOW']._serialized_end=1738
+  _globals['_ERRORDETAILS_UNENFORCEABLECONSTRAINT']._serialized_start=1740
+  _globals['_ERRORDETAILS_UNENFORCEABLECONSTRAINT']._serialized_end=1765
+  _globals['_GENERATEMANYREQUEST']._serialized_start=1776
+  _globals['_GENERATEMANYREQUEST']._serialized_end=1936
+  _globals['_GENERATEMANYREQUEST_START']._serialized_start=1870
+  _globals['_GENERATEMANYREQUEST_START']._serialized_end=1936
+  _globals['_GENERATEMANYRESPONSE']._serialized_start=1939
+  _globals['_GENERATEMANYRESPONSE']._serialized_end=2247
+  _globals['_GENERATEMANYRESPONSE_FAILURE']._serialized_start=2020
+  _globals['_GENERATEMANYRESPONSE_FAILURE']._serialized_end=2104
+  _globals['_GENERATEMANYRESPONSE_EVENT']._serialized_start=2107
+  _globals['_GENERATEMANYRESPONSE_EVENT']._serialized_end=2247
+  _globals['_TOKENIZEREQUEST']._serialized_start=2249
+  _globals['_TOKENIZEREQUEST']._serialized_end=2319
+  _globals['_TOKENIZERESPONSE']._serialized_start=2321
+  _globals['_TOKENIZERESPONSE']._serialized_end=2352
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2354
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2415
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2417
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2451
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2453
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2474
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2477
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2757
+  _globals['_GETSTATUSREQUEST']._serialized_start=2759
+  _globals['_GETSTATUSREQUEST']._serialized_end=2777
+  _globals['_GETSTATUSRESPONSE']._serialized_start=2780
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2951
+  _globals['_NODESTATUS']._serialized_start=2954
+  _globals['_NODESTATUS']._serialized_end=3433
+  _globals['_NODESTATUS_STATE']._serialized_start=3293
+  _globals['_NODESTATUS_STATE']._serialized_end=3433
+  _globals['_INFERENCE']._serialized_start=3570
+  _globals['_INFERENCE']._serialized_end=4058
 # @@protoc_insertion_point(module_scope)

@@ -460,6 +460,74 @@ class Usage(_message.Message):
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
+class ErrorDetails(_message.Message):
+    """What a program can act on in a failure. Most failures have none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ContextOverflow(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+        CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+        prompt_tokens: _builtins.int
+        """An estimate, if the prompt is many times too long."""
+        context_tokens: _builtins.int
+        def __init__(
+            self,
+            *,
+            prompt_tokens: _builtins.int = ...,
+            context_tokens: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["context_tokens", b"context_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class UnenforceableConstraint(_message.Message):
+        """The request may succeed with a simpler Constraint."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CONTEXT_OVERFLOW_FIELD_NUMBER: _builtins.int
+    UNENFORCEABLE_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def context_overflow(self) -> Global___ErrorDetails.ContextOverflow:
+        """With OUT_OF_RANGE."""
+
+    @_builtins.property
+    def unenforceable_constraint(self) -> Global___ErrorDetails.UnenforceableConstraint:
+        """With INVALID_ARGUMENT."""
+
+    def __init__(
+        self,
+        *,
+        context_overflow: Global___ErrorDetails.ContextOverflow | None = ...,
+        unenforceable_constraint: Global___ErrorDetails.UnenforceableConstraint | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context_overflow", b"context_overflow", "kind", b"kind", "unenforceable_constraint", b"unenforceable_constraint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_overflow", b"context_overflow", "kind", b"kind", "unenforceable_constraint", b"unenforceable_constraint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["context_overflow", "unenforceable_constraint"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ErrorDetails: _TypeAlias = ErrorDetails  # noqa: Y015
+
+@_typing.final
 class GenerateManyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -521,18 +589,22 @@ class GenerateManyResponse(_message.Message):
 
         CODE_FIELD_NUMBER: _builtins.int
         MESSAGE_FIELD_NUMBER: _builtins.int
+        DETAILS_FIELD_NUMBER: _builtins.int
         code: _builtins.int
         """A gRPC status code, as Generate would give."""
         message: _builtins.str
+        @_builtins.property
+        def details(self) -> Global___ErrorDetails: ...
         def __init__(
             self,
             *,
             code: _builtins.int = ...,
             message: _builtins.str = ...,
+            details: Global___ErrorDetails | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["details", b"details"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "details", b"details", "message", b"message"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -78,6 +78,8 @@ class InferenceServicer:
         1,048,576 tokens and candidates unread
         UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
         again later
+
+        Where a failure has ErrorDetails, they are in the trailing metadata "moesplit-error-details-bin".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

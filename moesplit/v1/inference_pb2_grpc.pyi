@@ -45,6 +45,8 @@ class InferenceStub:
                         1,048,576 tokens and candidates unread
     UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
                         again later
+
+    Where a failure has ErrorDetails, they are in the trailing metadata "moesplit-error-details-bin".
     """
     GenerateMany: _grpc.StreamStreamMultiCallable[_inference_pb2.GenerateManyRequest, _inference_pb2.GenerateManyResponse]
     """Carries any number of completions on one stream, with one message for each step of the model.
@@ -69,6 +71,8 @@ class InferenceAsyncStub(InferenceStub):
                         1,048,576 tokens and candidates unread
     UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
                         again later
+
+    Where a failure has ErrorDetails, they are in the trailing metadata "moesplit-error-details-bin".
     """
     GenerateMany: _aio.StreamStreamMultiCallable[_inference_pb2.GenerateManyRequest, _inference_pb2.GenerateManyResponse]  # type: ignore[assignment]
     """Carries any number of completions on one stream, with one message for each step of the model.
@@ -96,6 +100,8 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
                             1,048,576 tokens and candidates unread
         UNAVAILABLE         some expert has had no node for a while, or the server is stopping; try
                             again later
+
+        Where a failure has ErrorDetails, they are in the trailing metadata "moesplit-error-details-bin".
         """
 
     @_abc_1.abstractmethod
