@@ -1,84 +1,29 @@
 """Each family's tool calls and reasoning: read from a stream, and enforced by a grammar."""
 
 import json
-from itertools import groupby
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from gateway import formats
-from gateway.conversation import Call, Conversation, Message, Text, Thought, Tool
-from gateway.formats.grammars import grammar_for
+from gateway.conversation import Text, Thought, Tool
+from gateway.formats.calls import CallFormat
 from gateway.formats.readers import reader_for
-from moesplit.spellings import any_of
+from tests.support.formats import ARGS, CALL, DSML, OBJECT, THOUGHTS, TOOLS, WRITTEN, allows, read
 
-PROPERTIES = {
-    "text": {"type": "string"},
-    "count": {"$ref": "#/$defs/n"},
-    "flags": {"type": "array"},
-}
-SCHEMA = {
-    "properties": PROPERTIES,
-    "required": ["text", "count"],
-    "$defs": {"n": {"type": "integer"}},
-}
-TOOLS = [Tool("say", "", SCHEMA), Tool("wait")]
-ARGS = '{"text": "12", "count": 3, "flags": [true]}'
-CALL = Call("say", ARGS)
-OBJECT = f'{{"name": "say", "arguments": {ARGS}}}'
-
-
-def deepseek(text):
-    return text.replace("|", "\uff5c").replace("_", "\u2581")
-
-
-# As the models write them.
-WRITTEN = {
-    "QWEN": f"<tool_call>\n{OBJECT}\n</tool_call>",
-    "GRANITE": f"<|tool_call|>[{OBJECT}]",
-    "MISTRAL": f"[TOOL_CALLS][{OBJECT}]",
-    "QWEN_CODER": "<tool_call>\n<function=say>\n<parameter=text>\n12\n</parameter>\n"
-    "<parameter=count>\n3\n</parameter>\n"
-    "<parameter=flags>\n[true]\n</parameter>\n</function>\n</tool_call>",
-    "GLM": "<tool_call>say\n<arg_key>text</arg_key>\n<arg_value>12</arg_value>\n"
-    "<arg_key>count</arg_key>\n"
-    "<arg_value>3</arg_value>\n<arg_key>flags</arg_key>\n<arg_value>[true]</arg_value>\n</tool_call>",
-    "MINIMAX": '<minimax:tool_call>\n<invoke name="say">\n<parameter name="text">12</parameter>\n'
-    '<parameter name="count">3</parameter>\n<parameter name="flags">[true]</parameter>\n'
-    "</invoke>\n</minimax:tool_call>",
-    "DEEPSEEK": deepseek(
-        f"<|tool_calls_begin|><|tool_call_begin|>say<|tool_sep|>{ARGS}<|tool_call_end|><|tool_calls_end|>"
-    ),
-    "DEEPSEEK_R1": deepseek(
-        f"<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>say\n```json\n{ARGS}\n```"
-        "<|tool_call_end|><|tool_calls_end|>"
-    ),
-    "KIMI": "<|tool_calls_section_begin|><|tool_call_begin|>functions.say:0"
-    f"<|tool_call_argument_begin|>{ARGS}<|tool_call_end|><|tool_calls_section_end|>",
-    "HARMONY": f"<|channel|>commentary to=functions.say <|constrain|>json<|message|>{ARGS}",
-}
-WRITTEN["GLM_4_7"] = WRITTEN["GLM"].replace("\n", "")
-THOUGHTS = dict.fromkeys(WRITTEN, "<think>\nhm\n</think>\n\n")
-THOUGHTS["HARMONY"] = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 every_format = pytest.mark.parametrize("name", WRITTEN)
-
-
-def read(name, pieces, stage="free", tools=TOOLS):
-    reader = reader_for(getattr(formats, name), tools, stage)
-    parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", True)
-    merged = []
-    for kind, group in groupby(parts, type):
-        run = list(group)
-        merged += run if kind is Call else [kind("".join(part.text for part in run))]
-    return merged
 
 
 @every_format
 def test_a_call_after_reasoning_is_read_and_written_as_the_model_has_it(name):
-    assert read(name, THOUGHTS[name] + WRITTEN[name]) == [Thought("hm"), CALL]
+    thought, call = read(name, THOUGHTS[name] + WRITTEN[name])
+
+    assert (thought, call.name, json.loads(call.arguments)) == (
+        Thought("hm"),
+        "say",
+        json.loads(ARGS),
+    )
     assert getattr(formats, name).write([("say", json.loads(ARGS))]) == WRITTEN[name]
 
 
@@ -89,6 +34,21 @@ def test_an_argument_may_spell_the_formats_own_markers(name):
     calls = [("say", arguments), ("wait", {})][: 1 if form.separator is None else 2]
 
     assert [(c.name, json.loads(c.arguments)) for c in read(name, [form.write(calls)])] == calls
+
+
+@pytest.mark.parametrize("name", ["QWEN", "QWEN_CODER", "GEMMA"])
+def test_a_value_full_of_closing_markers_is_scanned_once(name, monkeypatch):
+    form, scan, lengths = getattr(formats, name), CallFormat.is_within_value, []
+    monkeypatch.setattr(
+        CallFormat,
+        "is_within_value",
+        lambda form, text, was: lengths.append(len(text)) or scan(form, text, was),
+    )
+    arguments = {"text": f"a{form.close}" * 50}
+    output = form.write([("say", arguments)] * 2)
+
+    assert [json.loads(call.arguments) for call in read(name, [output])] == [arguments] * 2
+    assert sum(lengths) < len(output)
 
 
 @every_format
@@ -104,6 +64,8 @@ def test_however_the_output_is_cut_the_parts_are_the_same(name, data):
         "<think>",
         "</think>",
         "<|end|>",
+        "<channel|>",
+        '<|"|>',
         "<response>",
         "</response>",
         *"a <\n",
@@ -184,52 +146,6 @@ def test_text_is_given_as_soon_as_it_cannot_be_a_marker():
     assert [reader.feed(piece) for piece in ("a <to", "p")] == [[Text("a")], [Text(" <top")]]
 
 
-CONTROLS = [
-    *(
-        "<|tool_call|>",
-        "[TOOL_CALLS]",
-        "</arg_value>",
-        "<|end|>",
-        "<|start|>",
-        "<|channel|>",
-        "<|message|>",
-        "<|constrain|>",
-    ),
-    *("<|tool_call_begin|>", "<|tool_call_end|>", deepseek("<|tool_sep|>"), "<eos>"),
-]
-
-
-def allows(name, text, stage="free", loose=False, **options):
-    ids = {control: 256 + index for index, control in enumerate(CONTROLS)}
-
-    class Vocabulary(SimpleNamespace):
-        def __call__(self, text):
-            return list(text)
-
-    tokens = [bytes([byte]) for byte in range(256)] + [control.encode() for control in CONTROLS]
-    outline = Vocabulary(
-        tokens=tokens,
-        special_token_ids=[*ids.values()],
-        eos_token_id=ids["<eos>"],
-        bos_token_id=None,
-    )
-    conversation = Conversation(
-        [Message("user")], **{"tools": TOOLS, "tool_choice": "required"} | options
-    )
-    grammar = grammar_for(conversation, getattr(formats, name), ids, stage, loose)
-    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(outline)), grammar, log_level=0)
-    assert not matcher.get_error()
-    parts = any_of(CONTROLS).split(text + "<eos>")
-    for token in (
-        t for i, part in enumerate(parts) for t in ([ids[part]] if i % 2 else part.encode())
-    ):
-        if not (
-            matcher.compute_bitmask()[token // 8] >> token % 8 & 1 and matcher.consume_token(token)
-        ):
-            return False
-    return True
-
-
 @every_format
 def test_the_grammar_allows_a_right_call_after_reasoning_and_nothing_else(name):
     form, right = getattr(formats, name), WRITTEN[name]
@@ -243,10 +159,11 @@ def test_the_grammar_allows_a_right_call_after_reasoning_and_nothing_else(name):
         "hello",
         THOUGHTS[name],
         right.replace("3", '"x"'),
+        form.write([("say", {"text": "a", "count": "x"})]),
         form.write([("say", {"text": "a"})]),
     ):
         assert not allows(name, wrong)
-    assert allows(name, right.replace("3", '"x"'), loose=True)
+    assert allows(name, form.write([("say", {"text": "a", "count": "x"})]), loose=True)
 
 
 @pytest.mark.parametrize(
@@ -254,6 +171,8 @@ def test_the_grammar_allows_a_right_call_after_reasoning_and_nothing_else(name):
     [
         ("QWEN", "thinking", "a {\n</think>\n"),
         ("QWEN", "answering", ""),
+        ("GEMMA", "free", THOUGHTS["GEMMA"]),
+        ("GEMMA", "thinking", "a<channel|>"),
         ("HARMONY", "free", THOUGHTS["HARMONY"] + "<|channel|>final<|message|>"),
     ],
 )
@@ -273,3 +192,14 @@ def test_tagged_arguments_follow_references():
             allows("QWEN_CODER", formats.QWEN_CODER.write([("f", arguments)]), tools=tools)
             == allowed
         )
+
+
+def test_dsml_says_itself_which_values_are_strings():
+    tools = [Tool("f", "", {"properties": {"a": {"type": ["string", "integer"]}, "b": {}}})]
+
+    for arguments in {"a": "1", "b": "[]"}, {"a": 1, "b": []}, {"a": f"</ <{DSML[1:]}"}:
+        written = formats.DEEPSEEK_V3_2.write([("f", arguments)])
+        [call] = read("DEEPSEEK_V3_2", written, tools=tools)
+        assert json.loads(call.arguments) == arguments
+        assert allows("DEEPSEEK_V3_2", f"\n\n{written}", "answering", tools=tools)
+    assert not allows("DEEPSEEK_V3_2", formats.DEEPSEEK_V3_2.write([("f", {"a": []})]), tools=tools)

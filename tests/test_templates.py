@@ -14,6 +14,7 @@ from gateway.formats.readers import reader_for
 from gateway.prompting.template import ChatTemplate
 from moesplit import InvalidRequest
 from moesplit.checkpoint import Checkpoint
+from tests.support.formats import source_of
 from tests.support.scripted import info_for
 from tests.support.tiny import CONTROLS, TEMPLATE
 
@@ -28,7 +29,8 @@ FORMATS = {
     "Qwen3.5-4B": "QWEN_CODER",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DEEPSEEK_R1",
     "deepseek-ai-DeepSeek-V3.1": "DEEPSEEK",
-    "google-gemma-4-31B-it": None,
+    "DSML": "DEEPSEEK_V3_2",
+    "google-gemma-4-31B-it": "GEMMA",
     "ibm-granite-granite-3.3-2B-Instruct": "GRANITE",
     "mistralai-Mistral-Nemo-Instruct-2407": "MISTRAL",
     "openai-gpt-oss-120b": "HARMONY",
@@ -43,7 +45,7 @@ STRICT = (
 
 @pytest.fixture(params=FORMATS)
 def source(request, shared):
-    return (shared / "templates" / f"{request.param}.jinja").read_text()
+    return source_of(request.param, shared)
 
 
 def prompt_of(source, messages, **options):
@@ -106,6 +108,17 @@ def test_a_schema_that_the_template_cannot_write_still_reaches_the_prompt(source
     assert "depth" in prompt_of(source, [Message("user", "a")], tools=[tool])
 
 
+def test_no_parameter_of_a_tool_is_dropped(source):
+    inner = {"type": "string", "enum": ["sought"]}
+    for parameters in (
+        {"properties": {"a": {"type": "object", "properties": {"type": inner}}}},
+        {"properties": {"description": inner}},
+        {"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": inner}},
+    ):
+        tool = Tool("f", "", {"type": "object"} | parameters)
+        assert "sought" in prompt_of(source, [Message("user", "a")], tools=[tool])
+
+
 def test_tools_calls_and_every_text_reach_the_prompt(source):
     check_nothing_is_dropped(source)
 
@@ -115,11 +128,13 @@ def test_they_also_do_where_a_template_knows_nothing_of_them(plain):
     check_nothing_is_dropped(plain)
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form])
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_call_that_a_template_writes_is_read_back(name, shared):
+    nested = {"a": [1.5, None, {"b:c": 'é "d",\n}'}], "e": {}}
+    arguments = {"term": "7", "u": nested, "v": [True, "x"], "w": False, "x": None, "y": -2}
     source, call = (
-        (shared / "templates" / f"{name}.jinja").read_text(),
-        Call("lookup", '{"term": "7"}'),
+        source_of(name, shared),
+        Call("lookup", json.dumps(arguments, ensure_ascii=False)),
     )
     messages = [
         Message("user", "question"),

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from gateway.formats.calls import CallFormat, Tags
+from gateway.formats.braces import Braces
+from gateway.formats.calls import CallFormat
+from gateway.formats.tags import Tags
 
 
 def _deepseek(words: str) -> str:
@@ -10,6 +12,7 @@ def _deepseek(words: str) -> str:
     return f"<{bar}tool{space}{words.replace(' ', space)}{bar}>"
 
 
+_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 
 QWEN = CallFormat(f"<tool_call>\n{_JSON_HEAD}", "}\n</tool_call>", ("<tool_call>",), "</tool_call>")
@@ -31,20 +34,20 @@ QWEN_CODER = replace(
     head="<tool_call>\n<function=NAME>\n",
     tail="</function>\n</tool_call>",
     pattern=r"<function=(?P<name>[^>]+)>(?P<arguments>.*)</function>",
-    tags=Tags("<parameter=", ">\n", "\n</parameter>", "\n"),
+    notation=Tags("<parameter=", ">\n", "\n</parameter>", "\n"),
 )
 GLM = replace(
     QWEN,
     head="<tool_call>NAME\n",
     tail="</tool_call>",
     pattern=r"(?P<name>[^<\s]+)(?P<arguments>.*)",
-    tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n"),
+    notation=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n"),
 )
 GLM_4_7 = replace(
     GLM,
     head="<tool_call>NAME",
     separator="",
-    tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", ""),
+    notation=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", ""),
 )
 MINIMAX = CallFormat(
     '<invoke name="NAME">\n',
@@ -55,7 +58,7 @@ MINIMAX = CallFormat(
     separator="",
     end="</minimax:tool_call>",
     pattern=r'"(?P<name>[^"]+)">(?P<arguments>.*)',
-    tags=Tags('<parameter name="', '">', "</parameter>", "\n"),
+    notation=Tags('<parameter name="', '">', "</parameter>", "\n"),
 )
 DEEPSEEK = CallFormat(
     f"{_deepseek('call begin')}NAME{_deepseek('sep')}",
@@ -73,6 +76,35 @@ DEEPSEEK_R1 = replace(
     tail=f"\n```{_deepseek('call end')}",
     separator="\n",
     pattern=rf"function{_deepseek('sep')}(?P<name>\S+)\s*```(?:json)?(?P<arguments>.*)```",
+)
+DEEPSEEK_V3_2 = replace(
+    MINIMAX,
+    head=f'<{_DSML}invoke name="NAME">\n',
+    tail=f"</{_DSML}invoke>\n",
+    opens=(f"<{_DSML}invoke name=",),
+    close=f"</{_DSML}invoke>",
+    begin=f"<{_DSML}function_calls>\n",
+    end=f"</{_DSML}function_calls>",
+    notation=Tags(
+        f'<{_DSML}parameter name="',
+        '" string="false">',
+        f"</{_DSML}parameter>",
+        "\n",
+        before_string='" string="true">',
+    ),
+    follows_blanks=True,
+)
+GEMMA = CallFormat(
+    "<|tool_call>call:NAME",
+    "<tool_call|>",
+    opens=("<|tool_call>",),
+    close="<tool_call|>",
+    separator="",
+    pattern=r"call:(?P<name>[^{\s]+)\s*(?P<arguments>\{.*)",
+    notation=Braces(),
+    think="<|channel>thought",
+    end_think="<channel|>",
+    interleaves=True,
 )
 KIMI = CallFormat(
     "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>",
@@ -96,6 +128,8 @@ HARMONY = CallFormat(
 
 _SIGNS = (  # the first whose signs are all there
     (["<|channel|>", "<|message|>"], HARMONY),
+    (["<|tool_call>call:"], GEMMA),
+    ([_DSML, "function_calls"], DEEPSEEK_V3_2),
     (["<|tool_calls_section_begin|>"], KIMI),
     (["<minimax:tool_call>"], MINIMAX),
     (["</arg_key><arg_value>"], GLM_4_7),

@@ -11,9 +11,9 @@ from typing import Literal, TypeAlias
 
 from gateway.conversation import Part, Text, Thought, Tool
 from gateway.formats.calls import CallFormat, make_call
+from gateway.formats.tags import Tags
 from moesplit.spellings import any_of, unfinished
 
-THINK, END_THINK = "<think>", "</think>"
 CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
 
 _HEADER_WORDS = re.compile(r"<\|(start|channel)\|>[a-z]* ?")
@@ -87,20 +87,23 @@ class TagReader(Reader):
     """Reasoning between tags, then text and calls."""
 
     def __init__(self, form: CallFormat, tools: Sequence[Tool], stage: Stage) -> None:
-        calling = [form.begin, form.head, form.tail, form.end] if tools else []
-        super().__init__("\0".join([THINK, END_THINK, *calling]))
+        calling = [form.begin, form.head, form.tail, form.end]
+        calling += form.notation.markers if form.notation else ()
+        super().__init__("\0".join([form.think, form.end_think, *(calling if tools else [])]))
         self._form, self._tools = form, tools
         self._stage: Stage | Literal["calling"] = stage
         self._trims = stage == "thinking"  # blanks after a marker are dropped too
         self._answer_markers = (*form.opens, *form.fillers) if tools else ()
+        self._answer_markers += (form.think, form.end_think) if form.interleaves else ()
         self._opener, self._call, self._answer_end = "", list[str](), ""
+        self._scanned = 0  # how many of the call's pieces are known to end within a value
 
     def _markers(self) -> tuple[str, ...]:
         match self._stage:
             case "free":
-                return THINK, *self._answer_markers
-            case "thinking":
-                return (END_THINK,)
+                return self._form.think, *self._answer_markers
+            case "thinking" if not self._form.interleaves:
+                return (self._form.end_think,)
             case "calling":
                 return (self._form.close,) if self._form.close else ()
         return self._answer_markers
@@ -118,12 +121,13 @@ class TagReader(Reader):
 
     def _mark(self, marker: str) -> None:
         if self._stage == "calling":
-            if self._form.is_within_value("".join(self._call)):
+            if self._form.is_within_value("".join(self._call[self._scanned :]), self._scanned > 0):
                 self._call.append(marker)
+                self._scanned = len(self._call)
             else:
                 self._end_call(marker)
         elif marker in self._form.opens:
-            self._stage, self._opener, self._call = "calling", marker, []
+            self._stage, self._opener, self._call, self._scanned = "calling", marker, [], 0
         elif marker == self._answer_end:  # dropped only if nothing follows it
             self._blanks += marker
         elif marker in self._form.answer_tags and (self._answer_end or not self._trims):
@@ -131,9 +135,9 @@ class TagReader(Reader):
         elif marker in self._form.answer_tags:
             self._answer_end = self._form.answer_tags[1]
         else:
-            if marker == END_THINK:
+            if marker == self._form.end_think:
                 self._answer_markers += self._form.answer_tags
-            self._stage = "thinking" if marker == THINK else "answering"
+            self._stage = "thinking" if marker == self._form.think else "answering"
             self._blanks, self._trims = "", True
 
     def _end_call(self, closer: str) -> None:
@@ -149,7 +153,8 @@ class TagReader(Reader):
         self._unread = rest + self._unread
 
     def _finish(self) -> bool:
-        if self._stage == "calling" and self._form.tags:  # cut short, it could pass for a whole one
+        # Cut short, a call in tags could pass for a whole one.
+        if self._stage == "calling" and isinstance(self._form.notation, Tags):
             self._say(Text, self._opener + "".join(self._call))
         elif self._stage == "calling":
             self._end_call("")

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gateway.conversation import Call, Json, Message, Role, Tool
-from gateway.formats.calls import CallFormat, parse_json
-from gateway.prompting.habits import Habits
+from gateway.formats.calls import CallFormat
+from gateway.formats.values import parse_json
+from gateway.prompting.habits import SCHEMA_KEYWORDS, Habits
 
 
 def _joined(*texts: str) -> str:
@@ -29,6 +30,26 @@ def _instructions(tools: list[Tool], form: CallFormat) -> str:
     listed = "\n".join(json.dumps(tool.to_json()["function"], ensure_ascii=False) for tool in tools)
     example = form.write([("tool_name", {"parameter_name": "value"})])
     return f"# Tools\n\nYou can use these:\n{listed}\n\nTo call one, write this form:\n{example}"
+
+
+def _loses_parameters(schema: object, habits: Habits) -> bool:
+    if isinstance(schema, list):
+        return any(_loses_parameters(item, habits) for item in schema)
+    if not isinstance(schema, dict):
+        return False
+    names = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    return (
+        (not habits.keeps_definitions and "$ref" in schema)
+        or (not habits.keeps_keyword_parameters and any(key in names for key in SCHEMA_KEYWORDS))
+        or _loses_parameters(list(schema.values()), habits)
+    )
+
+
+def fit_tool(tool: Tool, habits: Habits) -> Json:
+    if _loses_parameters(tool.parameters, habits):
+        schema = json.dumps(tool.parameters, ensure_ascii=False)
+        tool = replace(tool, description=_joined(tool.description, f"All parameters: {schema}"))
+    return tool.to_json()
 
 
 def _with_own_ids(messages: list[Message], form: CallFormat) -> Iterator[Message]:
@@ -81,6 +102,8 @@ def _in_known_roles(messages: list[Message], habits: Habits, form: CallFormat) -
             yield replace(
                 message, content="", reasoning=_joined(message.reasoning, message.content)
             )
+        elif message.calls and habits.puts_text_after_results:
+            yield replace(message, content="")  # see with_text_before_calls
         elif message.calls and message.content and not habits.keeps_text_beside_calls:
             yield Message("assistant", message.content)
             yield replace(message, content="")
@@ -137,3 +160,16 @@ def fit(messages: list[Message], tools: list[Tool], habits: Habits, form: CallFo
         messages = list(_one_call_each(messages))
     known = _in_known_roles(messages, habits, form)
     return [_to_json(message, habits) for message in _merged(known, habits.must_alternate)]
+
+
+def with_text_before_calls(rendered: str, messages: list[Message], form: CallFormat) -> str:
+    """Puts the text beside calls where the model wrote it.
+
+    Gemma's template would put it after their results and end the turn there, with no new one open.
+    """
+    texts = ["" if i else m.content for m in messages for i in range(len(m.calls))]
+    # From the end, since the tools' instructions may have an example of a call.
+    start, *rests = rendered.rsplit(form.opens[0], len(texts))
+    return start + "".join(
+        f"{text}{form.opens[0]}{rest}" for text, rest in zip(texts, rests, strict=False)
+    )

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from gateway.conversation import Json, Tool
+from gateway.formats.calls import CallFormat
 from gateway.prompting.sandbox import TemplateFailure
+
+SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +18,11 @@ class Habits:
     keeps_late_system: bool  # where it stands
     must_alternate: bool
     keeps_tools: bool
+    keeps_keyword_parameters: bool  # those named like one of SCHEMA_KEYWORDS
+    keeps_definitions: bool  # that a schema refers to
     keeps_calls: bool
     keeps_text_beside_calls: bool
+    puts_text_after_results: bool
     keeps_parallel_calls: bool
     keeps_results: bool
     wants_text_arguments: bool
@@ -39,7 +45,7 @@ def _exchange(count: int, as_text: bool, content: str | None) -> list[Json]:
     return [_turn("user", "Ask0"), _turn("assistant", content, tool_calls=calls), *results]
 
 
-def observe(render: Callable[[list[Json], list[Json] | None], str]) -> Habits:
+def observe(render: Callable[[list[Json], list[Json] | None], str], calls: CallFormat) -> Habits:
     def shows(messages: list[Json], *words: str, tools: list[Json] | None = None) -> str:
         """The prompt, if it has these words in this order."""
         try:
@@ -54,11 +60,25 @@ def observe(render: Callable[[list[Json], list[Json] | None], str]) -> Habits:
 
     system, ask, said = _turn("system", "Rule0"), _turn("user", "Ask0"), _turn("assistant", "Said0")
     render([ask], None)  # if even that fails, nothing can be learnt
-    # Of the forms that show a call, the shortest has nothing doubled, escaped or spelled as None.
+
+    def declares(properties: Json, **rest: Json) -> bool:
+        tool = Tool("probe0", "Does it", {"type": "object", "properties": properties, **rest})
+        return bool(shows([ask], "Inner0", tools=[tool.to_json()]))
+
+    # The best form shows a call's arguments as the model writes them. Of such, the shortest has
+    # nothing doubled, escaped or spelled as None.
+    written, inner = (
+        calls.write_arguments({"key": "Value0"}),
+        {"type": "string", "description": "Inner0"},
+    )
     forms = {
         form: shows(_exchange(1, *form), "Value0") for form in product((False, True), ("", None))
     }
-    form = min(filter(forms.__getitem__, forms), key=lambda f: len(forms[f]), default=(False, ""))
+    form = min(
+        filter(forms.__getitem__, forms),
+        key=lambda f: (written not in forms[f], len(forms[f])),
+        default=(False, ""),
+    )
     keeps_results = bool(shows(_exchange(1, *form), "Result0"))
     late = [system, ask, said, _turn("system", "Rule1"), _turn("user", "Ask1")]
     return Habits(
@@ -67,8 +87,12 @@ def observe(render: Callable[[list[Json], list[Json] | None], str]) -> Habits:
         keeps_late_system=bool(shows(late, "Rule0", "Said0", "Rule1", "Ask1")),
         must_alternate=not shows([ask, ask]),
         keeps_tools=bool(shows([ask], "probe0", tools=[Tool("probe0", "Does it").to_json()])),
+        keeps_keyword_parameters=declares({"description": inner}),
+        keeps_definitions=declares({"key": {"$ref": "#/$defs/a"}}, **{"$defs": {"a": inner}}),
         keeps_calls=bool(forms[form]),
         keeps_text_beside_calls=bool(shows(_exchange(1, form[0], "Said0"), "Said0")),
+        puts_text_after_results=bool(calls.opens and forms[form])
+        and bool(shows(_exchange(1, form[0], "Said0"), calls.opens[0], "Result0", "Said0")),
         keeps_parallel_calls=not forms[form]
         or bool(shows(_exchange(2, *form), "Value0", "Value1")),
         keeps_results=keeps_results,

@@ -10,9 +10,9 @@ from typing import Any
 
 from gateway.conversation import Call, Conversation, Json, Message, Tool
 from gateway.formats import recognise
-from gateway.formats.readers import CHANNEL, END_THINK, MESSAGE, THINK, Stage
+from gateway.formats.readers import CHANNEL, MESSAGE, Stage
 from gateway.prompting import sandbox
-from gateway.prompting.fitting import arguments_of, fit
+from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
 from gateway.prompting.habits import Habits, observe
 from moesplit.errors import InvalidRequest
 from moesplit.spellings import any_of, unfinished
@@ -92,7 +92,7 @@ class ChatTemplate:
 
     @cached_property
     def _habits(self) -> Habits:
-        return observe(self._render)
+        return observe(self._render, self.form)
 
     def _render(
         self, messages: list[Json], tools: list[Json] | None, variables: Json | None = None
@@ -116,7 +116,7 @@ class ChatTemplate:
         variables, habits = disguise.hide(conversation.variables), self._habits
 
         def attempt(habits: Habits) -> str:
-            listed = [tool.to_json() for tool in tools if habits.keeps_tools]
+            listed = [fit_tool(tool, habits) for tool in tools if habits.keeps_tools]
             return self._render(fit(messages, tools, habits, self.form), listed, variables)
 
         try:
@@ -126,16 +126,17 @@ class ChatTemplate:
                 raise
             rendered = attempt(replace(habits, keeps_tools=False))
             log.info("the chat template fails on a request's tools, so they are listed as JSON")
+        if habits.puts_text_after_results:
+            rendered = with_text_before_calls(rendered, messages, self.form)
         stage = self._stage(rendered.rstrip())
         if begun is not None:
-            opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels + END_THINK * (
-                stage == "thinking"
-            )
+            opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels
+            opening += self.form.end_think * (stage == "thinking")
             rendered, stage = rendered + opening + begun, "answering"
         return Prompt(disguise.pieces(rendered), stage)
 
     def _stage(self, rendered: str) -> Stage:
-        if rendered.endswith(THINK):
+        if rendered.endswith(self.form.think):
             return "thinking"
-        can_think = self.form.has_channels or END_THINK in self.source
-        return "free" if can_think and not rendered.endswith(END_THINK) else "answering"
+        can_think = self.form.has_channels or self.form.end_think in self.source
+        return "free" if can_think and not rendered.endswith(self.form.end_think) else "answering"

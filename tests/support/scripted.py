@@ -27,8 +27,9 @@ def _saying(text):
 
 
 class Scripted(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, script, finishes):
+    def __init__(self, script, finishes, info):
         self.script, self._finishes, self.requests = script, finishes, []
+        self.info = info
         self.started, self.cancelled = threading.Event(), threading.Event()
 
     @property
@@ -36,7 +37,7 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
         return "".join(piece.text or piece.markup for piece in self.requests[-1].prompt)
 
     def GetModelInfo(self, request, context):
-        return info_for(TEMPLATE)
+        return self.info
 
     def GenerateMany(self, messages, context):
         for message in messages:
@@ -60,8 +61,9 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
 
 
 @contextmanager
-def scripted(services, script, finishes=True):
-    service, healthy = Scripted(script, finishes), health.HealthServicer()
+def scripted(services, script, finishes=True, info=None):
+    service = Scripted(script, finishes, info or info_for(TEMPLATE))
+    healthy = health.HealthServicer()
     service.address = f"unix:{services.folder}/{id(service):x}"
     service.server = grpc.server(ThreadPoolExecutor(4))
     inference_pb2_grpc.add_InferenceServicer_to_server(service, service.server)

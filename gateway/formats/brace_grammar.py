@@ -1,0 +1,124 @@
+"""A tool's schema as rules for Gemma's arguments. llguidance compiles a schema only to JSON."""
+
+from gateway.conversation import Json, Tool
+from gateway.formats.braces import QUOTE, Braces, in_order
+from gateway.formats.lark import Rules, plain
+from gateway.formats.schemas import members_of, resolved, target_of
+from moesplit.errors import UnenforceableConstraint
+
+_ANY: Json = {}
+_ANY_KEY = r'/[^\s:,{}\[\]<"][^\n:,{}\[\]<"]*:/'
+_ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_INDIRECT = ("$ref", "anyOf", "oneOf", "allOf")
+_SHAPING = ("properties", "required", "items", "minItems", "maxItems", *_BOUNDS)
+_UNHELD = (
+    *("not", "if", "dependentRequired", "dependentSchemas", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "prefixItems", "contains", "uniqueItems"),
+)
+
+
+class _Compiler:
+    """Works through a list instead of recursing, since references can form any chain or loop."""
+
+    def __init__(self, rules: Rules, tool: Tool) -> None:
+        self._rules, self._tool = rules, tool
+        self._names: dict[int, str] = {}  # by identity: the tool keeps its schemas alive
+        self._waiting: list[Json] = []
+
+    def arguments(self) -> str:
+        schema = resolved(self._tool.parameters, self._tool)
+        self._skip(schema, (*_UNHELD, *_INDIRECT[1:]))
+        start = self._object(schema)
+        while self._waiting:
+            schema = self._waiting.pop()
+            self._rules.define(self._names[id(schema)], " | ".join(self._cases(schema)))
+        return start
+
+    def _skip(self, schema: Json, keywords: tuple[str, ...]) -> None:
+        found = [key for key in keywords if schema.get(key, False) is not False]
+        if found and self._tool.strict:
+            raise UnenforceableConstraint(
+                f"the schema of {self._tool.name} cannot be enforced: this model's calls cannot "
+                f"be held to its {found[0]}; leave that out, or strict"
+            )
+
+    def _value(self, schema: object) -> str:
+        own = schema if isinstance(schema, dict) and schema else _ANY
+        if id(own) not in self._names:
+            self._names[id(own)] = self._rules.new_name()
+            self._waiting.append(own)
+        return self._names[id(own)]
+
+    def _cases(self, schema: Json) -> list[str]:
+        if members := members_of(schema):
+            return list(map(self._constant, members))
+        self._skip(schema, _UNHELD)
+        keyword = next((key for key in _INDIRECT if key in schema), None)
+        if keyword and (cases := self._alternatives(keyword, schema[keyword])):
+            self._skip(schema, tuple(key for key in _INDIRECT + _SHAPING if key != keyword))
+            return list(map(self._value, cases))
+        self._skip(schema, _INDIRECT)
+        named = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+        types = [kind for kind in (*_ALL_TYPES, "integer") if kind in named]
+        implied = ["object"] if "properties" in schema else _ALL_TYPES
+        return [self._of_type(kind, schema) for kind in types or implied]
+
+    def _alternatives(self, keyword: str, value: object) -> list[object]:
+        """None, if the keyword cannot be followed."""
+        if keyword == "$ref":
+            is_local = isinstance(value, str) and value.partition("/")[0] == "#"
+            target = target_of(str(value), self._tool) if is_local else None
+            return [] if target is None else [target]
+        return value if isinstance(value, list) and (keyword != "allOf" or len(value) == 1) else []
+
+    def _constant(self, value: object) -> str:
+        if isinstance(value, str):
+            return f"{self._rules.literal(QUOTE)} {plain(value)} {self._rules.literal(QUOTE)}"
+        return self._rules.literal(Braces().write(value))
+
+    def _of_type(self, kind: str, schema: Json) -> str:
+        match kind:
+            case "string":
+                return f"{self._rules.literal(QUOTE)} {self._rules.until(QUOTE)}"
+            case "array":
+                return self._array(schema)
+            case "object":
+                return self._object(schema)
+        return self._rules.json({"type": kind} | {k: schema[k] for k in _BOUNDS if k in schema})
+
+    def _array(self, schema: Json) -> str:
+        least, most = (
+            count if type(count := schema.get(key)) is int and count >= 0 else None
+            for key in ("minItems", "maxItems")
+        )
+        if most == 0:
+            return '"[" "]"'
+        item = self._value(None if "prefixItems" in schema else schema.get("items"))
+        more = f"{{{(least or 1) - 1},{'' if most is None else most - 1}}}"
+        items = item if most == 1 else f'{item} ("," {item}){more}'
+        return f'"[" ({items}){"" if least else "?"} "]"'
+
+    def _object(self, schema: Json) -> str:
+        listed, named = schema.get("properties"), schema.get("required")
+        required = {k for k in named if isinstance(k, str)} if isinstance(named, list) else set()
+        others = schema.get("additionalProperties")
+        properties = dict.fromkeys(required, others) | (listed if isinstance(listed, dict) else {})
+        if not properties and others is not False:
+            pair = f"{_ANY_KEY} {self._value(others)}"
+            return f'"{{" ({pair} ("," {pair})*)? "}}"'
+        # From the last key back: what is left of the object if no pair came before, and if one did.
+        first = later = '"}"'
+        for key in reversed(in_order(properties)):
+            pair, is_required = (
+                f"{plain(f'{key}:')} {self._value(properties[key])}",
+                key in required,
+            )
+            first = self._rules.rule(f"{pair} {later}" + ("" if is_required else f" | {first}"))
+            later = self._rules.rule(f'("," {pair}){"" if is_required else "?"} {later}')
+        return f'"{{" {first}'
+
+
+def braced_arguments(rules: Rules, tool: Tool) -> str:
+    """Keywords that it cannot hold are skipped, or refused if the tool is strict."""
+    return _Compiler(rules, tool).arguments()
