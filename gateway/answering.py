@@ -94,8 +94,9 @@ async def answer(
 async def _updates(
     started: Started, conversation: Conversation, prompt: Prompt, choices: int
 ) -> AsyncIterator[Update | None]:
+    form = started.link.template.form
     readers = [
-        reader_for(started.link.template.form, conversation.callable, prompt.stage)
+        reader_for(form, conversation.callable, prompt.stage, conversation.allowed_tools)
         for _ in range(choices)
     ]
     calls = [0] * choices

@@ -72,6 +72,8 @@ class Conversation:
     schema: Json | None = None  # of the answer
     variables: Json = field(default_factory=dict)  # for the template
     continues: bool = False  # the last message is the start of the answer
+    allowed_tools: frozenset[str] | None = None  # the prompt still lists all, and so stays cached
+    opens_answer: bool = True  # the prompt ends with the start of the assistant's turn
 
     def __post_init__(self) -> None:
         turns = [m for m in self.messages[: -1 if self.continues else None] if m.role != "system"]
@@ -83,18 +85,21 @@ class Conversation:
             and [m.role for m in turns[-2:-1]] != ["tool"]
         ):
             raise InvalidRequest("this model takes text only, not images, audio or files")
-        if self.forced_tool is not None and all(t.name != self.forced_tool for t in self.tools):
-            raise InvalidRequest(
-                f"tool_choice names {self.forced_tool!r:.80}, which is not in tools"
-            )
-        if self.tool_choice == "required" and not self.tools:
+        if unknown := (self._named or frozenset()) - {tool.name for tool in self.tools}:
+            raise InvalidRequest(f"tool_choice names {min(unknown)!r:.80}, which is not in tools")
+        if self.tool_choice == "required" and not self.callable:
             raise InvalidRequest("tool_choice requires a call, but there is no function in tools")
         if self.continues and (self.schema is not None or self.tool_choice == "required"):
             raise InvalidRequest("an answer that is already begun cannot be given a format")
 
     @property
+    def _named(self) -> frozenset[str] | None:
+        return self.allowed_tools if self.forced_tool is None else frozenset([self.forced_tool])
+
+    @property
     def callable(self) -> list[Tool]:
-        allowed = [tool for tool in self.tools if self.forced_tool in (None, tool.name)]
+        named = self._named
+        allowed = [tool for tool in self.tools if named is None or tool.name in named]
         return [] if self.tool_choice == "none" else allowed
 
     @property

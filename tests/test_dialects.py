@@ -127,8 +127,10 @@ def test_responses_translates_custom_tools_and_namespaces(model):
     ]
     model.script = ["</think>", *(f"<tool_call>{json.dumps(call)}</tool_call>" for call in calls)]
 
+    tools = [{"type": "custom", "name": "patch"}, space]
+
     patch, read = model.openai.responses.create(
-        model="", input=[], tools=[{"type": "custom", "name": "patch"}, space]
+        model="", input=[], tools=tools, tool_choice={"type": "allowed_tools", "tools": tools}
     ).output
 
     assert (patch.type, patch.input) == ("custom_tool_call", "*** x")
@@ -216,6 +218,34 @@ def test_switches_reach_the_template_and_none_leaves_calls_as_text(model):
 
     assert model.prompt.endswith("assistant<|body|>!")
     assert reply.choices[0].message.content == model.script[0]
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses"])
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_alone(dialect, model):
+    def called(mode, *names):
+        if dialect == "chat":
+            tools = [{"type": "function", "function": {"name": name}} for name in ("look", "other")]
+            allowed = {"mode": mode, "tools": [{"function": {"name": name}} for name in names]}
+            choice = {"type": "allowed_tools", "allowed_tools": allowed}
+            reply = model.openai.chat.completions.create(
+                model="", messages=[ASK], tools=tools, tool_choice=choice
+            )
+            return [call.function.name for call in reply.choices[0].message.tool_calls or []]
+        tools = [{"type": "function", "name": name} for name in ("look", "other")]
+        allowed = [{"type": "web_search"}, *({"name": name} for name in names)]
+        choice = {"type": "allowed_tools", "mode": mode, "tools": allowed}
+        reply = model.openai.responses.create(model="", input="hi", tools=tools, tool_choice=choice)
+        return [item.name for item in reply.output if item.type == "function_call"]
+
+    assert called("auto", "other") == []
+    prompt = model.prompt
+    assert called("auto", "look") == called("required", "look") == ["look", "look"]
+    grammar = model.requests[-1].constraint.grammar
+    assert (model.prompt, "look" in grammar, "other" in grammar) == (prompt, True, False)
+    with pytest.raises(openai.BadRequestError, match="'absent', which is not in tools"):
+        called("auto", "absent")
+    with pytest.raises(openai.BadRequestError, match="requires a call"):
+        called("required")
 
 
 def test_a_last_assistant_message_is_continued(model):

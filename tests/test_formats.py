@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway import formats
-from gateway.conversation import Text, Thought, Tool
+from gateway.conversation import Call, Text, Thought, Tool
 from gateway.formats.calls import CallFormat
 from gateway.formats.readers import reader_for
 from tests.support.formats import ARGS, CALL, DSML, OBJECT, THOUGHTS, TOOLS, WRITTEN, allows, read
@@ -49,6 +49,12 @@ def test_a_value_full_of_closing_markers_is_scanned_once(name, monkeypatch):
 
     assert [json.loads(call.arguments) for call in read(name, [output])] == [arguments] * 2
     assert sum(lengths) < len(output)
+
+
+@every_format
+def test_a_call_to_a_tool_that_is_not_allowed_stays_text(name):
+    assert [type(part) for part in read(name, WRITTEN[name], allowed={"wait"})] == [Text]
+    assert [type(part) for part in read(name, WRITTEN[name], allowed={"say"})] == [Call]
 
 
 @every_format

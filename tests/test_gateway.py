@@ -293,6 +293,8 @@ def test_the_tokenizers_routes(server, tiny):
     assert call("/tokenizer_info")["eos_token"] == tiny.tokenizer.eos_token
     expected = tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert call("/tokenize", messages=MESSAGES)["tokens"] == expected
+    closed = tiny.tokenizer.apply_chat_template(MESSAGES)["input_ids"]
+    assert call("/tokenize", messages=MESSAGES, add_generation_prompt=False)["tokens"] == closed
 
 
 def test_messages_that_differ_in_the_billing_block_share_their_prefix(server):

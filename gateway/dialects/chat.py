@@ -109,10 +109,20 @@ class ChatTool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Dialogue(Body):
     messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = {}
@@ -120,6 +130,10 @@ class Dialogue(Body):
 
     def to_conversation(self, schema: Json | None = None) -> Conversation:
         choice, messages = self.tool_choice, [message.to_message() for message in self.messages]
+        allowed = None
+        if isinstance(choice, AllowedChoice):
+            allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
         return Conversation(
             messages,
             [Tool.of(**dict(tool.function)) for tool in self.tools],
@@ -129,6 +143,7 @@ class Dialogue(Body):
             schema,
             thinking_variables(effort=self.reasoning_effort) | self.chat_template_kwargs,
             self.continue_final_message and messages[-1].role == "assistant",
+            allowed,
         )
 
 

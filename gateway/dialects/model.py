@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, RootModel
@@ -42,7 +43,11 @@ class RawPrompt(Body):
     add_special_tokens: bool = True
 
 
-class TokenizeRequest(RootModel[RawPrompt | Dialogue]):
+class ChatPrompt(Dialogue):
+    add_generation_prompt: bool = True
+
+
+class TokenizeRequest(RootModel[RawPrompt | ChatPrompt]):
     pass
 
 
@@ -105,7 +110,8 @@ async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
         if isinstance(body := request.root, RawPrompt):
             ids = await link.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
         else:
-            ids = await _ids_of(link, body.to_conversation())
+            conversation = replace(body.to_conversation(), opens_answer=body.add_generation_prompt)
+            ids = await _ids_of(link, conversation)
         return {"tokens": ids, "count": len(ids), "max_model_len": link.info.context_tokens}
 
     return await balancer.attempt(attempt)

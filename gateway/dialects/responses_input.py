@@ -1,7 +1,7 @@
 """The request of OpenAI's Responses. Nothing is stored, so it has the whole conversation."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -23,6 +23,7 @@ from gateway.dialects.openai import ResponseFormat
 from moesplit.errors import InvalidRequest
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
+_CALLABLE_TYPES = ("function", "custom")
 _CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -108,6 +109,27 @@ class NamedChoice(Body):
     name: str
 
 
+class AllowedTool(Body):
+    """A namespace stands for all of its tools. Hosted ones are skipped."""
+
+    type: str = "function"
+    name: str = ""
+    namespace: str = ""
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[Items[AllowedTool], Field(max_length=MAX_TOOLS)]
+
+    def names(self, usable: Iterable[tuple[str, PlainTool]]) -> frozenset[str]:
+        spaces = {tool.name for tool in self.tools if tool.type == "namespace"}
+        return frozenset(
+            [_flat_name(t.namespace, t.name) for t in self.tools if t.type in _CALLABLE_TYPES]
+            + [tool.to_tool(space).name for space, tool in usable if space and space in spaces]
+        )
+
+
 class TextOptions(Body):
     format: ResponseFormat = ResponseFormat(type="text")
 
@@ -120,7 +142,7 @@ class ResponsesRequest(Options):
     input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = ""
     instructions: str = ""
     tools: Annotated[Items[ResponsesTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Count | None = None
     text: TextOptions = TextOptions()
@@ -135,7 +157,7 @@ class ResponsesRequest(Options):
         for outer in self.tools:
             is_space = outer.type == "namespace"
             for tool in outer.tools if is_space else [outer]:
-                if tool.type in ("function", "custom"):
+                if tool.type in _CALLABLE_TYPES:
                     if not tool.name:
                         raise InvalidRequest("a function in tools has no name")
                     yield (outer.name or "") if is_space else "", tool
@@ -166,7 +188,10 @@ class ResponsesRequest(Options):
                 )
             else:
                 messages.append(message)
-        choice = self.tool_choice
+        choice, allowed = self.tool_choice, None
+        if isinstance(choice, AllowedToolsChoice):
+            allowed = choice.names(self.usable_tools())
+            choice = choice.mode
         return Conversation(
             messages,
             [tool.to_tool(namespace) for namespace, tool in self.usable_tools()],
@@ -175,4 +200,5 @@ class ResponsesRequest(Options):
             self.parallel_tool_calls,
             self.text.format.to_schema(),
             thinking_variables(effort=self.reasoning.effort) | self.chat_template_kwargs,
+            allowed_tools=allowed,
         )

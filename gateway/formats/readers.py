@@ -5,11 +5,11 @@ A call is given once it is whole, since one that fails to parse must come back a
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cache
 from typing import Literal, TypeAlias
 
-from gateway.conversation import Part, Text, Thought, Tool
+from gateway.conversation import Call, Part, Text, Thought, Tool
 from gateway.formats.calls import CallFormat, make_call
 from gateway.formats.tags import Tags
 from moesplit.spellings import any_of, unfinished
@@ -30,8 +30,8 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str
 class Reader(ABC):
     """Control tokens that `spells` knows are fed as their spellings."""
 
-    def __init__(self, spellings: str) -> None:
-        self._spellings = spellings
+    def __init__(self, spellings: str, allowed: Set[str] | None) -> None:
+        self._spellings, self._allowed = spellings, allowed
         self._unread = ""
         self._blanks = ""  # held back, since they are dropped before a marker
         self._parts: list[Part] = []
@@ -56,6 +56,12 @@ class Reader(ABC):
                 break
         parts, self._parts = self._parts, []
         return parts
+
+    def _give(self, calls: list[Call]) -> None:
+        """Raises ValueError."""
+        if self._allowed is not None and any(call.name not in self._allowed for call in calls):
+            raise ValueError("this tool may not be called")
+        self._parts += calls
 
     def _say(self, kind: type[Text | Thought], text: str) -> None:
         if said := text.rstrip():
@@ -86,10 +92,14 @@ class Reader(ABC):
 class TagReader(Reader):
     """Reasoning between tags, then text and calls."""
 
-    def __init__(self, form: CallFormat, tools: Sequence[Tool], stage: Stage) -> None:
+    def __init__(
+        self, form: CallFormat, tools: Sequence[Tool], stage: Stage, allowed: Set[str] | None
+    ) -> None:
         calling = [form.begin, form.head, form.tail, form.end]
         calling += form.notation.markers if form.notation else ()
-        super().__init__("\0".join([form.think, form.end_think, *(calling if tools else [])]))
+        super().__init__(
+            "\0".join([form.think, form.end_think, *(calling if tools else [])]), allowed
+        )
         self._form, self._tools = form, tools
         self._stage: Stage | Literal["calling"] = stage
         self._trims = stage == "thinking"  # blanks after a marker are dropped too
@@ -144,11 +154,11 @@ class TagReader(Reader):
         text, self._stage = "".join(self._call), "answering"
         try:
             calls, rest = self._form.read(text, self._tools)
+            self._give(calls)
         except ValueError:
             self._trims = False
             self._say(Text, self._opener + text + closer)
             return
-        self._parts += calls
         self._blanks, self._trims = "", True
         self._unread = rest + self._unread
 
@@ -168,8 +178,8 @@ class TagReader(Reader):
 class ChannelReader(Reader):
     """Harmony: messages, each with a header that names its channel and perhaps a recipient."""
 
-    def __init__(self, tools: Sequence[Tool], stage: Stage) -> None:
-        super().__init__(f"{CHANNEL}{MESSAGE}{END}{START}<|constrain|>")
+    def __init__(self, tools: Sequence[Tool], stage: Stage, allowed: Set[str] | None) -> None:
+        super().__init__(f"{CHANNEL}{MESSAGE}{END}{START}<|constrain|>", allowed)
         self._has_tools = bool(tools)
         self._kind: type[Text | Thought] | None = Text if stage == "answering" else None
         self._header, self._recipient, self._held = "", "", list[str]()
@@ -204,7 +214,7 @@ class ChannelReader(Reader):
         text = "".join(self._held)
         if self._recipient:
             try:
-                self._parts.append(make_call(self._recipient, text or "?"))
+                self._give([make_call(self._recipient, text or "?")])
             except ValueError:
                 self._parts.append(
                     Text(f"{self._header.removeprefix(f'{START}assistant')}{MESSAGE}{text}")
@@ -215,5 +225,10 @@ class ChannelReader(Reader):
         return False
 
 
-def reader_for(form: CallFormat, tools: Sequence[Tool], stage: Stage) -> Reader:
-    return ChannelReader(tools, stage) if form.has_channels else TagReader(form, tools, stage)
+def reader_for(
+    form: CallFormat, tools: Sequence[Tool], stage: Stage, allowed: Set[str] | None = None
+) -> Reader:
+    """With `allowed`, a call to a tool of any other name stays text."""
+    if form.has_channels:
+        return ChannelReader(tools, stage, allowed)
+    return TagReader(form, tools, stage, allowed)

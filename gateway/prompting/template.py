@@ -95,9 +95,13 @@ class ChatTemplate:
         return observe(self._render, self.form)
 
     def _render(
-        self, messages: list[Json], tools: list[Json] | None, variables: Json | None = None
+        self,
+        messages: list[Json],
+        tools: list[Json] | None,
+        variables: Json | None = None,
+        opens_answer: bool = True,
     ) -> str:
-        own = {"messages": messages, "add_generation_prompt": True} | (
+        own = {"messages": messages, "add_generation_prompt": opens_answer} | (
             {"tools": tools} if tools else {}
         )
         tokens = {"bos_token": self._info.bos_token, "eos_token": self._info.eos_token}
@@ -114,10 +118,13 @@ class ChatTemplate:
         messages, tools = disguise.hide(conversation.messages), disguise.hide(conversation.tools)
         begun = messages.pop().content if conversation.continues else None
         variables, habits = disguise.hide(conversation.variables), self._habits
+        opens_answer = conversation.opens_answer or conversation.continues
 
         def attempt(habits: Habits) -> str:
             listed = [fit_tool(tool, habits) for tool in tools if habits.keeps_tools]
-            return self._render(fit(messages, tools, habits, self.form), listed, variables)
+            return self._render(
+                fit(messages, tools, habits, self.form), listed, variables, opens_answer
+            )
 
         try:
             rendered = attempt(habits)
