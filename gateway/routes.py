@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 
 from gateway.balancer import Balancer
 from gateway.dialects import chat, completions, messages, model, responses
+from gateway.dialects.messages_input import CountRequest, MessagesRequest
 from gateway.dialects.responses_input import ResponsesRequest
 from moesplit.errors import Unavailable
 
@@ -88,7 +89,7 @@ ROUTES = (
         "Anthropic's Messages",
         messages.reply,
         messages.AnthropicMessage,
-        messages.MessagesRequest,
+        MessagesRequest,
         True,
     ),
     Route(
@@ -96,7 +97,7 @@ ROUTES = (
         "The length of such a prompt",
         model.count_tokens,
         model.TokenCount,
-        messages.CountRequest,
+        CountRequest,
     ),
     Route("/v1/models", "The one model", model.models, model.Models),
     Route("/v1/models/{name}", "The same, by its name", model.model, model.Model),

@@ -13,7 +13,7 @@ from gateway.balancer import Balancer
 from gateway.conversation import Conversation, Json
 from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
-from gateway.dialects.messages import CountRequest
+from gateway.dialects.messages_input import CountRequest
 from gateway.upstream import Link
 from moesplit.v1 import inference_pb2 as pb
 
