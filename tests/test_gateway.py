@@ -2,14 +2,8 @@
 
 import json
 import re
-import select
-import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import anthropic
 import httpx
@@ -17,18 +11,10 @@ import numpy as np
 import openai
 import pytest
 
-from moesplit.address import Address
 from moesplit.process import printable
 from tests.support.generating import complete
-from tests.support.scripted import scripted
-from tests.support.services import health, run, wait_until
-
-MESSAGES = [{"role": "system", "content": "the mat"}, {"role": "user", "content": "the cat"}]
-SEEDED = {"model": "any", "seed": 1, "extra_body": {"ignore_eos": True}}
-
-
-def connect(url, key="none"):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+from tests.support.rest import MESSAGES, SEEDED, connect
+from tests.support.services import health, run
 
 
 @pytest.fixture(scope="module")
@@ -224,45 +210,6 @@ def test_bad_input_gets_an_error_that_names_the_cause(route, body, status, messa
     assert message in response.json()["error"]["message"]
 
 
-def test_keys_hosts_and_origins_guard_the_api(server, services):
-    flags = (
-        "--api-key",
-        "sesame,barley",
-        "--cors-origins",
-        "https://ui.test/",
-        "--allowed-hosts",
-        "proxy.test",
-    )
-    url, key = services.gateway(server.grpc, *flags).address, {"x-api-key": "barley"}
-
-    def ask(headers, method="GET", path="/v1/models", url=url):
-        return httpx.request(method, url + path, headers=headers, trust_env=False)
-
-    assert connect(url, "sesame").models.list().data
-    with pytest.raises(openai.AuthenticationError):
-        connect(url, "sesam").completions.create(model="any", prompt="a")
-    wait_until(lambda: health(url) == 200)
-    assert ask({}, "POST", "/v1/messages").json()["error"]["type"] == "authentication_error"
-    assert ask({}, path="/tokenizer_info").status_code == 401
-    for host, status in (
-        ("localhost:1", 200),
-        ("[::1]:1", 200),
-        ("proxy.test", 200),
-        ("localhost.evil.test", 403),
-    ):
-        assert ask(key | {"host": host}).status_code == status
-    for origin, status in (
-        (url, 200),
-        ("https://ui.test", 200),
-        ("https://evil.test", 403),
-        ("null", 403),
-    ):
-        assert ask(key | {"origin": origin}).status_code == status
-    preflight = {"origin": "https://ui.test", "access-control-request-method": "POST"}
-    assert ask(preflight, "OPTIONS").headers["access-control-allow-origin"] == "https://ui.test"
-    assert "access-control-allow-origin" not in ask(preflight, "OPTIONS", url=server.url).headers
-
-
 def test_echo_scores_every_token_of_each_prompt_as_lm_eval_needs(api, tiny):
     prompts = [[5, 6, 7, 1, 9], list(range(40, 80))]
     options = {"model": "", "prompt": prompts, "echo": True, "logprobs": 1, "n": 2, "seed": 0}
@@ -369,138 +316,6 @@ def test_a_limit_beyond_the_context_is_clamped(api):
     reply = api.chat.completions.create(messages=messages, max_tokens=32000, **SEEDED)
 
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (1024, "length")
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("examples", [4, pytest.param(150, marks=pytest.mark.full)])
-def test_no_input_gives_a_500_or_a_reply_that_the_spec_lacks(
-    examples, server, services, tiny, tmp_path
-):
-    short = services.attention(
-        tiny.gguf, [services.expert(tiny.gguf)], "--context", 96, "--device", "cpu"
-    )
-    url = services.gateway(short.address).address
-    checks = [f"{what}_conformance" for what in ("status_code", "content_type", "response_schema")]
-    options = f"--checks=not_a_server_error,{','.join(checks)} --max-examples={examples} --seed=1"
-    options += " --phases=fuzzing --suppress-health-check=all"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
-
-    done = subprocess.run(
-        [*command, *options.split()], capture_output=True, text=True, cwd=tmp_path
-    )
-
-    assert done.returncode == 0, done.stdout[-6000:]
-    assert "/v1/messages/count_tokens" in httpx.get(f"{url}/docs", trust_env=False).text
-
-
-@pytest.fixture
-def endless(services):
-    """An attention service that accepts every request, says one word, and never finishes."""
-    with scripted(services, ["well"], finishes=False) as service:
-        service.gateway = services.gateway(service.address)
-        yield service
-
-
-def test_a_conversation_stays_with_one_of_several_services_and_a_dead_one_is_skipped(services):
-    with scripted(services, ["a"]) as first, scripted(services, ["b"]) as second:
-        api = connect(services.gateway(f"{first.address},{second.address}").address)
-
-        def answers(*later):
-            openings = [{"role": "user", "content": f"topic {i}"} for i in range(24)]
-            replies = [
-                api.chat.completions.create(model="", messages=[m, *later]) for m in openings
-            ]
-            return "".join(reply.choices[0].message.content for reply in replies)
-
-        before = wait_until(
-            lambda: set(spread := answers()) == {"a", "b"} and answers() == spread and spread
-        )
-        assert answers({"role": "assistant", "content": "x"}, MESSAGES[1]) == before
-        first.server.stop(0).wait()
-        assert answers() == "b" * 24
-
-
-def test_a_silent_stream_gets_keep_alives_in_each_dialect(endless):
-    def events(route):
-        body, seen = {"prompt": "a", "input": "a", "messages": MESSAGES[1:], "stream": True}, []
-        with httpx.stream(
-            "POST", f"{endless.gateway.address}/v1/{route}", json=body, trust_env=False, timeout=30
-        ) as r:
-            for line in filter(lambda line: line.startswith("data: "), r.iter_lines()):
-                if any("well" in earlier for earlier in seen):
-                    return json.loads(line[6:])
-                seen.append(line)
-        return None
-
-    with ThreadPoolExecutor(4) as pool:
-        chat, raw, responses, messages = pool.map(
-            events, ["chat/completions", "completions", "responses", "messages"]
-        )
-
-    assert (chat["choices"][0]["delta"], raw["choices"][0]["text"]) == ({}, "")
-    assert (responses["type"], messages) == ("response.in_progress", {"type": "ping"})
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_its_request(stream, endless):
-    url, body = urlsplit(endless.gateway.address), json.dumps({"prompt": "a", "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\n"
-    head += f"Content-Length: {len(body)}\r\n\r\n"
-
-    with socket.create_connection((url.hostname, url.port)) as connection:
-        connection.sendall((head + body).encode())
-        assert endless.started.wait(30)
-        assert not endless.cancelled.wait(0.2)
-
-    assert endless.cancelled.wait(30)
-
-
-@pytest.mark.parametrize("lost", ["attention", "gateway"])
-def test_a_service_that_stops_mid_stream_gives_an_error_event(lost, endless):
-    chunks = connect(endless.gateway.address).completions.create(
-        model="any", prompt="a", stream=True
-    )
-    assert next(chunks).choices[0].text == "well"
-
-    if lost == "attention":
-        endless.server.stop(0)
-    else:
-        endless.gateway.process.terminate()
-
-    with pytest.raises(openai.APIError, match="was lost"):
-        next(chunks)
-
-
-def test_a_gateway_that_stops_during_a_health_check_answers_it(services):
-    address = Address.parse(services.socket())
-    gateway = services.gateway(address)
-    with address.listen() as silent, ThreadPoolExecutor(1) as pool:
-        while not select.select([silent], [], [], 0.1)[0]:
-            health(gateway.address)  # until its channel is stuck on the silent listener
-        checked = pool.submit(health, gateway.address)
-        wait([checked], timeout=0.5)
-
-        gateway.process.terminate()
-
-        assert checked.result() == 503
-    assert gateway.process.wait(30) == 0
-
-
-def test_the_gateway_follows_an_attention_service_that_restarts(services, tiny):
-    node = services.expert(tiny.gguf)
-    attention = services.attention(tiny.gguf, [node], "--device", "cpu")
-    url = services.gateway(attention.address).address
-    ask = partial(connect(url).completions.create, prompt="the", **SEEDED)
-    expected = ask().choices
-    attention.process.kill()
-    attention.process.wait()
-    with pytest.raises(openai.InternalServerError, match="503"):
-        ask()
-
-    services.attention(tiny.gguf, [node], "--device", "cpu", listen=attention.address)
-
-    wait_until(lambda: health(url) == 200)
-    assert ask().choices == expected
 
 
 def test_the_terminal_chat_streams_answers_and_starts_afresh(api, server):
