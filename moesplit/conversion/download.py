@@ -47,7 +47,7 @@ def download_checkpoint(
     shards = ["model.safetensors"]
     if INDEX in repository.sizes:
         shards = indexed_files(JsonFile.read(repository.fetch(INDEX)))
-    converted = int(repository.size(shards) * _growth(config, type_name))
+    converted = int(repository.size(shards) * _growth(family.config, type_name))
     small = [file for file in _SMALL_FILES if file in repository.sizes]
     advice = (
         "Name a repository of this model's GGUF files as NAME:QUANT instead, "

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from moesplit.conversion.shards import Shards
+
+Order = NDArray[np.intp]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,26 @@ def halves(both: Planned, first_name: str, second_name: str) -> list[Planned]:
 def stacked(name: str, matrices: list[Planned]) -> Planned:
     shape = (len(matrices), *matrices[0].shape)
     return Planned(name, shape, lambda m, a, b: matrices[m].read(0, a, b))
+
+
+def mapped(tensor: Planned, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Planned:
+    return replace(tensor, read=lambda m, a, b: change(tensor.read(m, a, b)))
+
+
+def columns_of(tensor: Planned, order: Order) -> Planned:
+    """All of them, in another order."""
+    return mapped(tensor, lambda rows: rows[:, order])
+
+
+def rows_of(tensor: Planned, order: Order) -> Planned:
+    """Some or all of a matrix's rows. Neighbours are read together."""
+
+    def read(matrix: int, first: int, end: int) -> NDArray[Any]:
+        wanted = order[first:end]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([tensor.read(matrix, int(r[0]), int(r[-1]) + 1) for r in runs])
+
+    return replace(tensor, shape=(len(order), tensor.shape[-1]), read=read)
 
 
 def paired_for_rope(tensor: Planned, head_dim: int) -> Planned:

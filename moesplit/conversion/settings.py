@@ -45,6 +45,10 @@ class JsonFile:
             )
         return value
 
+    def section(self, key: str) -> "JsonFile":
+        """A nested object, which is empty if absent."""
+        return JsonFile(self.path, self.get(key, dict, {}))
+
     def size(self, key: str, default: int | None = None) -> int:
         if not 0 < (value := self.get(key, int, default)) < 1 << 32:
             raise self.error(f"has {value} for {key!r}, which must be a positive size")

@@ -30,12 +30,14 @@ log = logging.getLogger(__name__)
 # Together these bound the memory, most of which is numpy's temporaries.
 _SLICE_VALUES = 1 << 20
 _THREADS = min(8, os.cpu_count() or 1)
+# Small tensors that make choices, or that llama.cpp reads only as F32.
+_EXACT = ("ffn_gate_inp.weight", "indexer.proj.weight", "ssm_conv1d.weight", ".bias")
 
 
 def _stored_type(tensor: Planned, wanted: Type) -> Type:
     if tensor.encoded:
         return tensor.encoded
-    if len(tensor.shape) == 1 or tensor.name.endswith(("ffn_gate_inp.weight", ".bias")):
+    if len(tensor.shape) == 1 or tensor.name.endswith(_EXACT):
         return Type.F32
     if wanted == Type.Q4_0 and not tensor.name.startswith("blk."):
         wanted = Type.Q8_0  # the embeddings and the head are small, and their errors count most

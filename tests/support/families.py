@@ -1,12 +1,13 @@
 """A tiny transformers configuration for each family and variant."""
 
+import copy
 import math
 
 import transformers
 
 VOCABULARY, CONTEXT, LAYERS, HIDDEN, EXPERTS = 333, 1024, 3, 96, 8
 # The tests' sequences are several times as long as these.
-WINDOW, ORIGINAL_CONTEXT = 45, 64
+WINDOW, ORIGINAL_CONTEXT, INDEXED = 45, 64, 48
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -55,6 +56,40 @@ _GLM = _ROUTED | _rope(partial_rotary_factor=0.5) | {"head_dim": 32, "attention_
 _GPT_OSS = {"head_dim": 32, "num_local_experts": EXPERTS, "sliding_window": WINDOW}
 # With this base YaRN's ramp ends at pair 6, so that rounding its bounds changes nothing.
 _WHOLE_BOUNDS = (ORIGINAL_CONTEXT / (2 * math.pi)) ** (16 / 5.99999)
+_HYBRID = _QWEN | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_GEMMA = {
+    "enable_moe_block": True,
+    "num_experts": EXPERTS,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 2000.0,
+            "partial_rotary_factor": 0.25,
+        },
+    },
+}
+# With fewer heads, some tokens score exactly 0 in all of them, and tie.
+_INDEXER = {"index_topk": INDEXED, "index_head_dim": 64, "index_n_heads": 32}
+_GLM5 = _LATENT | _INDEXER | _rope()
 
 VARIANTS = {
     "granitemoe": ("granitemoe", _GRANITE),
@@ -95,6 +130,23 @@ VARIANTS = {
         "minimax_m2",
         _rope(partial_rotary_factor=0.5) | {"head_dim": 32, "num_local_experts": EXPERTS},
     ),
+    "qwen3next": (
+        "qwen3_next",
+        _HYBRID
+        | _rope(partial_rotary_factor=0.25)
+        | {"linear_num_value_heads": 4, "full_attention_interval": 3},
+    ),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        _HYBRID | _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
+    ),
+    "gemma4": ("gemma4_text", _GEMMA),
+    "glm-5": ("glm_moe_dsa", _GLM5),
+    "glm-5.2": (
+        "glm_moe_dsa",
+        _GLM5 | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
+    ),
+    "deepseek-v3.2": ("deepseek_v32", _V3 | _INDEXER),
 }
 
 # Where llama.cpp departs from transformers, and so from moesplit.
@@ -105,15 +157,16 @@ LLAMA_CPP_DIFFERS = {
     "glm-4.7-flash-epsilon": "it gives the latent norms the epsilon of the others",
     "gpt-oss": "it rounds YaRN's bounds",
 }
-
+# conda-forge's llama.cpp has no indexer.
+NEEDS_NEWER_LLAMA_CPP = {"glm-5", "glm-5.2", "deepseek-v3.2"}
 
 ONE_OF_EACH = [
     *("granitemoe", "mixtral", "qwen2moe", "qwen3moe", "olmoe"),
     *("deepseek-v3", "glm-4.5", "gpt-oss-whole-bounds", "minimax-m2"),
+    *("qwen3next", "qwen35moe", "gemma4", "glm-5.2", "deepseek-v3.2"),
 ]
 
 
 def config_of(variant, **changes):
     kind, settings = VARIANTS[variant]
-    settings = {k: v.copy() if isinstance(v, dict) else v for k, v in settings.items()}
-    return transformers.AutoConfig.for_model(kind, **_COMMON | settings | changes)
+    return transformers.AutoConfig.for_model(kind, **_COMMON | copy.deepcopy(settings) | changes)

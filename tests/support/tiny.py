@@ -74,6 +74,10 @@ def _randomize(name, values):
         values.normal_(0, 0.3)
     elif name.endswith("sinks"):
         values.normal_(2, 1)
+    elif name.endswith("A_log"):  # the heads forget over about 3 to 100 tokens
+        values.copy_(torch.linspace(-4.5, -1, len(values))[torch.randperm(len(values))])
+    elif name.endswith("conv1d.weight"):
+        values.normal_(0, 0.5)
     elif values.ndim == 1:
         values.uniform_(0.5, 1.5)
     else:
@@ -82,15 +86,25 @@ def _randomize(name, values):
         )
 
 
+def _adjust(variant, name, values):
+    if variant.startswith("gpt-oss") and name.endswith("_proj"):  # to reach the clamps
+        values *= 4 if "gate_up" in name else 1 / 16
+    elif variant in ("qwen3next", "qwen35moe") and name.endswith("norm.weight"):
+        values -= 0 if "linear_attn" in name else 1  # the others multiply by 1 + weight
+    elif variant == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        values *= len(values) ** -0.25  # since nothing else scales its attention scores
+    elif name.endswith("router.scale"):  # which Gemma divides by the root of its length
+        values *= len(values) ** 0.5
+
+
 def make_tiny(folder, variant, seed=0, kind="F32", **changes):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config_of(variant, **changes)).eval()
-    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("bias")]
+    buffers = [(n, b) for n, b in model.named_buffers() if n.endswith(("bias", "layer_scalar"))]
     with torch.no_grad():
-        for name, values in [*model.named_parameters(), *biases]:
+        for name, values in [*model.named_parameters(), *buffers]:
             _randomize(name, values)
-            if variant.startswith("gpt-oss") and name.endswith("_proj"):  # to reach the clamps
-                values *= 4 if "gate_up" in name else 1 / 16
+            _adjust(variant, name, values)
     tokenizer = _sentencepiece() if variant == "mixtral" else _tokenizer()
     checkpoint, target = folder / f"tiny-{variant}", folder / "model.gguf"
     model.save_pretrained(checkpoint)

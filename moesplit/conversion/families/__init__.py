@@ -1,14 +1,27 @@
 """For each model family, its GGUF metadata and where each tensor comes from."""
 
-from moesplit.conversion.families import deepseek, gpt_oss, granite, mixtral, qwen
+from moesplit.conversion.families import (
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    indexed,
+    mixtral,
+    qwen,
+    qwen_hybrid,
+)
 from moesplit.conversion.families.base import Family
 from moesplit.conversion.settings import JsonFile
 
 _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "deepseek_v2": deepseek.DeepseekV2,
     "deepseek_v3": deepseek.DeepseekV3,
+    "deepseek_v32": indexed.DeepseekV32,
+    "gemma4": gemma.Gemma4,
+    "gemma4_text": gemma.Gemma4,
     "glm4_moe": deepseek.Glm4Moe,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "glm_moe_dsa": indexed.GlmDsa,
     "gpt_oss": gpt_oss.GptOss,
     "granitemoe": granite.GraniteMoe,
     "granitemoeshared": granite.GraniteMoe,
@@ -17,7 +30,10 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "mixtral": mixtral.Mixtral,
     "olmoe": qwen.Olmoe,
     "qwen2_moe": qwen.Qwen2Moe,
+    "qwen3_5_moe": qwen_hybrid.Qwen35Moe,
+    "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen_hybrid.Qwen3Next,
 }
 
 
@@ -34,4 +50,11 @@ def family_of(config: JsonFile) -> Family:
             f"is quantised with {method!r:.40}, which cannot be converted; use the model's BF16 "
             "checkpoint, or a GGUF file"
         )
-    return _BY_MODEL_TYPE[kind](config)
+    return _BY_MODEL_TYPE[kind](_text_settings(config))
+
+
+def _text_settings(config: JsonFile) -> JsonFile:
+    """A multimodal model nests them, but the output head and its end tokens are the wrapper's."""
+    outer = {key: value for key, value in config.values.items() if value is not None}
+    own = {key: outer[key] for key in ("tie_word_embeddings", "eos_token_id") if key in outer}
+    return JsonFile(config.path, config.values | config.section("text_config").values | own)

@@ -10,6 +10,8 @@ from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 
 _ROLES = ("gate", "up", "down")
+_WRAPPED = "model.language_model"  # where a multimodal checkpoint has its decoder
+_OTHER_SENSES = ("visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio")
 
 
 class Family:
@@ -18,7 +20,7 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}  # for settings that config.json may leave out
     # Settings that GGUF cannot record, and the values that its readers assume.
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    width_key = "intermediate_size"
+    width_key, top_k_key = "intermediate_size", "num_experts_per_tok"
     moe_name, expert_names = "mlp", ("gate_proj", "up_proj", "down_proj")
     ffn_norm = "ffn_norm"
     adjacent_rope = False  # GGUF pairs rows otherwise than the checkpoint does
@@ -47,12 +49,13 @@ class Family:
         writer.add_block_count(self.layers)
         writer.add_context_length(config.size("max_position_embeddings"))
         writer.add_embedding_length(self.hidden)
-        writer.add_feed_forward_length(config.size("intermediate_size"))
+        if dense_width := config.count("intermediate_size"):
+            writer.add_feed_forward_length(dense_width)
         writer.add_expert_feed_forward_length(self.width)
         writer.add_head_count(self.heads)
         writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", float, 1e-6))
         writer.add_expert_count(self.experts)
-        writer.add_expert_used_count(config.size("num_experts_per_tok"))
+        writer.add_expert_used_count(config.size(self.top_k_key))
         writer.add_vocab_size(self.vocabulary)
         self.write_heads(writer)
         self._write_rope(writer)
@@ -88,16 +91,17 @@ class Family:
 
     def plan(self, source: Shards) -> Iterator[Planned]:
         table = self.vocabulary, self.hidden
-        yield copied(source, "token_embd.weight", "model.embed_tokens.weight", *table)
-        yield copied(source, "output_norm.weight", "model.norm.weight", self.hidden)
+        root = _WRAPPED if f"{_WRAPPED}.embed_tokens.weight" in source else "model"
+        yield copied(source, "token_embd.weight", f"{root}.embed_tokens.weight", *table)
+        yield copied(source, "output_norm.weight", f"{root}.norm.weight", self.hidden)
         if self.config.get("tie_word_embeddings", bool, False):
             source.skip(["lm_head.weight"])
         else:
             yield copied(source, "output.weight", "lm_head.weight", *table)
         for layer in range(self.layers):
-            new, old = f"blk.{layer}", f"model.layers.{layer}"
+            new, old = f"blk.{layer}", f"{root}.layers.{layer}"
             yield norm(source, f"{new}.attn_norm", f"{old}.input_layernorm", self.hidden)
-            yield from self.plan_attention(source, f"{new}.attn", f"{old}.self_attn")
+            yield from self.plan_token_mixing(source, layer, new, old)
             yield norm(
                 source, f"{new}.{self.ffn_norm}", f"{old}.post_attention_layernorm", self.hidden
             )
@@ -105,23 +109,37 @@ class Family:
         source.skip(name for name in source.unused if self._is_spare(name))
 
     def _is_spare(self, name: str) -> bool:
-        """Layers for multi-token prediction, and tables that are computed anew."""
+        """Layers for multi-token prediction, image and sound towers, and tables computed anew."""
         match name.split("."):
-            case [*_, "inv_freq"]:
+            case [*_, "inv_freq"] | ["mtp", *_]:
+                return True
+            case ["model", part, *_] if part in _OTHER_SENSES:
                 return True
             case ["model", "layers", index, *_] if index.isdecimal():
                 return int(index) >= self.layers
         return False
 
+    def plan_token_mixing(
+        self, source: Shards, layer: int, new: str, old: str
+    ) -> Iterator[Planned]:
+        """For families whose layers are not all alike to override."""
+        return self.plan_attention(source, f"{new}.attn", f"{old}.self_attn")
+
     def plan_attention(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
-        for role, heads in ("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads):
-            rows, paired = heads * self.head_dim, self.adjacent_rope and role != "v"
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        return self.plan_heads(source, new, old, heads, self.head_dim)
+
+    def plan_heads(
+        self, source: Shards, new: str, old: str, heads: dict[str, int], head_dim: int
+    ) -> Iterator[Planned]:
+        for role, count in heads.items():
+            rows, paired = count * head_dim, self.adjacent_rope and role != "v"
             for tensor in linear(source, f"{new}_{role}", f"{old}.{role}_proj", rows, self.hidden):
-                yield paired_for_rope(tensor, self.head_dim) if paired else tensor
+                yield paired_for_rope(tensor, head_dim) if paired else tensor
             if role != "v" and (size := self.qk_norm_size(rows)):
                 yield norm(source, f"{new}_{role}_norm", f"{old}.{role}_norm", size)
         yield from linear(
-            source, f"{new}_output", f"{old}.o_proj", self.hidden, self.heads * self.head_dim
+            source, f"{new}_output", f"{old}.o_proj", self.hidden, self.heads * head_dim
         )
 
     def qk_norm_size(self, rows: int) -> int:

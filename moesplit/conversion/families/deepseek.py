@@ -19,6 +19,9 @@ class _SharedExperts(Family):
     sigmoid = True  # with a correction bias
 
     def dense_layers(self) -> int:
+        """Should they not all lead, the plan finds a tensor missing."""
+        if kinds := self.config.get("mlp_layer_types", list, []):
+            return kinds.count("dense")
         return self.config.count("first_k_dense_replace")
 
     def write_metadata(self, writer: GGUFWriter) -> None:
@@ -157,7 +160,3 @@ class DeepseekV3(_Latent):
 class Glm4MoeLite(_Latent):
     pre = "glm4"
     defaults: ClassVar = _GLM | {"q_lora_rank": 768, "routed_scaling_factor": 1.8}
-
-    def dense_layers(self) -> int:
-        """Should they not all lead, the plan finds a tensor missing."""
-        return self.config.get("mlp_layer_types", list, ["dense"]).count("dense")

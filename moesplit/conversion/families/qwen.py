@@ -10,12 +10,12 @@ from moesplit.conversion.families.base import Family
 from moesplit.conversion.plan import Planned, copied
 from moesplit.conversion.shards import Shards
 
-_ALL_SPARSE: dict[str, tuple[Any, ...]] = {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+ALL_SPARSE: dict[str, tuple[Any, ...]] = {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 
 
 class Qwen2Moe(Family):
     architecture, pre, width_key = "qwen2moe", "qwen2", "moe_intermediate_size"
-    fixed: ClassVar = _ALL_SPARSE | {"norm_topk_prob": (False,), "use_sliding_window": (False,)}
+    fixed: ClassVar = ALL_SPARSE | {"norm_topk_prob": (False,), "use_sliding_window": (False,)}
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
@@ -40,7 +40,7 @@ class Qwen2Moe(Family):
 
 class Qwen3Moe(Family):
     architecture, pre, width_key = "qwen3moe", "qwen2", "moe_intermediate_size"
-    fixed: ClassVar = _ALL_SPARSE
+    fixed: ClassVar = ALL_SPARSE
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
