@@ -12,13 +12,22 @@ _SPELLINGS = (
     *("<|return|>", "<|call|>"),  # gpt-oss
 )
 _GLM_SPELLINGS = ("<|user|>", "<|observation|>")  # it ends a turn by starting the next
+# Its only ones: to Gemma, </s> is a tag of HTML. It ends a tool call by opening the response.
+GEMMA_ENDS = ("<eos>", "<turn|>", "<|tool_response>")
 _IDS = {"olmoe": 50279, "minimax-m2": 200020}
+
+
+def _spellings(checkpoint: Checkpoint) -> tuple[str, ...]:
+    if checkpoint.get("tokenizer.ggml.model", str) == "gemma4":
+        return GEMMA_ENDS
+    pre = checkpoint.get("tokenizer.ggml.pre", str, "")
+    is_glm = checkpoint.architecture in ("glm4moe", "glm-dsa") or pre == "glm4"
+    return _SPELLINGS + _GLM_SPELLINGS * is_glm
 
 
 def end_tokens(checkpoint: Checkpoint, special_ids: Mapping[str, int], count: int) -> set[int]:
     architecture = checkpoint.architecture
-    is_glm = architecture == "glm4moe" or checkpoint.get("tokenizer.ggml.pre", str, "") == "glm4"
-    ends = {special_ids.get(text, -1) for text in _SPELLINGS + _GLM_SPELLINGS * is_glm}
+    ends = {special_ids.get(text, -1) for text in _spellings(checkpoint)}
     ends |= {checkpoint.get(f"tokenizer.ggml.{r}_token_id", int, -1) for r in ("eos", "eot", "eom")}
     ends.add(_IDS.get(architecture, -1))
     if architecture == "gpt-oss":  # this one closes a message, of which a turn has several

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gguf import TokenType
 
 from attention_service.end_tokens import end_tokens
-from attention_service.subwords import KEY, build_subwords
+from attention_service.subwords import KEY, build_subwords, token_types
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest
 from moesplit.spellings import any_of
@@ -15,9 +15,7 @@ from moesplit.v1.inference_pb2 import Piece
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokens = tokens = checkpoint.get_list(f"{KEY}.tokens", str)
-        self._types = checkpoint.get_list(f"{KEY}.token_type", int, [1] * len(tokens))
-        if len(self._types) != len(tokens):
-            raise checkpoint.error(f"has {len(self._types)} token types for {len(tokens)} tokens")
+        self._types = token_types(checkpoint, tokens)
         self._subwords = build_subwords(checkpoint, tokens, self._types)
 
         def of_type(*kinds: int) -> dict[str, int]:
@@ -32,9 +30,6 @@ class Tokenizer:
         self._added_ids = of_type(TokenType.USER_DEFINED)  # matched whole, even in literal text
         self._controls, self._added = any_of(self.control_ids), any_of(self._added_ids)
         self.bos_id, self.eos_id = named("bos"), named("eos")
-        self._wants_bos = checkpoint.get(
-            f"{KEY}.add_bos_token", bool, self._subwords.usually_adds_bos
-        )
         if checkpoint.get(f"{KEY}.model", str) == "llama" and self.bos_id is None:
             self.bos_id = self.control_ids.get("<s>")
         self.end_ids = end_tokens(checkpoint, self._added_ids | self.control_ids, len(tokens))
@@ -57,7 +52,7 @@ class Tokenizer:
                 ids += item
                 run.clear()
         ids += self._encode_text("".join(run), not ids)
-        wanted = add_bos and self._wants_bos and not (pieces and pieces[0].HasField("ids"))
+        wanted = add_bos and self._subwords.adds_bos and not (pieces and pieces[0].HasField("ids"))
         if wanted and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids

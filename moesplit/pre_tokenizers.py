@@ -34,8 +34,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _THREE_DIGITS = r"\p{N}{1,3}"
 
 
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_SIGNS}[\r\n]*|{_SPACES}"
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}|{signs}[\r\n]*|{_SPACES}"
 
 
 def _cased_words(only: str, after_signs: str) -> str:
@@ -66,6 +67,7 @@ PRE_TOKENIZERS = {
     "olmo": PreTokenizer((_GPT2,), nfc=True),
     "refact": PreTokenizer((r"\p{N}", _GPT2)),
     "qwen2": PreTokenizer((_words(r"\p{N}"),), nfc=True),
+    "qwen35": PreTokenizer((_words(r"\p{N}", r"\p{L}\p{M}"),), nfc=True),
     "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_pieces=True),
     "gpt-4o": _GPT4O,
     "minimax-m2": _GPT4O,
@@ -90,13 +92,19 @@ PRE_TOKENIZERS = {
     ),
 }
 
+# Gemma 4's files have these as user-defined tokens, which is how llama.cpp is made to print them.
+GEMMA_MARKUP = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+
 # For files from before the key existed, where the architecture leaves no doubt.
 _BY_ARCHITECTURE = {"qwen2moe": "qwen2", "olmoe": "olmo"}
 
 
 def pre_tokenizer_of(file: Metadata) -> PreTokenizer | None:
-    """None for SentencePiece."""
-    if (kind := file.get("tokenizer.ggml.model", str)) == "llama":
+    """None for SentencePiece and Gemma 4, which merge the characters of the whole text."""
+    if (kind := file.get("tokenizer.ggml.model", str)) in ("llama", "gemma4"):
         return None
     if usual := _BY_ARCHITECTURE.get(file.architecture, ""):
         file.assume("tokenizer.ggml.pre", usual)
@@ -104,6 +112,7 @@ def pre_tokenizer_of(file: Metadata) -> PreTokenizer | None:
     if kind != "gpt2" or pre not in PRE_TOKENIZERS:
         raise file.error(
             f"has the unsupported tokenizer {kind!r:.40} with the pre-tokenizer {pre!r:.40}; "
-            f"use a file with 'llama', or with 'gpt2' and one of {', '.join(PRE_TOKENIZERS)}"
+            "use a file with 'llama' or 'gemma4', or with 'gpt2' and one of "
+            f"{', '.join(PRE_TOKENIZERS)}"
         )
     return PRE_TOKENIZERS[pre]

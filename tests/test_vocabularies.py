@@ -10,6 +10,7 @@ import unicodedata
 import gguf
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
@@ -20,7 +21,7 @@ from moesplit.byte_level import token_bytes
 from moesplit.checkpoint import Checkpoint
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
-from moesplit.pre_tokenizers import PRE_TOKENIZERS
+from moesplit.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
 from moesplit.v1.inference_pb2 import Piece
 
 FRAGMENTS = [
@@ -45,6 +46,7 @@ FRAGMENTS = [
         "カナ",
         "한글",
         "ไทย",
+        "हिन्दी",
     ],
     *[
         "1",
@@ -144,14 +146,14 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(pre, trained, llama, tmp_pa
     tokenizer, fragments = Tokenizer(Checkpoint(path)), FRAGMENTS
     if pre in ("gpt-4o", "minimax-m2", "kimi-k2"):  # llama.cpp knows case at best in ASCII
         fragments = [f for f in FRAGMENTS if f.isascii() or not any(map(str.isalpha, f))]
-    if pre == "kimi-k2":
-        fragments = [f.lower() for f in FRAGMENTS]
+    if pre == "kimi-k2":  # and for this one it also cuts words at their marks
+        fragments = [f.lower() for f in FRAGMENTS if f != "हिन्दी"]
     cases = texts(1500, fragments)
 
     assert [encode(tokenizer, text) for text in cases] == llama.tokens(path, cases)
 
 
-@pytest.mark.parametrize("pre", sorted(PRE_TOKENIZERS.keys() - {"gpt-2", "olmo"}))
+@pytest.mark.parametrize("pre", sorted(PRE_TOKENIZERS.keys() - {"gpt-2", "olmo", "qwen35"}))
 def test_each_pre_tokenizer_splits_as_its_published_patterns_do(pre, shared):
     notes = (shared / "gguf-facts.md").read_text()
     if not (found := re.search(f"`{pre}`[^\n]*:\n\n```\n(.*?)\n```", notes, re.S)):
@@ -169,6 +171,16 @@ def test_each_pre_tokenizer_splits_as_its_published_patterns_do(pre, shared):
         assert [at for _, at in ours.pre_tokenize_str(text)] == [
             at for _, at in published.pre_tokenize_str(text)
         ]
+
+
+def test_qwen35_keeps_marks_with_their_letters_as_transformers_does(trained, tmp_path):
+    tokens, merges = trained
+    ours = Tokenizer(Checkpoint(write(tmp_path / "v.gguf", "qwen35", *trained)))
+    ids = {token: index for index, token in enumerate(tokens)}
+    theirs = transformers.Qwen3_5Tokenizer(ids, list(map(tuple, merges)))
+    cases = texts(1500, [*FRAGMENTS, "\N{COMBINING ACUTE ACCENT}"])
+
+    assert [encode(ours, text) for text in cases] == theirs(cases).input_ids
 
 
 @pytest.mark.parametrize(("pre", "normalized"), [("qwen2", True), ("olmo", True), ("glm4", False)])
@@ -194,6 +206,9 @@ def test_glm_takes_a_whole_word_that_merging_would_not_reach(pre, expected, tmp_
         ("deepseek2", "kimi-k2", "[EOS] [EOT] <|im_end|>", "[BOS] <|user|>"),
         ("deepseek2", "glm4", "<|endoftext|> <|user|> <|observation|>", "<|assistant|>"),
         ("deepseek2", "deepseek-v3", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5cUser\uff5c>"),
+        ("qwen35moe", "qwen35", "<|im_end|> <|endoftext|>", "<|im_start|> <|vision_end|>"),
+        ("glm-dsa", "gpt-2", "<|endoftext|> <|user|> <|observation|>", "<|assistant|>"),
+        ("deepseek32", "deepseek-v3", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5cUser\uff5c>"),
         ("gpt-oss", "gpt-4o", "<|return|> <|call|> <|endoftext|>", "<|end|> <|start|>"),
     ],
 )
@@ -261,7 +276,9 @@ def test_convert_names_a_pre_tokenizer_by_what_it_does(pre, tiny, tmp_path):
     assert "<\uff5cUser\uff5c>" in Tokenizer(checkpoint).control_ids  # though not marked special
 
 
-def test_convert_refuses_a_pre_tokenizer_that_gguf_has_no_name_for(tiny, tmp_path):
+@pytest.mark.parametrize("variant", ["granitemoe", "gemma4"])
+def test_convert_refuses_a_pre_tokenizer_that_gguf_has_no_name_for(variant, tiny_model, tmp_path):
+    tiny = tiny_model(variant)
     with pytest.raises(MoesplitError, match=r"tokenizer\.json describes a kind of tokenizer"):
         convert_with(tiny, tmp_path, with_splitter(pre_tokenizers.Whitespace()))
 
@@ -285,3 +302,74 @@ def test_convert_reads_kimis_ranks(tiny_model, tmp_path):
 
     assert checkpoint.metadata["tokenizer.ggml.pre"] == "kimi-k2"
     assert encode(Tokenizer(checkpoint), text) == tiny.tokenizer.encode(text)
+
+
+GEMMA_ROLES = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
+
+
+@pytest.fixture(scope="module")
+def gemma(tiny_model, tmp_path_factory):
+    """A converted file, and its checkpoint's tokenizer, whose merges join spaces and newlines."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    bpe.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("\n+"), "isolated")
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, show_progress=False)
+    # It is left to spell emoji in bytes, and has merges that lead to a control token.
+    bpe.train_from_iterator([t.replace("🙂", "") for t in texts(4000)] + ["<eos>"] * 99, trainer)
+    model = json.loads(bpe.to_str())["model"]
+    in_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = dict.fromkeys([*GEMMA_ROLES, *GEMMA_MARKUP, *in_bytes, *model["vocab"], "</s>"])
+    theirs = transformers.GemmaTokenizer(
+        {piece: index for index, piece in enumerate(pieces)},
+        list(map(tuple, model["merges"])),
+        extra_special_tokens=[*GEMMA_ROLES[5:], *GEMMA_MARKUP],
+    )
+    theirs.add_tokens(["</s>"])
+    assert ["\n", "\n"] in model["merges"] and "<eos>" in model["vocab"]
+    tiny, folder = tiny_model("gemma4", vocab_size=1024), tmp_path_factory.mktemp("gemma")
+    return convert_with(tiny, folder, theirs.save_pretrained), theirs
+
+
+def test_gemma_cuts_text_as_its_checkpoint_does(gemma):
+    ours, theirs = Tokenizer(gemma[0]), gemma[1]
+    cases = texts(2000, [*FRAGMENTS, *GEMMA_ROLES, *GEMMA_MARKUP, "</s>", "<0x41>"])
+
+    actual = [encode(ours, text) for text in cases]
+
+    assert actual == theirs(cases, add_special_tokens=False).input_ids
+    assert [ours.decode(ids) for ids in actual] == cases
+
+
+def test_gemma_cuts_text_as_llama_cpp_does(gemma, llama):
+    ours, cases = Tokenizer(gemma[0]), texts(2000, [*FRAGMENTS, *GEMMA_ROLES, *GEMMA_MARKUP])
+
+    assert [encode(ours, text) for text in cases] == llama.tokens(gemma[0].path, cases)
+
+
+def test_gemmas_markup_is_user_defined_in_the_file_but_text_never_gives_it(gemma):
+    checkpoint, theirs = gemma
+    ours, markup = Tokenizer(checkpoint), theirs.convert_tokens_to_ids(list(GEMMA_MARKUP))
+    text = "".join([*GEMMA_ROLES, *GEMMA_MARKUP])
+
+    ids = ours.encode([Piece(text=text)])
+
+    types = checkpoint.metadata["tokenizer.ggml.token_type"]
+    assert {types[token] for token in markup} == {gguf.TokenType.USER_DEFINED}
+    assert not set(markup) & set(ids)
+    assert ours.decode(ids, skip_control=True) == text
+
+
+def test_gemma_starts_and_ends_rightly_whatever_its_file_says(gemma):
+    written, theirs = gemma
+    checkpoint = Checkpoint(written.path)
+    checkpoint.metadata["tokenizer.ggml.add_bos_token"] = False
+    checkpoint.metadata["tokenizer.ggml.token_type"][theirs.eos_token_id] = 1
+    for role in ("eos", "eot", "eom"):
+        checkpoint.metadata.pop(f"tokenizer.ggml.{role}_token_id", None)
+
+    ours = Tokenizer(checkpoint)
+
+    assert written.metadata["tokenizer.ggml.add_bos_token"]
+    assert ours.decode(ours.encode([Piece(text="the")], add_bos=True)) == "<bos>the"
+    assert {ours.decode([t]) for t in ours.end_ids} == {"<eos>", "<turn|>", "<|tool_response>"}
+    assert not ours.end_ids & set(ours.encode([Piece(text="<eos>")]))

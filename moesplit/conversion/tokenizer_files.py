@@ -12,12 +12,12 @@ from gguf import TokenType
 from moesplit.byte_level import token_text
 from moesplit.conversion.settings import JsonFile, read_text
 from moesplit.errors import MoesplitError
-from moesplit.pre_tokenizers import PRE_TOKENIZERS
+from moesplit.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
 
 # Any two known pre-tokenizers that differ split this differently.
 _PROBE = (
     "It's 1234567 o'Clock, THEY'RE  camelCased:  12.5%/\n/x (été)\r\n\n\t#tag 漢字abcかな "
-    "한글 привет ٣٤ 🙂!! _a $9\N{FULLWIDTH COMMA}end  "
+    "한글 हिन्दी привет ٣٤ 🙂!! _a $9\N{FULLWIDTH COMMA}end  "
 )
 # Some checkpoints do not mark their role tokens as special, though users' text must not give them.
 _LOOKS_LIKE_CONTROL = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
@@ -27,7 +27,8 @@ _LOOKS_LIKE_CONTROL = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDT
 class Vocabulary:
     entries: dict[int, tuple[str, TokenType]]
     merges: list[tuple[str, str]]
-    pre: str | None  # None for SentencePiece
+    model: str  # "gpt2", "llama" or "gemma4"
+    pre: str = "default"  # of the first
     adds_space: bool = False
     leading_ids: list[int] = field(default_factory=list)  # what is put before every text
 
@@ -59,14 +60,18 @@ def read_vocabulary(folder: Path, settings: JsonFile, usual_pre: str) -> Vocabul
     if not model["byte_fallback"]:
         if (pre := _name_pre_tokenizer(loaded, usual_pre)) is None:
             raise unsupported
-        return Vocabulary(entries, merges, pre, leading_ids=leading_ids)
+        return Vocabulary(entries, merges, "gpt2", pre, leading_ids=leading_ids)
     for index, (token, _) in entries.items():
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             entries[index] = token, TokenType.BYTE
         elif token == model["unk_token"]:
             entries[index] = token, TokenType.UNKNOWN
     adds_space = "".join(loaded.encode("a", add_special_tokens=False).tokens) not in ("a", "<0x61>")
-    return Vocabulary(entries, merges, None, adds_space, leading_ids)
+    if usual_pre != "gemma4" or adds_space:
+        return Vocabulary(entries, merges, "llama", adds_space=adds_space, leading_ids=leading_ids)
+    markup = {i: text for i, (text, _) in entries.items() if text in GEMMA_MARKUP}
+    entries |= {index: (text, TokenType.USER_DEFINED) for index, text in markup.items()}
+    return Vocabulary(entries, merges, "gemma4", leading_ids=leading_ids)
 
 
 def _added(text: str, special: bool) -> tuple[str, TokenType]:
@@ -84,6 +89,8 @@ def _name_pre_tokenizer(loaded: tokenizers.Tokenizer, usual: str) -> str | None:
     for name in sorted(PRE_TOKENIZERS, key=lambda n: (PRE_TOKENIZERS[n].nfc != nfc, n != usual)):
         if PRE_TOKENIZERS[name].splitter().pre_tokenize_str(_PROBE) == pieces:
             return name
+    if usual not in PRE_TOKENIZERS:
+        return None
     # A vocabulary that never joins digits, say, gives the same ids however they are split.
     ids = loaded.encode(_PROBE).ids
     loaded.pre_tokenizer = PRE_TOKENIZERS[usual].splitter()
@@ -106,4 +113,4 @@ def _from_ranks(path: Path, settings: JsonFile) -> Vocabulary:
     entries = {rank: (token, TokenType.NORMAL) for token, rank in ranks.items()}
     for index, added in settings.get("added_tokens_decoder", dict, {}).items():
         entries[int(index)] = _added(added["content"], added["special"])
-    return Vocabulary(entries, merges, "kimi-k2")
+    return Vocabulary(entries, merges, "gpt2", "kimi-k2")

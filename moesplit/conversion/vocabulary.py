@@ -35,14 +35,16 @@ def write_vocabulary(writer: GGUFWriter, folder: Path, config: JsonFile, usual_p
 
 def _write_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
     rows = [vocabulary.entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
-    writer.add_tokenizer_model("gpt2" if vocabulary.pre else "llama")
-    writer.add_tokenizer_pre(vocabulary.pre or "default")
+    writer.add_tokenizer_model(vocabulary.model)
+    if vocabulary.model != "gemma4":
+        writer.add_tokenizer_pre(vocabulary.pre)
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
-    if vocabulary.pre:
+    if vocabulary.model != "llama":
         writer.add_token_merges([" ".join(merge) for merge in vocabulary.merges])
+    if vocabulary.model == "gpt2":
         return
-    # SentencePiece has scores instead: the earlier a token's first merge, the higher.
+    # SentencePiece goes by scores: the earlier a token's first merge, the higher.
     ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
     writer.add_token_scores([-float(ranks.get(text, len(vocabulary.merges))) for text, _ in rows])
     writer.add_add_space_prefix(vocabulary.adds_space)
@@ -65,7 +67,8 @@ def _write_roles(
     starts, ends = vocabulary.leading_ids + named("bos"), named("eos")
     if starts:
         writer.add_bos_token_id(starts[0])
-    writer.add_add_bos_token(settings.get("add_bos_token", bool, bool(vocabulary.leading_ids)))
+    adds_bos = settings.get("add_bos_token", bool, bool(vocabulary.leading_ids))
+    writer.add_add_bos_token(adds_bos or vocabulary.model == "gemma4")
     if (generation := config.path.with_name("generation_config.json")).exists():
         advice = JsonFile.read(generation).values
         ends += known(advice.get("eos_token_id"))
