@@ -9,6 +9,9 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 # The tests' second reference. Without micromamba, the tests that need it look on PATH, or skip.
 LLAMA := $(if $(shell command -v micromamba),$(VENV)/llama.cpp/bin/llama-quantize)
+# A newer llama.cpp, for the sparse indexer. It compiles for minutes, so only test-full makes it.
+PEER := llama-cpp-python==0.3.38
+PEER_STAMP := $(VENV)/peer/.$(subst ==,-,$(PEER))
 CPP := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
@@ -30,7 +33,7 @@ build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
 test: $(VENV)/.test $(LLAMA)
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-full: $(VENV)/.test $(LLAMA)
+test-full: $(VENV)/.test $(LLAMA) $(PEER_STAMP)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
 # With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
@@ -97,6 +100,12 @@ $(VENV)/llama.cpp/bin/llama-quantize: | $(BIN)/pip
 	@echo "Installing llama.cpp from conda-forge, for the tests to compare with."
 	@micromamba create --yes --quiet --prefix "$(abspath $(VENV))/llama.cpp" \
 		--override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
+$(PEER_STAMP): | $(BIN)/pip
+	@echo "Compiling $(PEER), for the tests to compare with. It takes several minutes."
+	@$(PYTHON) -m venv $(VENV)/peer
+	@$(VENV)/peer/bin/python -m pip install --disable-pip-version-check --quiet '$(PEER)'
+	@touch $@
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/.test
 	@echo "Installing the linters."

@@ -12,7 +12,7 @@ from moesplit import InferenceClient
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from tests.support.certificates import Certificates
-from tests.support.llama import Llama, find_prefix
+from tests.support.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
 from tests.support.services import Services
 from tests.support.tiny import make_tiny
 
@@ -44,6 +44,15 @@ def llama(tmp_path_factory):
     if (prefix := find_prefix()) is None:
         pytest.skip("needs llama.cpp with its headers; `make test` installs it with micromamba")
     return Llama(prefix, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def newer_llama():
+    if not any(PEER_PYTHON.parents[1].glob("lib/*/site-packages/llama_cpp")):
+        pytest.skip(
+            "needs llama-cpp-python in an environment of its own; `make test-full` makes it"
+        )
+    return NewerLlama()
 
 
 @pytest.fixture(scope="session")

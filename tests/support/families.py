@@ -141,7 +141,8 @@ VARIANTS = {
         _HYBRID | _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
     ),
     "gemma4": ("gemma4_text", _GEMMA),
-    "glm-5": ("glm_moe_dsa", _GLM5),
+    # llama.cpp gives the latent norms this epsilon too, and 1e-5 there tips an indexer's choice.
+    "glm-5": ("glm_moe_dsa", _GLM5 | {"rms_norm_eps": 1e-6}),
     "glm-5.2": (
         "glm_moe_dsa",
         _GLM5 | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},

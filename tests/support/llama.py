@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+PEER_PYTHON = Path(sys.prefix) / "peer/bin/python"  # it has llama-cpp-python
+
 
 def find_prefix():
     """Where `make` installed it, or else where the one on PATH lives."""
@@ -24,6 +26,20 @@ def _run(*command, input=None):
     return done.stdout
 
 
+def _logits(command, path, ids, prefill):
+    out = _run(*command, path, prefill, input=np.int32(ids).tobytes())
+    return np.frombuffer(out, np.float32).reshape(len(ids), -1)
+
+
+class NewerLlama:
+    """The llama.cpp inside llama-cpp-python, for what conda-forge's lacks."""
+
+    def logits(self, path, ids, prefill):
+        return _logits(
+            [PEER_PYTHON, Path(__file__).parents[1] / "newer_llama.py"], path, ids, prefill
+        )
+
+
 class Llama:
     def __init__(self, prefix, folder):
         self._prefix, self._program = prefix, folder / "llama_reference"
@@ -34,8 +50,7 @@ class Llama:
         )
 
     def logits(self, path, ids, prefill):
-        out = _run(self._program, "logits", path, prefill, input=np.int32(ids).tobytes())
-        return np.frombuffer(out, np.float32).reshape(len(ids), -1)
+        return _logits([self._program, "logits"], path, ids, prefill)
 
     def tokens(self, path, texts):
         out = _run(self._program, "tokens", path, input="".join(f"{t}\0" for t in texts).encode())

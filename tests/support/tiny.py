@@ -93,6 +93,9 @@ def _adjust(variant, name, values):
         values -= 0 if "linear_attn" in name else 1  # the others multiply by 1 + weight
     elif variant == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
         values *= len(values) ** -0.25  # since nothing else scales its attention scores
+    elif name.endswith("post_feedforward_layernorm.weight"):
+        # llama.cpp looks GELU up in a table of f16. At full size, that error tips close routers.
+        values *= 0.3
     elif name.endswith("router.scale"):  # which Gemma divides by the root of its length
         values *= len(values) ** 0.5
 
