@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -138,12 +139,15 @@ def contents(path):
     }
 
 
-@pytest.mark.parametrize("variant", ["granitemoe", "mixtral", "deepseek-v3", "gpt-oss"])
+@pytest.mark.parametrize(
+    "variant",
+    ["granitemoe", "mixtral", "deepseek-v3", "gpt-oss", "qwen3next", "qwen35moe", "gemma4"],
+)
 def test_slices_shards_and_stacked_experts_give_the_same_tensors(
     variant, tiny_model, tmp_path, monkeypatch
 ):
     tiny, folder = tiny_model(variant, kind="Q8_0"), tmp_path / "sharded"
-    as_released = variant != "deepseek-v3"
+    as_released = variant not in ("deepseek-v3", "qwen35moe")
     tiny.reference.save_pretrained(folder, max_shard_size="200KB", save_original_format=as_released)
     tiny.tokenizer.save_pretrained(folder)
     (folder / "consolidated.safetensors").write_text("not named in the index")
@@ -247,6 +251,21 @@ def test_mxfp4_experts_stay_mxfp4_and_llama_cpp_runs_them(tiny_model, llama, tmp
             "mscale",
         ),
         ("gpt-oss", {"layer_types": ["full_attention"] * LAYERS}, "layer_types"),
+        ("qwen3next", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3next", {"linear_value_head_dim": 64}, "linear_value_head_dim other than"),
+        ("qwen3next", {"linear_num_value_heads": 5}, "multiple of the key heads"),
+        ("qwen35moe", {"layer_types": ["linear_attention", *["full_attention"] * 3]}, "regular"),
+        ("qwen35moe", {"rope_parameters": {"mrope_section": ["3"]}}, "mrope_section"),
+        ("gemma4", {"enable_moe_block": False, "num_experts": None}, "dense Gemma 4"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"layer_types": ["full_attention"]}, "layer_types for each layer"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 64}}}, "varies head_dim"),
+        ("gemma4", {"per_layer_config": {"2": {"sliding_window": 9}}}, "per_layer_config for '2'"),
+        ("gemma4", {"rope_parameters": {"full_attention": {}}}, "'proportional' RoPE"),
+        ("glm-5", {"indexer_types": ["shared"] * LAYERS}, "'full' for the first"),
+        ("glm-5", {"indexer_rope_interleave": False}, "indexer_rope_interleave"),
     ],
 )
 def test_a_setting_that_gguf_cannot_record_is_refused(
@@ -257,3 +276,75 @@ def test_a_setting_that_gguf_cannot_record_is_refused(
 
     with pytest.raises(MoesplitError, match=message):
         converted(folder)
+
+
+def everything(path):
+    return contents(path), Checkpoint(path).metadata | {"general.name": ""}
+
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_TOWERS = {
+    "qwen35moe": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "patch_size": 2},
+    "gemma4": _TOWER | {"num_hidden_layers": 1, "head_dim": 8, "position_embedding_size": 8},
+}
+
+
+@pytest.mark.parametrize("variant", _TOWERS)
+def test_a_multimodal_checkpoint_gives_its_text_model(variant, tiny_model, tmp_path):
+    tiny, folder = tiny_model(variant), tmp_path / "wrapped"
+    text = tiny.reference.config
+    config = transformers.AutoConfig.for_model(
+        text.model_type.removesuffix("_text"),
+        text_config=text.to_dict(),
+        vision_config=_TOWERS[variant],
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(tiny.reference.model.state_dict())
+    model.lm_head.load_state_dict(tiny.reference.lm_head.state_dict())
+    model.save_pretrained(folder)
+    tiny.tokenizer.save_pretrained(folder)
+    edit_tensors(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(2)}))
+
+    assert any(name.startswith("model.vis") for name in load_file(folder / "model.safetensors"))
+    assert everything(converted(folder)) == everything(tiny.gguf)
+
+
+@pytest.mark.parametrize(
+    ("variant", "saved", "published"),
+    [
+        ("gemma4", "per_layer_config", {"global_head_dim": 64, "num_global_key_value_heads": 1}),
+        ("qwen3next", "layer_types", {"full_attention_interval": 3}),
+        ("glm-5.2", "indexer_types", {"index_topk_pattern": "FSFS"}),
+        ("glm-5.2", "indexer_types", {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+        ("deepseek-v3.2", "mlp_layer_types", {"first_k_dense_replace": 1}),
+    ],
+)
+def test_published_settings_mean_the_same_as_those_transformers_saves(
+    variant, saved, published, tiny_model, tmp_path
+):
+    tiny = tiny_model(variant)
+    path = shutil.copytree(tiny.folder, tmp_path / "published") / "config.json"
+    settings = json.loads(path.read_text())
+    del settings[saved]
+    path.write_text(json.dumps(settings | published))
+
+    assert everything(converted(path.parent)) == everything(tiny.gguf)
+
+
+def test_an_indexer_that_its_layer_does_not_use_is_left_out(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("glm-5").folder, tmp_path / "sharing")
+    edit_config(indexer_types=["full", "shared", "full"])(folder)
+
+    file = Checkpoint(converted(folder))
+
+    assert file.metadata["glm-dsa.attention.indexer.types"] == [True, False, True]
+    assert {name.split(".")[1] for name in file.tensors if "indexer" in name} == {"0", "2"}
+
+
+@pytest.mark.parametrize(
+    ("variant", "name"), [("qwen35moe", "ssm_conv1d"), ("deepseek-v3.2", "indexer.proj")]
+)
+def test_some_small_matrices_are_never_quantised(variant, name, tiny_model):
+    tensors = Checkpoint(tiny_model(variant, kind="Q8_0").gguf).tensors
+
+    assert tensors[f"blk.0.{name}.weight"].type == "F32"
