@@ -26,6 +26,7 @@ class Choice:
             0 if request.HasField("prompt_logprobs") and index == 0 else None,
             Drafter(terms.draft_tokens) if terms.draft_tokens else None,
             request=id(generation),
+            message_starts=generation.message_starts,
         )
         self._stops = list(request.stop)
         self._text = TextStream(self._stops)

@@ -16,8 +16,8 @@ from attention_service.fleet.dispatch import Uncovered
 from attention_service.generation import Generation
 from attention_service.outbox import MAX_UNREAD_TOKENS, Outbox, Result
 from attention_service.runner import GraphRunner
-from attention_service.scheduling.scheduler import Scheduler, Step
-from attention_service.scheduling.sequence import Sequence
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.scheduling.sequence import Sequence, Step
 from moesplit._kernels import Logits
 from moesplit.arrays import Floats
 from moesplit.cpu import chosen_isa

@@ -6,6 +6,7 @@ from attention_service.outbox import Outbox
 from attention_service.prompts import encode_prompt
 from attention_service.sampling.constraints import Grammar, Grammars
 from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.snapshots import message_starts
 from attention_service.tokenizer import Tokenizer
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
@@ -23,6 +24,9 @@ class Terms:
     sampling: Sampling
     grammars: Grammars
     draft_tokens: int
+    boundaries: frozenset[int] = (
+        frozenset()
+    )  # tokens before which a recurrent state is worth keeping
 
 
 def _check_options(request: pb.GenerateRequest) -> None:
@@ -53,6 +57,9 @@ class Generation:
         self.sampling = terms.sampling.overridden_by(request.sampling)
         terms.tokenizer.check_ids(list(self.sampling.logit_bias))
         self.prompt = encode_prompt(request.prompt, terms.tokenizer, terms.context_tokens)
+        self.message_starts = (
+            message_starts(self.prompt, terms.boundaries) if terms.boundaries else []
+        )
         self.choices = request.n or 1
         self.grammar: Grammar | None = None
         self.is_cancelled = False

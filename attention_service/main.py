@@ -58,7 +58,8 @@ def _fit(
     weights, free = device.weight_bytes(survey), device.free_bytes()
     if is_shared := free is None:
         free = host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    room, trained = Room(free or 0, weights, survey, is_shared), checkpoint.size("context_length")
+    room = Room(free or 0, weights, survey, is_shared, wishes.state_memory)
+    trained = checkpoint.size("context_length")
     costs = costs_of(checkpoint, survey, on_gpu=not device.is_host)
     limits = choose_limits(room, wishes, costs, trained)
     if limits.context < trained and not (wishes.context or wishes.kv_tokens):
@@ -88,8 +89,8 @@ def _load(
             raise
         raise MoesplitError(
             f"there is no room for the weights, a KV cache of {limits.pages * PAGE_TOKENS} tokens "
-            "and a full step; lower --kv-tokens or --chunk-tokens, or try --kv-type q8 or "
-            "--device cpu"
+            f"and a full step; lower {'--state-memory, ' * bool(limits.states)}--kv-tokens or "
+            "--chunk-tokens, or try --kv-type q8 or --device cpu"
         ) from None
 
 
@@ -103,6 +104,7 @@ def run(
     context: int | None,
     kv_tokens: int | None,
     kv_type: str,
+    state_memory: int | None,
     chunk_tokens: int | None,
     step_time: float,
     draft_tokens: int,
@@ -125,7 +127,7 @@ def run(
     sampling = Sampling.defaults(checkpoint, defaults)
     target, wishes = (
         choose_device(backend, device, threads),
-        Wishes(context, kv_tokens, kv_type, chunk_tokens),
+        Wishes(context, kv_tokens, kv_type, chunk_tokens, state_memory),
     )
     limits, costs = _fit(checkpoint, survey, target, wishes, Membership(experts).names_this_host())
     kv_tokens = limits.pages * PAGE_TOKENS
@@ -135,7 +137,10 @@ def run(
         cleanup.callback(fleet.close)
         fleet.start()  # the nodes load while this service does
         tokenizer = Tokenizer(checkpoint)
-        terms = Terms(tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens)
+        boundaries = frozenset(tokenizer.control_ids.values() if limits.states else ())
+        terms = Terms(
+            tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
+        )
         info = server.model_info(checkpoint, terms, kv_tokens)
         compute, runner = _load(checkpoint, target, limits, fleet)
         cleanup.callback(runner.close)
@@ -170,6 +175,13 @@ def run(
             kv_type,
             sampling,
         )
+        if limits.states:
+            log.info(
+                "keeping %d recurrent states (%s when full), so up to %d requests run at once",
+                limits.states,
+                show_size(limits.states * survey.state_bytes),
+                scheduler.places,
+            )
         fleet.on_change = on_change
         fleet.wake()
         process.drain_on_sigterm(drain)

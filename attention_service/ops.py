@@ -5,13 +5,14 @@ value on the host, which is what lets the runner record a step once and replay i
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from moesplit import tensors
 from moesplit.arrays import Floats
 
 Tensor: TypeAlias = Any
 Weights: TypeAlias = Any  # what a `load_` method returned
+Activation: TypeAlias = Literal["swiglu", "geglu", "glu"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,22 @@ class RouterSpec:
     groups_used: int = 1
     renormalize: bool = True
     scale: float = 1.0
+    expert_scales: Floats | None = None  # a last factor on each one's weight
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaSpec:
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool  # value heads take the key heads in turn, and not in runs
+    taps: Floats  # [taps, channels of the queries, keys and values], the oldest first
+    decay_scales: Floats  # [value heads], negative
+    decay_biases: Floats
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.decay_scales)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +76,14 @@ class Loading(Protocol):
     def new_cache(self, kv_heads: int, head_dim: int) -> Weights:
         """One layer's KV pages."""
 
-    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> Weights: ...
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> Weights:
+        """`sparse` says that it will be read at chosen positions."""
+
+    def new_key_cache(self, size: int) -> Weights:
+        """An indexer's pages."""
+
+    def new_recurrence(self, spec: DeltaSpec) -> Weights:
+        """With its part of every recurrent state."""
 
 
 class Ops(Loading, Protocol):
@@ -74,8 +98,16 @@ class Ops(Loading, Protocol):
 
     def add_bias(self, x: Tensor, vector: Weights) -> Tensor: ...
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """SiLU(gate) * up."""
+    def center(self, x: Tensor) -> Tensor:
+        """Each row less its mean."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)."""
+
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        """up times SiLU(gate), GELU(gate) in its tanh form, or sigmoid(gate)."""
 
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         """Each row times the sigmoid of its one logit."""
@@ -116,8 +148,32 @@ class Ops(Loading, Protocol):
         rotary_k: Heads,
         cache: Weights,
         scale: float,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        """The same, where all heads share the key (latent, rotary_k) and the value `latent`."""
+        """The same, where all heads share the key (latent, rotary_k) and the value `latent`.
+
+        With a sparse cache, a token sees only the positions that `choose_keys` gave it.
+        """
+
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, cache: Weights, top_k: int
+    ) -> Tensor:
+        """Stores k, then gives each token's best positions up to its own, before any filler.
+
+        A key's score is the sum, over the heads of q, of weight * max(0, head · key).
+        """
+
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: Weights
+    ) -> Tensor:
+        """Takes each sequence's state through its tokens, and keeps it where the batch says.
+
+        q, k and v go through a causal convolution and SiLU. Heads of k are then scaled to a length
+        of 1, and those of q to key_dim ** -0.5. For each value head:
+            state *= exp(decay_scale * softplus(decay + decay_bias))
+            state += k ⊗ (v - k · state) * sigmoid(rate)
+        and the result is q · state.
+        """
 
     def route(self, logits: Tensor, router: Weights) -> Routing: ...
 

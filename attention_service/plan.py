@@ -11,6 +11,7 @@ from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
+from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from attention_service.sizing import Room, alternatives, costs_of
 from moesplit import _kernels, budget, exchange, system
 from moesplit.address import Address
@@ -71,11 +72,13 @@ def _ask(
     return members, expert_bytes_of(descriptions, layers)
 
 
-def _show_attention(checkpoint: Checkpoint, gpu_memory: int | None, kv_type: str) -> int:
-    """Returns what its weights and its working memory take."""
+def _show_attention(
+    checkpoint: Checkpoint, gpu_memory: int | None, kv_type: str, state_memory: int | None
+) -> int:
+    """Returns what it takes besides the KV cache."""
     survey, trained = check_model(checkpoint), checkpoint.size("context_length")
     weights = survey.gpu_weight_bytes if gpu_memory else survey.weight_bytes
-    room = Room(gpu_memory or system.memory_limit(), weights, survey, is_shared=not gpu_memory)
+    room = Room(gpu_memory or system.memory_limit(), weights, survey, not gpu_memory, state_memory)
     device = "a GPU" if gpu_memory else "this host"
     costs, token_bytes = costs_of(checkpoint, survey, bool(gpu_memory)), survey.token_bytes(kv_type)
     step_tokens = room.step_tokens(costs.full_chunk)
@@ -83,15 +86,21 @@ def _show_attention(checkpoint: Checkpoint, gpu_memory: int | None, kv_type: str
     print(f"Attention, on {device} with {show_size(room.device_bytes)}")
     print(f"  weights   {show_size(weights)}; the embeddings stay in the file")
     print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
+    if states := room.states(step_tokens):
+        print(
+            f"  states    {show_size(states * survey.state_bytes)} for {states} recurrent ones, "
+            f"enough for {states // STATES_PER_SEQUENCE} requests at once"
+        )
+    held = room.held_bytes(step_tokens)
     print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
     if not tokens:
-        lacking = fixed + token_bytes * _kernels.PAGE_TOKENS - room.device_bytes
+        lacking = held + token_bytes * _kernels.PAGE_TOKENS - room.device_bytes
         print(f"  context   none: the device lacks {show_size(lacking)}")
     else:
         print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
     for flag, context in alternatives(checkpoint, room, costs, tokens).items():
         print(f"            {context:,} with {flag}{' on this host' * ('cpu' in flag)}")
-    return fixed
+    return held
 
 
 def _show_nodes(fleet: _Fleet, counts: Sequence[int], held: Sequence[int], missing: int) -> None:
@@ -186,6 +195,7 @@ def run(
     experts: list[Address | str] | None,
     device_memory: int | None,
     kv_type: str,
+    state_memory: int | None,
     replicas: int,
     split: str | None,
     wire: str,
@@ -200,7 +210,7 @@ def run(
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         if experts:
             members, sizes = _ask(experts, security, checkpoint)
-        attention_bytes = _show_attention(checkpoint, device_memory, kv_type)
+        attention_bytes = _show_attention(checkpoint, device_memory, kv_type, state_memory)
         if not experts:
             here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
             named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {

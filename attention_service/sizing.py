@@ -1,9 +1,10 @@
 """How large a step, the KV cache and the context can be in the memory that there is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attention_service.batch import Limits
 from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from attention_service.survey import Survey
 from moesplit import budget, system
 from moesplit._kernels import PAGE_TOKENS
@@ -16,7 +17,7 @@ _PROCESS_BYTES = 512 << 20  # libraries and the tokenizer
 _GRAPH_BYTES = 1 << 30  # on a GPU: graphs, their pool, kernels and cuBLAS
 _MOST_CONTEXTS, _MOST_TOKENS = 64, 1 << 22  # that a cache holds unless told otherwise
 _LEAST_CONTEXT = 256
-_MOST_SEQUENCES, _MOST_OUTPUTS = 64, 256
+_LEAST_STATES, _MOST_STATES = 2 * STATES_PER_SEQUENCE, 256  # unless told otherwise
 
 
 def expert_bytes(checkpoint: Checkpoint) -> int:
@@ -46,6 +47,7 @@ class Room:
     weight_bytes: int
     survey: Survey
     is_shared: bool  # with other programs, as a host's memory is
+    state_memory: int | None = None  # the flag
 
     def step_tokens(self, wanted: int) -> int:
         """Fewer if their activations would take over a quarter of what the weights leave."""
@@ -58,8 +60,26 @@ class Room:
         working = base + step_tokens * self.survey.activation_bytes
         return self.weight_bytes + min(working, self.device_bytes // 3)
 
+    def states(self, step_tokens: int) -> int:
+        """By default, recurrent states get a quarter of what is left for the caches."""
+        if not (each := self.survey.state_bytes):
+            return 0
+        if self.state_memory is None:
+            fitting = (self.device_bytes - self.fixed_bytes(step_tokens)) // 4 // each
+            return min(max(fitting, _LEAST_STATES), _MOST_STATES)
+        if self.state_memory < (least := STATES_PER_SEQUENCE * each):
+            raise MoesplitError(
+                f"--state-memory {show_size(self.state_memory)} is less than the "
+                f"{show_size(least)} that one request needs, for {STATES_PER_SEQUENCE} states"
+            )
+        return min(self.state_memory // each, 1 << 16)
+
+    def held_bytes(self, step_tokens: int) -> int:
+        """All but the KV cache."""
+        return self.fixed_bytes(step_tokens) + self.states(step_tokens) * self.survey.state_bytes
+
     def kv_tokens(self, step_tokens: int, kv_type: str) -> int:
-        spare = max(0, self.device_bytes - self.fixed_bytes(step_tokens))
+        spare = max(0, self.device_bytes - self.held_bytes(step_tokens))
         return spare // self.survey.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
 
 
@@ -74,7 +94,7 @@ def alternatives(checkpoint: Checkpoint, room: Room, costs: Costs, context: int)
     if not room.is_shared:
         weights = room.survey.weight_bytes
         contexts["--device cpu"] = longest(
-            Room(host_bytes(weights, 0), weights, room.survey, True), "f16"
+            Room(host_bytes(weights, 0), weights, room.survey, True, room.state_memory), "f16"
         )
     return {flag: tokens for flag, tokens in contexts.items() if tokens > context}
 
@@ -87,6 +107,7 @@ class Wishes:
     kv_tokens: int | None = None
     kv_type: str = "f16"
     chunk_tokens: int | None = None
+    state_memory: int | None = None
 
 
 def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Limits:
@@ -100,6 +121,7 @@ def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Lim
         if fitting < (needed := wishes.context or min(trained, _LEAST_CONTEXT)):
             remedies = ["a lower --context"] * bool(wishes.context and fitting)
             remedies += ["--kv-type q8"] * (room.kv_tokens(step_tokens, "q8") >= needed)
+            remedies += ["a lower --state-memory"] * bool(room.survey.state_bytes)
             remedies += ["--device cpu"] * (not room.is_shared)
             raise MoesplitError(
                 f"the {show_size(room.device_bytes)} available hold {show_size(room.weight_bytes)} "
@@ -111,11 +133,13 @@ def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Lim
         kv_tokens = max(usual, min(context, fitting))
     elif wishes.context and wishes.context > kv_tokens:
         raise MoesplitError(f"--context {wishes.context} does not fit in --kv-tokens {kv_tokens}")
-    return Limits(
-        pages=-(-kv_tokens // PAGE_TOKENS),
+    most = Limits(pages=-(-kv_tokens // PAGE_TOKENS))
+    return replace(
+        most,
         step_tokens=step_tokens,
-        sequences=min(_MOST_SEQUENCES, step_tokens),
-        outputs=min(_MOST_OUTPUTS, step_tokens),
+        sequences=min(most.sequences, step_tokens),
+        outputs=min(most.outputs, step_tokens),
         kv_type=wishes.kv_type,
         context=wishes.context or min(trained, kv_tokens),
+        states=room.states(step_tokens),
     )

@@ -25,7 +25,14 @@ def gigaflops(cpu: Cpu, heads: int, tokens: int, context: int) -> float:
 
     def load(start: int, count: int) -> None:
         batch = StepBatch.pack([Chunk([0] * count, start, range(pages), 0)])
-        graph.load(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows)
+        graph.load(
+            batch.positions,
+            batch.seq_starts,
+            batch.page_table,
+            batch.output_rows,
+            batch.state_reads,
+            batch.state_writes,
+        )
 
     one_head = graph.empty(_LATENT, False), graph.empty(_ROTARY, False)
     for cache in caches:

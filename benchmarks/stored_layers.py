@@ -32,4 +32,5 @@ def stored_layer(
             )
             file.write(part.tobytes())
     (experts, width, _), hidden, (gate, up, down) = data[0].shape, data[2].shape[1], stored
-    return _kernels.ExpertLayer(cpu.native, experts, hidden, width, gate, up, down, bool(biases))
+    activation = _kernels.Activation.CLAMPED_SWIGLU if biases else _kernels.Activation.SWIGLU
+    return _kernels.ExpertLayer(cpu.native, experts, hidden, width, gate, up, down, activation)

@@ -47,7 +47,7 @@ class ExpertStore:
             sizes = self.expert_count, self.hidden_size, layer.gate.shape[1]
             try:
                 self.caches.append(
-                    _kernels.ExpertLayer(cpu.native, *sizes, gate, up, down, layer.clamped)
+                    _kernels.ExpertLayer(cpu.native, *sizes, gate, up, down, layer.activation)
                 )
             except ValueError as error:
                 raise MoesplitError(f"{layer.gate.path}: layer {layer.index}: {error}") from None

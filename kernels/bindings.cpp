@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -110,14 +111,18 @@ StoredMatrix Unpack(const Stored& stored) {
 }
 
 void BindExperts(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("SWIGLU", Activation::kSwiGlu)
+      .value("GEGLU", Activation::kGeGlu)
+      .value("GLU", Activation::kGlu)
+      .value("CLAMPED_SWIGLU", Activation::kClampedSwiGlu);
   nb::class_<File>(module, "File").def(nb::init<int>());
   nb::class_<ExpertLayer>(module, "ExpertLayer")
       .def("__init__",
            [](ExpertLayer* self, std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
-              const Stored& gate, const Stored& up, const Stored& down, bool clamped) {
+              const Stored& gate, const Stored& up, const Stored& down, Activation activation) {
              new (self) ExpertLayer(std::move(cpu), experts, hidden, width,
-                                    {Unpack(gate), Unpack(up), Unpack(down)},
-                                    clamped ? Activation::kClampedSwiGlu : Activation::kSwiGlu);
+                                    {Unpack(gate), Unpack(up), Unpack(down)}, activation);
            })
       .def("nbytes", [](const ExpertLayer& self, int expert, int strip,
                         int strips) { return self.Bytes(expert, {strip, strips}); })
@@ -203,27 +208,34 @@ void BindGraph(nb::module_& module) {
       .def_ro("per_output", &Tensor::per_output)
       .def_ro("is_integer", &Tensor::is_integer);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
-           "rotary_dim"_a, "quantized"_a)
+      .def(nb::init<int, int, int, int, bool, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
+           "rotary_dim"_a, "quantized"_a, "sparse"_a = false)
       .def("copy_page", &KvCache::CopyPage);
+  nb::class_<DeltaLayer>(module, "DeltaLayer")
+      .def(nb::init<int, int, int, int, bool, std::vector<float>, std::vector<float>,
+                    std::vector<float>>(),
+           "states"_a, "key_heads"_a, "key_dim"_a, "value_dim"_a, "tiled"_a, "taps"_a,
+           "decay_scales"_a, "decay_biases"_a);
   nb::class_<Router>(module, "Router")
-      .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), "experts"_a,
-           "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a, "renormalize"_a,
-           "scale"_a);
+      .def(
+          nb::init<int, int, bool, std::vector<float>, int, int, bool, float, std::vector<float>>(),
+          "experts"_a, "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a,
+          "renormalize"_a, "scale"_a, "expert_scales"_a);
   nb::class_<Graph::Segment>(module, "Segment")
       .def("run", &Graph::Segment::Run, WithoutGil())
       .def_prop_ro("empty", &Graph::Segment::empty);
 
   nb::class_<Graph>(module, "Graph")
-      .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages) {
-             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages);
+      .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages,
+                       int states) {
+             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages, states);
            }),
-           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a)
+           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a, "states"_a = 0)
       .def("load",
            [](Graph& self, const Ints& positions, const Ints& seq_starts, const Ints& page_table,
-              const Ints& output_rows) {
+              const Ints& output_rows, const Ints& state_reads, const Ints& state_writes) {
              self.step().Load(SpanOf(positions), SpanOf(seq_starts), SpanOf(page_table),
-                              SpanOf(output_rows));
+                              SpanOf(output_rows), SpanOf(state_reads), SpanOf(state_writes));
            })
       .def(
           "view",
@@ -238,14 +250,20 @@ void BindGraph(nb::module_& module) {
       .def("project", &Graph::Project)
       .def("project_heads", &Graph::ProjectHeads)
       .def("add_bias", &Graph::AddBias)
-      .def("swiglu", &Graph::SwiGlu)
+      .def("center", &Graph::Center)
+      .def("scale", &Graph::Scale)
+      .def("soft_cap", &Graph::SoftCap)
+      .def("activate", &Graph::Activate)
       .def("gate", &Graph::Gate)
       .def("add_scaled", &Graph::AddScaled)
       .def("select_outputs", &Graph::SelectOutputs)
       .def("rope_angles", &Graph::RopeAngles)
       .def("rope", &Graph::Rope)
       .def("attend", &Graph::Attend)
-      .def("attend_latents", &Graph::AttendLatents)
+      .def("attend_latents", &Graph::AttendLatents, "queries"_a, "rotary_queries"_a, "latents"_a,
+           "rotary_keys"_a, "cache"_a, "scale"_a, "chosen"_a = nb::none())
+      .def("choose_keys", &Graph::ChooseKeys)
+      .def("gated_delta", &Graph::GatedDelta)
       .def("route", &Graph::Route);
 }
 

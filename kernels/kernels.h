@@ -36,7 +36,7 @@ struct FormatKernels {
 // A page holds, for one KV head, keys as [head_dim][32 tokens], and then values as
 // [padded head_dim / 32][32 tokens][32]. Both are thus panels of F16 weights.
 // A page of latents holds only keys, [head_dim + rotary_dim][32 tokens]. Their first part is also
-// the values.
+// the values. One for sparse attention holds both parts as values instead.
 inline constexpr int kPageTokens = kPanelRows;
 
 // A quantised page is tiles of 32 dimensions, which hold what the f16 page does in the same order.
@@ -69,8 +69,34 @@ struct Span {
   float scale;
 };
 
+// A key's score is the sum, over the heads, of weight * max(0, query · key).
+struct IndexQuery {
+  const float* values;   // [heads][dim]
+  const float* weights;  // [heads]
+  int heads, dim;
+};
+
+struct DeltaGates {
+  float decay, rate;
+};
+
+// 32 columns of one head's state, taken through some tokens. Each does this:
+//   state = decay * state + key ⊗ rate * (value - decay * key · state),  out = query · state.
+struct DeltaStrip {
+  const float* from;  // [key_dim][32]
+  float* to;          // may be the same
+  int key_dim, tokens;
+  const float *queries, *keys, *values;
+  size_t stride;  // of those three, from token to token
+  const DeltaGates* gates;
+  float* out;
+  size_t out_stride;
+};
+
 enum class Activation {
   kSwiGlu,         // SiLU(gate) * up
+  kGeGlu,          // GELU(gate) * up, in its tanh form
+  kGlu,            // sigmoid(gate) * up
   kClampedSwiGlu,  // (u + 1) * g * sigmoid(1.702 g), with g = min(gate, 7) and u = up within ±7
 };
 
@@ -91,15 +117,24 @@ struct Kernels {
   void (*store_value)(const float* value, int dim, int slot, Half* values);
   void (*store_bytes)(const float* values, int dim, int slot, bool as_key, ByteTile* tiles);
   void (*widen_bytes)(const ByteTile* tiles, int dim, bool as_keys, Half* out);
-  // Lays a page's first `padded_dim` key dimensions out as values.
-  void (*keys_to_values)(const Half* keys, int padded_dim, Half* values);
+  // Lays a page's first `padded_dim` key dimensions out as values, or the other way round.
+  void (*transpose_page)(const Half* from, int padded_dim, Half* to);
   void (*attend)(const Span&, const Query* queries, int count);
   void (*merge)(PartialAttention* total, const PartialAttention* next, int padded_dim);
+  // Of one page. The next is only prefetched.
+  void (*score_keys)(const IndexQuery&, const Half* keys, const void* next_page, float* scores);
+
+  // SiLU of the sum of inputs[i] * taps[i], scaled to a length unless that is 0.
+  void (*convolve)(const float* const* inputs, const float* taps, size_t tap_stride, int count,
+                   int width, float length, float* out);
+  void (*recur)(const DeltaStrip&);
 
   void (*rms_norm)(const float* x, const float* weights, float epsilon, int width, float* out);
   // `angles` is [pairs] cosines, then [pairs] sines.
   void (*rotate)(const float* x, const float* angles, int pairs, bool adjacent, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int width, float* out);
+  // cap * tanh(x / cap).
+  void (*soft_cap)(const float* x, float cap, int width, float* out);
   // out[i][0..32) from gate[i] and up[i], which are [count][32].
   void (*activate)(Activation, const float* gate, const float* up, int count, float* out,
                    size_t out_stride);

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +41,12 @@ class RowReader:
     ) -> None: ...
     def read(self, ids: NDArray[np.int32], scale: float, out: Buffer, /) -> None: ...
 
+class Activation(Enum):
+    SWIGLU = 0
+    GEGLU = 1
+    GLU = 2
+    CLAMPED_SWIGLU = 3
+
 class File:
     def __init__(self, descriptor: int, /) -> None: ...
 
@@ -55,7 +62,7 @@ class ExpertLayer:
         gate: _Stored,
         up: _Stored,
         down: _Stored,
-        clamped: bool,
+        activation: Activation,
         /,
     ) -> None: ...
     def nbytes(self, expert: int, strip: int, strips: int, /) -> int: ...
@@ -105,9 +112,28 @@ class Tensor:
 
 class KvCache:
     def __init__(
-        self, pages: int, kv_heads: int, head_dim: int, rotary_dim: int, quantized: bool
+        self,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        rotary_dim: int,
+        quantized: bool,
+        sparse: bool = False,
     ) -> None: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
+
+class DeltaLayer:
+    def __init__(
+        self,
+        states: int,
+        key_heads: int,
+        key_dim: int,
+        value_dim: int,
+        tiled: bool,
+        taps: Sequence[float],
+        decay_scales: Sequence[float],
+        decay_biases: Sequence[float],
+    ) -> None: ...
 
 class Logits:
     def __init__(self, isa: str, /) -> None: ...
@@ -138,6 +164,7 @@ class Router:
         groups_used: int,
         renormalize: bool,
         scale: float,
+        expert_scales: Sequence[float],
     ) -> None: ...
 
 class Segment:
@@ -146,13 +173,17 @@ class Segment:
     def empty(self) -> bool: ...
 
 class Graph:
-    def __init__(self, cpu: Cpu, max_tokens: int, max_outputs: int, pages: int) -> None: ...
+    def __init__(
+        self, cpu: Cpu, max_tokens: int, max_outputs: int, pages: int, states: int = 0
+    ) -> None: ...
     def load(
         self,
         positions: NDArray[np.int32],
         seq_starts: NDArray[np.int32],
         page_table: NDArray[np.int32],
         output_rows: NDArray[np.int32],
+        state_reads: NDArray[np.int32],
+        state_writes: NDArray[np.int32],
         /,
     ) -> None: ...
     def view(self, x: Tensor, /) -> NDArray[np.float32]: ...
@@ -164,7 +195,10 @@ class Graph:
     def select_outputs(self, x: Tensor, /) -> Tensor: ...
     def project_heads(self, x: Tensor, weights: Matrix, /) -> Tensor: ...
     def add_bias(self, x: Tensor, bias: Sequence[float], /) -> Tensor: ...
-    def swiglu(self, gate: Tensor, up: Tensor, /) -> Tensor: ...
+    def center(self, x: Tensor, /) -> Tensor: ...
+    def scale(self, x: Tensor, factor: float, /) -> Tensor: ...
+    def soft_cap(self, x: Tensor, cap: float, /) -> Tensor: ...
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor, /) -> Tensor: ...
     def gate(self, x: Tensor, logits: Tensor, /) -> Tensor: ...
     def rope_angles(self, frequencies: Sequence[float], magnitude: float, /) -> Tensor: ...
     def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool, /) -> Tensor: ...
@@ -187,6 +221,13 @@ class Graph:
         rotary_k: Tensor,
         cache: KvCache,
         scale: float,
+        chosen: Tensor | None = None,
         /,
+    ) -> Tensor: ...
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, cache: KvCache, top_k: int, /
+    ) -> Tensor: ...
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, layer: DeltaLayer, /
     ) -> Tensor: ...
     def route(self, logits: Tensor, router: Router, /) -> tuple[Tensor, Tensor]: ...

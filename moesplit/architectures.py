@@ -6,6 +6,9 @@ from typing import Any
 
 ARCHITECTURES = (
     "deepseek2",
+    "deepseek32",
+    "gemma4",
+    "glm-dsa",
     "glm4moe",
     "gpt-oss",
     "granitemoe",
@@ -13,7 +16,9 @@ ARCHITECTURES = (
     "minimax-m2",
     "olmoe",
     "qwen2moe",
+    "qwen35moe",
     "qwen3moe",
+    "qwen3next",
 )
 
 # Some models borrow one of these architectures and add arithmetic of their own.
@@ -21,6 +26,8 @@ _FOREIGN_KEYS = (
     "attention.clamp_kqv",
     "attention.temperature_scale",
     "attn_logit_softcapping",
+    "attention.shared_kv_layers",
+    "embedding_length_per_layer_input",
     "final_logit_softcapping",
 )
 
@@ -52,6 +59,9 @@ def why_unsupported(metadata: Mapping[str, Any], tensor_names: Iterable[str]) ->
             "file, or convert the checkpoint again"
         )
     for key in _FOREIGN_KEYS:
-        if metadata.get(f"{architecture}.{key}"):
-            return f"sets {architecture}.{key}, which moesplit lacks; run it with another engine"
+        if (
+            metadata.get(name := f"{architecture}.{key}")
+            and name != "gemma4.final_logit_softcapping"
+        ):
+            return f"sets {name}, which moesplit lacks; run it with another engine"
     return None

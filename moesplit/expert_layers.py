@@ -3,12 +3,13 @@
 import hashlib
 from dataclasses import dataclass
 
-from moesplit._kernels import panel_bytes
+from moesplit._kernels import Activation, panel_bytes
 from moesplit.checkpoint import Checkpoint
 from moesplit.tensors import Tensor
 from moesplit.v1 import experts_pb2 as pb
 
 _HASHED_BYTES = 4096
+_ACTIVATIONS = {"gpt-oss": Activation.CLAMPED_SWIGLU, "gemma4": Activation.GEGLU}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +20,13 @@ class ExpertLayer:
     up: Tensor  # [experts, width, hidden]
     down: Tensor  # [experts, hidden, width]
     biases: tuple[Tensor, ...]  # none, or one for each of the three: [experts, rows]
-    clamped: bool  # gpt-oss's activation
+    activation: Activation
+    scales: Tensor | None  # Gemma's factor on each one's output, which the router applies
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, index: int) -> "ExpertLayer":
         experts, hidden = checkpoint.size("expert_count"), checkpoint.size("embedding_length")
-        prefix, clamped = f"blk.{index}.ffn_", checkpoint.architecture == "gpt-oss"
+        prefix, family = f"blk.{index}.ffn_", checkpoint.architecture
 
         def tensor(name: str, *shape: int | None) -> Tensor:
             checkpoint.seek(index, prefix + name)
@@ -39,10 +41,15 @@ class ExpertLayer:
         else:
             gate, up = (tensor(f"{role}_exps.weight", width, hidden) for role in ("gate", "up"))
         biases: tuple[Tensor, ...] = ()
-        if clamped or f"{prefix}down_exps.bias" in checkpoint.tensors:
+        if family == "gpt-oss" or f"{prefix}down_exps.bias" in checkpoint.tensors:
             rows = {"gate": width, "up": width, "down": hidden}
             biases = tuple(tensor(f"{role}_exps.bias", rows[role]) for role in rows)
-        self = cls(index, tensor("gate_inp.weight", hidden), gate, up, down, biases, clamped)
+        router, activation = (
+            tensor("gate_inp.weight", hidden),
+            _ACTIVATIONS.get(family, Activation.SWIGLU),
+        )
+        scales = tensor("down_exps.scale") if family == "gemma4" else None
+        self = cls(index, router, gate, up, down, biases, activation, scales)
         for name in checkpoint.tensors:
             if name.startswith(prefix) and "_exps." in name and name not in self.names:
                 raise checkpoint.unknown_tensor(name)
@@ -59,7 +66,7 @@ class ExpertLayer:
 
     @property
     def names(self) -> set[str]:
-        return {t.name for t in (self.router, *self.matrices, *self.biases)}
+        return {t.name for t in (self.router, *self.matrices, *self.biases, self.scales) if t}
 
     def outline(self) -> pb.ExpertLayer:
         """What every quantisation of the model has in common. Reads only the router."""
@@ -69,7 +76,7 @@ class ExpertLayer:
             expert_count=experts,
             hidden_size=hidden,
             expert_width=width,
-            activation=pb.ACTIVATION_CLAMPED_SWIGLU if self.clamped else pb.ACTIVATION_SWIGLU,
+            activation=pb.Activation.Value(f"ACTIVATION_{self.activation.name}"),
             biased=bool(self.biases),
             router_hash=hashlib.sha256(self.router.floats().tobytes()).digest(),
         )

@@ -248,8 +248,15 @@ SECURITY = (
     Flag("tls-client-ca", "FILE", _not_empty, "accept only clients that this authority has signed"),
 )
 KV_TYPE = Flag("kv-type", "TYPE", _one_of("f16", "q8"), "f16, or q8 for half the memory", "f16")
+STATE_MEMORY = Flag(
+    "state-memory",
+    "SIZE",
+    parse_size,
+    "for a recurrent model's states and snapshots; by default a quarter of what is spare",
+)
 PLAN = (
     KV_TYPE,
+    STATE_MEMORY,
     Flag(
         "nodes",
         "SIZE,…",
@@ -291,6 +298,7 @@ ENGINE = (
     ),
     Flag("kv-tokens", "N", _TOKENS, "tokens in the KV cache; by default sized from the memory"),
     KV_TYPE,
+    STATE_MEMORY,
     Flag(
         "chunk-tokens",
         "N",

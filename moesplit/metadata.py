@@ -19,13 +19,19 @@ class Metadata:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         self.path, self.metadata = path, metadata
         self.architecture = self.get("general.architecture", str, "")
-        self._assumed: set[str] = set()
+        self._said: set[str] = set()
 
     def assume(self, key: str, meaning: str) -> None:
         """Logs, once, what stands in for a key if the file lacks it."""
-        if key not in self.metadata and key not in self._assumed:
-            self._assumed.add(key)
+        if key not in self.metadata and key not in self._said:
+            self._said.add(key)
             log.info("%s lacks the key %s, so assuming %s", self.path.name, key, meaning)
+
+    def warn(self, problem: str) -> None:
+        """Once."""
+        if problem not in self._said:
+            self._said.add(problem)
+            log.warning("%s %s", self.path.name, problem)
 
     @property
     def layers(self) -> range:
@@ -80,6 +86,13 @@ class Metadata:
         if value < 1:
             raise self.error(f"has {value} for {key}, which must be positive")
         return value
+
+    def switches(self, key: str, default: list[bool] | None = None) -> list[bool]:
+        """One for each layer, under the prefix."""
+        values = self.get(key := f"{self.architecture}.{key}", list, default)
+        if len(values) < len(self.layers) or not all(isinstance(v, int) for v in values):
+            raise self.error(f"needs true or false for each of its layers in {key}")
+        return [bool(value) for value in values[: len(self.layers)]]
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number under the architecture's prefix. With a default, 0 means unset."""

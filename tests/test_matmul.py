@@ -25,7 +25,14 @@ def matmul(x, *parts, isa=ISAS[0], threads=2):
     inputs = graph.empty(x.shape[1], False)
     outputs = graph.project(inputs, matrices)
     graph.view(inputs)[:] = x
-    graph.load(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows)
+    graph.load(
+        batch.positions,
+        batch.seq_starts,
+        batch.page_table,
+        batch.output_rows,
+        batch.state_reads,
+        batch.state_writes,
+    )
     graph.cut().run()
     results = [graph.view(output).copy() for output in outputs]
     return results if len(parts) > 1 else results[0]

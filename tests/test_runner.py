@@ -60,8 +60,8 @@ def test_the_shared_expert_is_computed_while_the_exchange_is_in_flight(tiny_mode
         send=lambda *_: events.append("send"), collect=lambda _: events.append("collect")
     )
     runner = make_runner(path, fleet, "torch", LIMITS)
-    swiglu = runner._backend.ops.swiglu
-    runner._backend.ops.swiglu = lambda *x: events.append("shared") or swiglu(*x)
+    activate = runner._backend.ops.activate
+    runner._backend.ops.activate = lambda *x: events.append("shared") or activate(*x)
 
     runner.step(StepBatch.pack([Chunk([1, 2], 0, [0], 1)]))
 

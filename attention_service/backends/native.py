@@ -14,12 +14,20 @@ from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
-from attention_service.ops import Heads, RouterSpec, Routing
+from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing
 from attention_service.survey import Survey
-from moesplit import tensors
-from moesplit._kernels import Graph, KvCache, Matrix, Router, Tensor
+from moesplit import _kernels, tensors
+from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
 from moesplit.arrays import Floats
 from moesplit.cpu import Cpu
+
+
+def _fields(spec: RouterSpec | DeltaSpec) -> dict[str, Any]:
+    """Arrays become flat lists, and missing ones empty."""
+    return {
+        name: [] if value is None else value.ravel().tolist() if np.ndim(value) else value
+        for name, value in asdict(spec).items()
+    }
 
 
 class NativeOps:
@@ -42,19 +50,26 @@ class NativeOps:
         return values
 
     def load_router(self, spec: RouterSpec) -> Router:
-        fields: dict[str, Any] = asdict(spec)
-        fields["bias"] = [] if spec.bias is None else spec.bias.tolist()
-        return Router(**fields)
+        return Router(**_fields(spec))
+
+    def new_recurrence(self, spec: DeltaSpec) -> DeltaLayer:
+        return DeltaLayer(self._limits.states, **_fields(spec))
 
     def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
         return self._new_cache(kv_heads, head_dim, 0)
 
-    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> KvCache:
-        return self._new_cache(1, latent_dim, rotary_dim)
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> KvCache:
+        return self._new_cache(1, latent_dim, rotary_dim, sparse)
 
-    def _new_cache(self, heads: int, head_dim: int, rotary_dim: int) -> KvCache:
+    def new_key_cache(self, size: int) -> KvCache:
+        """A page of latents holds only keys, in two parts."""
+        return self._new_cache(1, size // 2, size - size // 2)
+
+    def _new_cache(
+        self, heads: int, head_dim: int, rotary_dim: int, sparse: bool = False
+    ) -> KvCache:
         pages, quantized = self._limits.pages, self._limits.kv_type == "q8"
-        self.caches.append(KvCache(pages, heads, head_dim, rotary_dim, quantized))
+        self.caches.append(KvCache(pages, heads, head_dim, rotary_dim, quantized, sparse))
         return self.caches[-1]
 
     def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
@@ -69,8 +84,17 @@ class NativeOps:
     def add_bias(self, x: Tensor, vector: Floats) -> Tensor:
         return self._graph.add_bias(x, vector.tolist())
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._graph.swiglu(gate, up)
+    def center(self, x: Tensor) -> Tensor:
+        return self._graph.center(x)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._graph.scale(x, factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._graph.soft_cap(x, cap)
+
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        return self._graph.activate(_kernels.Activation[activation.upper()], gate, up)
 
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return self._graph.gate(x, logits)
@@ -110,10 +134,20 @@ class NativeOps:
         rotary_k: Heads,
         cache: KvCache,
         scale: float,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        return self._graph.attend_latents(
-            q, rotary_q.finished(self), latent.finished(self), rotary_k.finished(self), cache, scale
-        )
+        turned, latents, keys = (heads.finished(self) for heads in (rotary_q, latent, rotary_k))
+        return self._graph.attend_latents(q, turned, latents, keys, cache, scale, chosen)
+
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, cache: KvCache, top_k: int
+    ) -> Tensor:
+        return self._graph.choose_keys(q, k, weights, cache, top_k)
+
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: DeltaLayer
+    ) -> Tensor:
+        return self._graph.gated_delta(q, k, v, decays, rates, recurrence)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         return Routing(*self._graph.route(logits, router))
@@ -122,7 +156,9 @@ class NativeOps:
 class NativeBackend:
     def __init__(self, cpu: Cpu, limits: Limits, hidden_size: int) -> None:
         self._cpu = cpu
-        self._graph = Graph(cpu.native, limits.step_tokens, limits.outputs, limits.pages)
+        self._graph = Graph(
+            cpu.native, limits.step_tokens, limits.outputs, limits.pages, limits.states
+        )
         self._embedded = self._graph.empty(hidden_size, False)
         self._embedded_view = self._graph.view(self._embedded)
         self.ops = NativeOps(cpu, self._graph, limits)
@@ -135,7 +171,10 @@ class NativeBackend:
         return self._embedded
 
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
-        self._graph.load(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows)
+        self._graph.load(
+            *(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows),
+            *(batch.state_reads, batch.state_writes),
+        )
         self._embedded_view[: len(embedded)] = embedded
         return self._embedded
 

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from attention_service.backends.base import Action, Cut
 from attention_service.backends.torch_ops import StepTensors, TorchOps
+from attention_service.backends.torch_states import StateIndices
 from attention_service.batch import StepBatch
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 
 Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
 
-_INDEX_ROWS = 4  # positions, slots, table starts and output rows
+_INDEX_ROWS = 6  # positions, slots, table starts, output rows, and the states to read and write
 
 
 class TorchBackend:
@@ -64,6 +65,7 @@ class TorchBackend:
         rows[1, :tokens] = table[table_starts + page_indices] * PAGE_TOKENS + offsets
         rows[2, :tokens] = table_starts
         rows[3, :outputs] = batch.output_rows
+        rows[4:, :tokens] = batch.state_reads, batch.state_writes
         host[rows.size : rows.size + table.size] = table
         self._upload_indices(table.size)
 
@@ -80,7 +82,7 @@ class TorchBackend:
         """For so many tokens of padding, whose slot is beyond the pages."""
         host: NDArray[np.int32] = self._host_rows("indices", self._indices[None], 1)[0].numpy()
         rows = host[: _INDEX_ROWS * self._row].reshape(_INDEX_ROWS, -1)
-        rows[:, :tokens] = [[0], [self._limits.pages * PAGE_TOKENS], [0], [0]]
+        rows[:, :tokens] = [[0], [self._limits.pages * PAGE_TOKENS], [0], [0], [0], [-1]]
         return host
 
     def _upload_indices(self, table_size: int) -> None:
@@ -96,12 +98,11 @@ class TorchBackend:
 
     def _point(self, runs: list[tuple[range, int]], decoding: int, outputs: int) -> Tensor:
         tokens, table_at = runs[-1][0].stop, _INDEX_ROWS * self._row
-        positions, slots, starts, output_rows = self._indices[:table_at].view(_INDEX_ROWS, -1)[
-            :, :tokens
-        ]
-        table = self._indices[table_at:]
+        rows, table = self._indices[:table_at].view(_INDEX_ROWS, -1), self._indices[table_at:]
+        positions, slots, starts, output_rows, reads, writes = rows[:, :tokens]
+        states = StateIndices(positions, reads, writes)
         self.ops.step = StepTensors(
-            positions, slots, starts, table, output_rows[:outputs], runs, decoding
+            positions, slots, starts, table, output_rows[:outputs], states, runs, decoding
         )
         return self._embedded[:tokens]
 

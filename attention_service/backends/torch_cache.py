@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attention_service.batch import Q8_BLOCK
 from moesplit._kernels import PAGE_TOKENS
 
-BLOCK = 32  # values that share a scale in a q8 cache
 F16_MAX = 65504.0
 _DTYPES = {"f32": "float32", "f16": "float16", "q8": "int8"}
 
 
-def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
+def zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
     if device.type == "cpu":  # numpy's take no memory until they are written
         return torch.from_numpy(np.zeros(shape, dtype))
     return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
@@ -30,11 +30,11 @@ class Slots:
 
     @classmethod
     def new(cls, pages: int, heads: int, size: int, kv_type: str, device: torch.device) -> "Slots":
-        shape, blocks = ((pages + 1) * PAGE_TOKENS, heads), -(-size // BLOCK)
+        shape, blocks = ((pages + 1) * PAGE_TOKENS, heads), -(-size // Q8_BLOCK)
         if kv_type != "q8":
-            return cls(_zeros((*shape, size), _DTYPES[kv_type], device), None, size)
-        codes = _zeros((*shape, blocks * BLOCK), "int8", device)
-        return cls(codes, _zeros((*shape, blocks), "float16", device), size)
+            return cls(zeros((*shape, size), _DTYPES[kv_type], device), None, size)
+        codes = zeros((*shape, blocks * Q8_BLOCK), "int8", device)
+        return cls(codes, zeros((*shape, blocks), "float16", device), size)
 
     @property
     def heads(self) -> int:
@@ -49,7 +49,7 @@ class Slots:
         # A NaN would reach the page's next user through its weight of zero.
         fresh = fresh.unflatten(1, (self.heads, -1)).nan_to_num(0).clamp(-F16_MAX, F16_MAX)
         if self.scales is not None:
-            blocks = functional.pad(fresh, (0, -self.size % BLOCK)).unflatten(2, (-1, BLOCK))
+            blocks = functional.pad(fresh, (0, -self.size % Q8_BLOCK)).unflatten(2, (-1, Q8_BLOCK))
             scales = (blocks.abs().amax(3) / 127).clamp(2**-24, 515.5).half()
             self.scales.index_copy_(0, slots.long(), scales)
             fresh = (blocks / scales[..., None]).round().clamp(-127, 127).flatten(2)
@@ -60,7 +60,7 @@ class Slots:
         values = self.data.index_select(0, slots).float()
         if self.scales is not None:
             scales = self.scales.index_select(0, slots)[..., None]
-            values = (values.unflatten(2, (-1, BLOCK)) * scales).flatten(2)[:, :, : self.size]
+            values = (values.unflatten(2, (-1, Q8_BLOCK)) * scales).flatten(2)[:, :, : self.size]
         return values.transpose(0, 1)
 
     def pages(self) -> list[Tensor]:

@@ -1,20 +1,30 @@
 """The ops in plain torch, in f32 on any device. They are the readable reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from attention_service.backends.torch_cache import Slots
+from attention_service.backends.torch_states import Recurrence, StateIndices
 from attention_service.batch import Limits
-from attention_service.ops import Heads, RouterSpec, Routing, Weights
+from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing, Weights
 from moesplit import tensors
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 
 _QUERY_ROWS = 64  # at a time, which bounds the memory of the scores
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "swiglu": functional.silu,
+    "geglu": partial(functional.gelu, approximate="tanh"),
+    "glu": torch.sigmoid,
+}
+
+LoadedRouter: TypeAlias = tuple[RouterSpec, Tensor | None, Tensor | None]  # with its two vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +34,7 @@ class StepTensors:
     table_starts: Tensor  # [tokens], where each token's sequence starts in page_table
     page_table: Tensor  # the sequences' pages, in one row
     output_rows: Tensor
+    states: StateIndices
     # The rows of each sequence, and a length that it does not exceed. The host knows these.
     runs: list[tuple[range, int]]
     decoding: int  # so many leading runs have one token each
@@ -44,14 +55,26 @@ class TorchOps:
     def load_vector(self, values: Floats) -> Tensor:
         return torch.from_numpy(values).to(self.device)
 
-    def load_router(self, spec: RouterSpec) -> tuple[RouterSpec, Tensor | None]:
-        return spec, None if spec.bias is None else self.load_vector(spec.bias)
+    def load_router(self, spec: RouterSpec) -> LoadedRouter:
+        bias, scales = (
+            None if values is None else self.load_vector(values)
+            for values in (spec.bias, spec.expert_scales)
+        )
+        return spec, bias, scales
+
+    def new_recurrence(self, spec: DeltaSpec) -> Recurrence:
+        return Recurrence.new(spec, self.limits.states, self.device)
 
     def new_cache(self, kv_heads: int, head_dim: int) -> tuple[Slots, Slots]:
         return self._new_slots(kv_heads, head_dim), self._new_slots(kv_heads, head_dim)
 
-    def new_latent_cache(self, latent_dim: int, rotary_dim: int) -> tuple[Slots, Slots]:
+    def new_latent_cache(
+        self, latent_dim: int, rotary_dim: int, sparse: bool = False
+    ) -> tuple[Slots, Slots]:
         return self._new_slots(1, latent_dim), self._new_slots(1, rotary_dim)
+
+    def new_key_cache(self, size: int) -> Slots:
+        return self._new_slots(1, size)
 
     def _new_slots(self, heads: int, size: int) -> Slots:
         slots = Slots.new(self.limits.pages, heads, size, self.limits.kv_type, self.device)
@@ -71,8 +94,17 @@ class TorchOps:
     def add_bias(self, x: Tensor, vector: Tensor) -> Tensor:
         return x + vector
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
+    def center(self, x: Tensor) -> Tensor:
+        return x - x.mean(1, keepdim=True)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh_().mul_(cap)
+
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        return _ACTIVATIONS[activation](gate) * up
 
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return x * logits.sigmoid()
@@ -119,6 +151,7 @@ class TorchOps:
         rotary_k: Heads,
         cache: tuple[Slots, Slots],
         scale: float,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         latents, rotaries = cache
         latents.write(self.step.slots, latent.finished(self))
@@ -132,7 +165,39 @@ class TorchOps:
             q.unflatten(1, (-1, latents.size)),
             rotary_q.finished(self).unflatten(1, (-1, rotaries.size)),
         ]
-        return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None)
+        return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None, chosen)
+
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, cache: Slots, top_k: int
+    ) -> Tensor:
+        cache.write(self.step.slots, k)
+        best = [
+            scores.topk(min(top_k, scores.shape[1])).indices.int()
+            for scores in self._key_scores(q, weights, cache)
+        ]
+        return torch.cat([functional.pad(part, (0, top_k - part.shape[1])) for part in best])
+
+    def _key_scores(self, q: Tensor, weights: Tensor, cache: Slots) -> Iterator[Tensor]:
+        """For some tokens at a time, with minus infinity for what they cannot see."""
+        for places, slots, parts in self._runs():
+            [keys] = cache.read(slots)
+            for rows in parts:
+                products = (q[rows].unflatten(1, (-1, cache.size)) @ keys.T).relu()
+                scores = (weights[rows, None] @ products)[:, 0].nan_to_num()
+                yield scores.masked_fill(self.step.positions[rows, None] < places, -torch.inf)
+
+    def _runs(self) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
+        """Each sequence's positions and their slots, and its rows in small parts."""
+        step = self.step
+        for run, length in step.runs:
+            places = torch.arange(length, device=self.device)
+            pages = step.page_table.index_select(
+                0, step.table_starts[run.start] + places // PAGE_TOKENS
+            )
+            parts = [
+                slice(first, min(first + _QUERY_ROWS, run.stop)) for first in run[::_QUERY_ROWS]
+            ]
+            yield places, pages * PAGE_TOKENS + places % PAGE_TOKENS, parts
 
     def _attend(
         self,
@@ -140,31 +205,34 @@ class TorchOps:
         read: Callable[[Tensor], tuple[Tensor, Tensor]],
         window: int,
         sinks: Tensor | None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
-        step, results = self.step, []
-        for run, length in step.runs:
-            places = torch.arange(length, device=self.device)
-            pages = step.page_table.index_select(
-                0, step.table_starts[run.start] + places // PAGE_TOKENS
-            )
-            keys, values = read(pages * PAGE_TOKENS + places % PAGE_TOKENS)
-            for first in run[::_QUERY_ROWS]:
-                rows = slice(first, min(first + _QUERY_ROWS, run.stop))
-                ages = step.positions[rows, None] - places
+        results = []
+        for places, slots, parts in self._runs():
+            keys, values = read(slots)
+            for rows in parts:
+                ages = self.step.positions[rows, None] - places
                 hidden = (ages < 0) | (ages >= window) if window else ages < 0
+                if chosen is not None:  # filler comes only where every key is chosen anyway
+                    hidden = hidden | torch.ones_like(hidden).scatter(1, chosen[rows].long(), False)
                 groups = q[rows].unflatten(1, (len(keys), -1))
                 scores = torch.einsum("tkgd,ksd->tkgs", groups, keys)
                 scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
                 if sinks is not None:
                     extra = sinks.view(1, len(keys), -1, 1).expand(len(scores), -1, -1, -1)
                     scores = torch.cat([scores, extra], dim=3)
-                shares = scores.softmax(3)[..., :length]
+                shares = scores.softmax(3)[..., : len(places)]
                 results.append(torch.einsum("tkgs,ksd->tkgd", shares, values).flatten(1))
         return torch.cat(results)
 
-    def route(self, logits: Tensor, router: tuple[RouterSpec, Tensor | None]) -> Routing:
-        spec, bias = router
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: Recurrence
+    ) -> Tensor:
+        return recurrence.run(torch.cat([q, k, v], 1), decays, rates, self.step.states)
+
+    def route(self, logits: Tensor, router: LoadedRouter) -> Routing:
+        spec, bias, scales = router
         scores = logits.sigmoid() if spec.sigmoid else logits.softmax(1)
         choices = scores if bias is None else scores + bias
         if spec.groups_used < spec.groups:
@@ -178,6 +246,8 @@ class TorchOps:
         weights = scores.gather(1, ids)
         if spec.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if scales is not None:
+            weights = weights * scales.expand_as(scores).gather(1, ids)
         return Routing(ids.int(), weights * spec.scale)
 
     def __str__(self) -> str:

@@ -4,24 +4,43 @@ from dataclasses import dataclass
 from typing import Literal
 
 from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
 from attention_service.ops import Heads, Ops, Tensor, Weights
 from moesplit.checkpoint import Checkpoint
 
 
-def head_size(checkpoint: Checkpoint) -> int:
-    heads = checkpoint.size("attention.head_count", layer=0)
-    size = checkpoint.size("attention.key_length", checkpoint.size("embedding_length") // heads)
-    if checkpoint.size("attention.value_length", size) != size:
+def head_size(checkpoint: Checkpoint, suffix: str = "") -> int:
+    usual = checkpoint.size("embedding_length") // checkpoint.size("attention.head_count", layer=0)
+    size = checkpoint.size(f"attention.key_length{suffix}", usual)
+    if checkpoint.size(f"attention.value_length{suffix}", size) != size:
         raise checkpoint.error("has keys and values of different sizes, which is not supported")
     return size
+
+
+def _inputs(
+    loader: Loader, name: str, q_sizes: list[int], heads: int, kv_rows: int, roles: str
+) -> list[Linear]:
+    """The parts of the queries, and then those of the keys and values that `roles` names."""
+    hidden, fused = loader.hidden, f"{name}_qkv"
+    if loader.has(f"{fused}.weight"):
+        return [
+            *loader.linears(fused, q_sizes, hidden, heads, (0, 2 * kv_rows)),
+            *loader.linears(fused, [kv_rows] * 2, hidden, 1, (heads * sum(q_sizes), 0)),
+        ]
+    return [
+        *loader.linears(f"{name}_q", q_sizes, hidden, heads),
+        *(loader.linear(f"{name}_{role}", kv_rows, hidden) for role in roles),
+    ]
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
     norm: Norm
-    qkv: list[Linear]
-    qk_norms: list[Norm]
+    inputs: list[Linear]  # queries, their gates if any, keys, and values unless they are the keys
+    is_gated: bool
+    query_norm: Norm | None
+    key_norm: Norm | None
     output: Linear
     cache: Weights
     sinks: Weights | None
@@ -29,6 +48,9 @@ class Attention:
     adjacent_rope: bool
     scale: float
     window: int
+    rope: int = 0  # which of the model's
+    value_norm: Norm | None = None
+    output_norm: Norm | None = None
 
     @classmethod
     def load(
@@ -36,28 +58,35 @@ class Attention:
         loader: Loader,
         layer: int,
         *,
+        size: int | None = None,
         adjacent_rope: bool = False,
         qk_norm: Literal["head", "whole"] | None = None,
         scale: float | None = None,
         window: int = 0,
         sinks: bool = False,
+        gated: bool = False,
+        keys_as_values: bool = False,
     ) -> "Attention":
         checkpoint, hidden, name = loader.checkpoint, loader.hidden, f"blk.{layer}.attn"
-        size, heads = head_size(checkpoint), checkpoint.size("attention.head_count", layer=layer)
+        size = size or head_size(checkpoint)
+        heads = checkpoint.size("attention.head_count", layer=layer)
         kv_heads = checkpoint.size("attention.head_count_kv", heads, layer)
         if heads % kv_heads:
             raise checkpoint.error(f"has {heads} heads, which {kv_heads} KV heads do not divide")
-        widths = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
+        query_norm, key_norm = (
+            loader.norm(f"{name}_{role}_norm", size if qk_norm == "head" else count * size)
+            if qk_norm
+            else None
+            for role, count in (("q", heads), ("k", kv_heads))
+        )
+        roles = "k" if keys_as_values else "kv"
         return cls(
             norm=loader.norm(f"{name}_norm", hidden),
-            qkv=loader.linears(f"{name}_qkv", list(widths.values()), hidden)
-            if loader.has(f"{name}_qkv.weight")
-            else [loader.linear(f"{name}_{role}", widths[role], hidden) for role in widths],
-            qk_norms=[
-                loader.norm(f"{name}_{role}_norm", size if qk_norm == "head" else widths[role])
-                for role in ("qk" if qk_norm else "")
-            ],
-            output=loader.linear(f"{name}_output", hidden, widths["q"]),
+            inputs=_inputs(loader, name, [size] * (1 + gated), heads, kv_heads * size, roles),
+            is_gated=gated,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            output=loader.linear(f"{name}_output", hidden, heads * size),
             cache=loader.ops.new_cache(kv_heads, size),
             sinks=loader.ops.load_vector(loader.tensor(f"{name}_sinks.weight", heads).floats())
             if sinks
@@ -68,14 +97,19 @@ class Attention:
             window=min(window, 2**31 - 1),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, angles: Tensor, outputs_only: bool) -> Tensor:
-        q, k, v = project(ops, self.norm(ops, x), *self.qkv)
-        norms = [(norm.vector, norm.epsilon) for norm in self.qk_norms] or [(None, 0.0)] * 2
-        q, k = (
-            Heads(y, self.head_dim, *norm, angles, self.adjacent_rope)
-            for y, norm in zip((q, k), norms, strict=True)
-        )
+    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
+        parts, angles = project(ops, self.norm(ops, x), *self.inputs), carried.angles[self.rope]
         heads = ops.attention(
-            q, k, Heads(v, self.head_dim), self.cache, self.scale, self.window, self.sinks
+            self._heads(parts[0], self.query_norm, angles),
+            self._heads(parts[1 + self.is_gated], self.key_norm, angles),
+            self._heads(parts[-1], self.value_norm, None),
+            *(self.cache, self.scale, self.window, self.sinks),
         )
-        return self.output(ops, ops.select_outputs(heads) if outputs_only else heads)
+        if self.is_gated:
+            heads = ops.activate("glu", parts[1], heads)
+        y = self.output(ops, ops.select_outputs(heads) if outputs_only else heads)
+        return self.output_norm(ops, y) if self.output_norm else y
+
+    def _heads(self, x: Tensor, norm: Norm | None, angles: Tensor | None) -> Heads:
+        vector, epsilon = (norm.vector, norm.epsilon) if norm else (None, 0.0)
+        return Heads(x, self.head_dim, vector, epsilon, angles, self.adjacent_rope)

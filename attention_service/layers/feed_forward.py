@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from attention_service.layers.basic import Linear, Norm, project
 from attention_service.layers.loader import Loader
-from attention_service.ops import Experts, Ops, RouterSpec, Tensor, Weights
+from attention_service.ops import Activation, Experts, Ops, RouterSpec, Routing, Tensor, Weights
 from moesplit._kernels import MAX_TOP_K
 from moesplit.checkpoint import Checkpoint
 from moesplit.expert_layers import ExpertLayer
@@ -43,6 +43,7 @@ class Mlp:
     gate_and_up: list[Linear]
     down: Linear
     share: Linear | None  # gives the logit of how much of the result is kept
+    activation: Activation = "swiglu"
 
     @classmethod
     def load(cls, loader: Loader, layer: int, suffix: str = "", gated: bool = False) -> "Mlp":
@@ -55,7 +56,7 @@ class Mlp:
         )
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        y = self.down(ops, ops.swiglu(*project(ops, x, *self.gate_and_up)))
+        y = self.down(ops, ops.activate(self.activation, *project(ops, x, *self.gate_and_up)))
         return ops.gate(y, self.share(ops, x)) if self.share else y
 
 
@@ -69,36 +70,52 @@ class Dense:
 
 
 @dataclass(frozen=True, slots=True)
+class Router:
+    scores: Linear
+    rules: Weights
+
+    @classmethod
+    def load(cls, loader: Loader, layer: int, scoring: Scoring) -> "Router":
+        checkpoint, groups, used = loader.checkpoint, scoring.groups, scoring.groups_used
+        found, top_k = ExpertLayer.find(checkpoint, layer), checkpoint.size("expert_used_count")
+        loader.skip(found.names)
+        experts = found.router.shape[0]
+        if experts % groups or used > groups:
+            raise checkpoint.error(f"cannot keep {used} of {groups} groups of {experts} experts")
+        if top_k > (most := min(experts // groups * used, MAX_TOP_K)):
+            raise checkpoint.error(f"uses {top_k} experts a token; the most is {most}")
+        spec = RouterSpec(
+            experts,
+            top_k,
+            scoring.sigmoid,
+            loader.optional_vector(f"blk.{layer}.exp_probs_b.bias", experts),
+            groups,
+            used,
+            scoring.renormalize,
+            scoring.scale,
+            found.scales.floats() if found.scales else None,
+        )
+        scores = loader.linear(f"blk.{layer}.ffn_gate_inp", experts, loader.hidden)
+        return cls(scores, loader.ops.load_router(spec))
+
+    def __call__(self, ops: Ops, x: Tensor) -> Routing:
+        return ops.route(self.scores(ops, x), self.rules)
+
+
+@dataclass(frozen=True, slots=True)
 class Moe:
     layer: int
     norm: Norm
-    scores: Linear
-    router: Weights
+    router: Router
     shared: Mlp | None
 
     def __call__(self, ops: Ops, experts: Experts, x: Tensor, outputs_only: bool) -> Tensor:
         h = self.norm(ops, x)
-        experts.send(self.layer, h, ops.route(self.scores(ops, h), self.router), outputs_only)
+        experts.send(self.layer, h, self.router(ops, h), outputs_only)
         if not self.shared:
             return experts.receive()
         shared = self.shared(ops, h)  # overlaps the round trip
         return ops.add(experts.receive(), shared, 1.0)
-
-
-def _router(loader: Loader, layer: int, experts: int, scoring: Scoring) -> RouterSpec:
-    top_k, groups, used = (
-        loader.checkpoint.size("expert_used_count"),
-        scoring.groups,
-        scoring.groups_used,
-    )
-    if experts % groups or used > groups:
-        raise loader.checkpoint.error(f"cannot keep {used} of {groups} groups of {experts} experts")
-    if top_k > (most := min(experts // groups * used, MAX_TOP_K)):
-        raise loader.checkpoint.error(f"uses {top_k} experts a token; the most is {most}")
-    bias = loader.optional_vector(f"blk.{layer}.exp_probs_b.bias", experts)
-    return RouterSpec(
-        experts, top_k, scoring.sigmoid, bias, groups, used, scoring.renormalize, scoring.scale
-    )
 
 
 def load_feed_forward(
@@ -108,9 +125,6 @@ def load_feed_forward(
     first = loader.norm(f"{prefix}.{norm}", loader.hidden)
     if layer not in checkpoint.moe_layers:
         return Dense(first, Mlp.load(loader, layer))
-    found = ExpertLayer.find(checkpoint, layer)
-    loader.skip(found.names)
-    experts = found.router.shape[0]
     shared = (
         gated_shared
         or checkpoint.count("expert_shared_count")
@@ -119,7 +133,6 @@ def load_feed_forward(
     return Moe(
         layer,
         first,
-        loader.linear(f"{prefix}.ffn_gate_inp", experts, loader.hidden),
-        loader.ops.load_router(_router(loader, layer, experts, scoring)),
+        Router.load(loader, layer, scoring),
         Mlp.load(loader, layer, "_shexp", gated_shared) if shared else None,
     )

@@ -7,6 +7,8 @@ form is used for prompts too: switching to expanded keys would change the bits w
 from dataclasses import dataclass
 
 from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.carried import Carried
+from attention_service.layers.indexer import Indexer
 from attention_service.layers.loader import Loader
 from attention_service.ops import Heads, Ops, Tensor, Weights
 from moesplit.checkpoint import Checkpoint
@@ -70,15 +72,23 @@ class LatentAttention:
     cache: Weights
     sizes: LatentSizes
     scale: float
+    indexer: Indexer | None
 
     @classmethod
     def load(
-        cls, loader: Loader, layer: int, sizes: LatentSizes, scale: float
+        cls,
+        loader: Loader,
+        layer: int,
+        sizes: LatentSizes,
+        scale: float,
+        indexer: Indexer | None = None,
+        sparse: bool = False,
     ) -> "LatentAttention":
+        """A sparse layer without an indexer takes the choice of the one before."""
         name, hidden = f"blk.{layer}.attn", loader.hidden
         heads = loader.checkpoint.size("attention.head_count", layer=layer)
         q_down, q_name, q_columns = None, f"{name}_q", hidden
-        if not loader.has(f"{q_name}.weight"):
+        if indexer or not loader.has(f"{q_name}.weight"):
             q_name, q_columns = (
                 f"{name}_q_b",
                 loader.tensor(f"{name}_q_a.weight", None, hidden).shape[0],
@@ -97,17 +107,21 @@ class LatentAttention:
             key_up=key_up,
             value_up=value_up,
             output=loader.linear(f"{name}_output", hidden, heads * sizes.value),
-            cache=loader.ops.new_latent_cache(sizes.latent, sizes.rotary),
+            cache=loader.ops.new_latent_cache(sizes.latent, sizes.rotary, sparse),
             sizes=sizes,
             scale=scale,
+            indexer=indexer,
         )
 
-    def __call__(self, ops: Ops, x: Tensor, angles: Tensor, outputs_only: bool) -> Tensor:
-        h = self.norm(ops, x)
+    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
+        h, [angles] = self.norm(ops, x), carried.angles
         if self.q_down:
             down, norm = self.q_down
             q, latent, rotary_k = project(ops, h, down, *self.kv_down)
-            q, rotary_q = project(ops, norm(ops, q), *self.q)
+            q = norm(ops, q)
+            if self.indexer:
+                carried.chosen = self.indexer(ops, h, q, angles)
+            q, rotary_q = project(ops, q, *self.q)
         else:
             q, rotary_q, latent, rotary_k = project(ops, h, *self.q, *self.kv_down)
         heads = ops.latent_attention(  # [tokens, heads * latent]
@@ -117,6 +131,7 @@ class LatentAttention:
             Heads(rotary_k, self.sizes.rotary, angles=angles, adjacent=True),
             self.cache,
             self.scale,
+            carried.chosen,
         )
         heads = ops.select_outputs(heads) if outputs_only else heads
         return self.output(ops, ops.project_heads(heads, self.value_up))

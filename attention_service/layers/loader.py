@@ -35,16 +35,31 @@ class Loader:
 
     def norm(self, name: str, size: int, epsilon: float | None = None, divisor: float = 1) -> Norm:
         vector = self.tensor(f"{name}.weight", size).floats() / np.float32(divisor)
+        return self.norm_of(vector, epsilon)
+
+    def norm_of(self, vector: Floats, epsilon: float | None = None) -> Norm:
         return Norm(self.ops.load_vector(vector), epsilon or self._epsilon)
 
     def linear(self, name: str, rows: int, columns: int) -> Linear:
         return self.linears(name, [rows], columns)[0]
 
-    def linears(self, name: str, sizes: list[int], columns: int, heads: int = 1) -> list[Linear]:
-        """Takes apart a map whose rows are, for each head, runs of these sizes."""
-        period, load = sum(sizes), self.ops.load_vector
-        whole = self.tensor(f"{name}.weight", heads * period, columns)
-        bias = self.optional_vector(f"{name}.bias", heads * period)
+    def linears(
+        self,
+        name: str,
+        sizes: list[int],
+        columns: int,
+        heads: int = 1,
+        around: tuple[int, int] = (0, 0),
+    ) -> list[Linear]:
+        """Takes apart a map whose rows are, for each head, runs of these sizes.
+
+        `around` is how many rows before and after those belong to other maps.
+        """
+        period, load, (before, after) = sum(sizes), self.ops.load_vector, around
+        rows = heads * period
+        whole = self.tensor(f"{name}.weight", before + rows + after, columns).rows(before, rows)
+        if (bias := self.optional_vector(f"{name}.bias", before + rows + after)) is not None:
+            bias = bias[before : before + rows]
         return [
             Linear(
                 self.ops.load_matrix(whole.rows(end - size, size, period)),

@@ -35,13 +35,19 @@ class Rope:
         round_bounds: bool = True,
         beta_fast: float = 32.0,
         amplify: bool = True,
+        suffix: str = "",
     ) -> "Rope":
-        """The options are what GGUF leaves unsaid about YaRN."""
-        number, size = checkpoint.number, checkpoint.size("rope.dimension_count", head_dim)
-        base = number("rope.freq_base", 10000.0)
+        """The options are what GGUF leaves unsaid about YaRN.
+
+        A suffix names the keys of a second RoPE, which is never scaled.
+        """
+        number, size = checkpoint.number, checkpoint.size(f"rope.dimension_count{suffix}", head_dim)
+        base = number(f"rope.freq_base{suffix}", 10000.0)
         if size > head_dim or size % 2 or base <= 1:
             raise checkpoint.error(f"cannot rotate {size} of {head_dim} values by the base {base}")
         frequencies = base ** (-np.arange(0, size, 2) / size)
+        if suffix:
+            return cls(frequencies.astype(np.float32), 1.0)
         magnitude = 1.0
         if (factor := yarn_factor(checkpoint)) != 1:
             trained = checkpoint.count("rope.scaling.original_context_length")

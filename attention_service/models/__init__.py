@@ -4,6 +4,7 @@ from attention_service.layers.decoder import Decoder
 from attention_service.layers.loader import Loader
 from attention_service.models import (
     deepseek2,
+    gemma4,
     glm4moe,
     gpt_oss,
     granitemoe,
@@ -12,6 +13,7 @@ from attention_service.models import (
     olmoe,
     qwen2moe,
     qwen3moe,
+    qwen3next,
 )
 from attention_service.ops import Loading
 from attention_service.survey import Survey
@@ -19,6 +21,9 @@ from moesplit.checkpoint import Checkpoint
 
 _FAMILIES = {
     "deepseek2": deepseek2.load,
+    "deepseek32": deepseek2.load,
+    "gemma4": gemma4.load,
+    "glm-dsa": deepseek2.load,
     "glm4moe": glm4moe.load,
     "gpt-oss": gpt_oss.load,
     "granitemoe": granitemoe.load,
@@ -26,7 +31,9 @@ _FAMILIES = {
     "minimax-m2": minimax_m2.load,
     "olmoe": olmoe.load,
     "qwen2moe": qwen2moe.load,
+    "qwen35moe": qwen3next.load,
     "qwen3moe": qwen3moe.load,
+    "qwen3next": qwen3next.load,
 }
 
 

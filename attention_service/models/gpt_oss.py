@@ -21,5 +21,5 @@ def load(loader: Loader) -> Decoder:
         for layer in loader.checkpoint.layers
     ]
     return Decoder.load(
-        loader, blocks, Rope.read(checkpoint, head_size(checkpoint), round_bounds=False)
+        loader, blocks, [Rope.read(checkpoint, head_size(checkpoint), round_bounds=False)]
     )

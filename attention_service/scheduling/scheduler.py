@@ -4,16 +4,15 @@ from bisect import insort
 from collections import Counter
 from itertools import count
 from operator import attrgetter
-from typing import TypeAlias
 
 from attention_service.batch import Chunk, Limits
 from attention_service.scheduling.costs import Costs, Pacer, work_of
 from attention_service.scheduling.drafts import Draft, worthwhile
-from attention_service.scheduling.pages import PagePool, common_length
-from attention_service.scheduling.sequence import Sequence
+from attention_service.scheduling.pages import Match, PagePool, common_length
+from attention_service.scheduling.sequence import Sequence, Step
+from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE, Snapshots
+from attention_service.scheduling.states import StatePool
 from moesplit._kernels import PAGE_TOKENS
-
-Step: TypeAlias = list[tuple[Sequence, Chunk]]
 
 _ARRIVAL = attrgetter("arrival")
 
@@ -33,6 +32,11 @@ class Scheduler:
     def __init__(self, limits: Limits, pool: PagePool, costs: Costs, step_s: float) -> None:
         """`step_s` is how long a step with prompts should take while other sequences decode."""
         self.pool, self._limits, self._costs = pool, limits, costs
+        self.states = StatePool(limits.states)
+        self._snapshots = Snapshots(self.states) if limits.states else None
+        self.places = min(
+            limits.sequences, limits.states // STATES_PER_SEQUENCE or limits.sequences
+        )
         self.preemptions = self.cached_tokens = 0
         self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens))
         self._arrivals = count()
@@ -54,6 +58,13 @@ class Scheduler:
 
     def next_step(self) -> Step:
         """The step can be dropped at any point. Nothing counts as computed until `advance`."""
+        if not self._snapshots:
+            return self._next_chunks()
+        for sequence in self._running:
+            self._snapshots.discard(sequence)
+        return self._snapshots.assign(self._next_chunks())
+
+    def _next_chunks(self) -> Step:
         while self._promised() > self.pool.available:
             self._release(newest := self._running.pop())
             insort(self._waiting, newest, key=_ARRIVAL)
@@ -92,14 +103,17 @@ class Scheduler:
 
         Keys of a draft beyond what was accepted are left out, and are overwritten later.
         """
-        end = chunk.start + len(chunk.token_ids)
-        sequence.computed = end = min(end, len(sequence.token_ids) - 1)
-        pages = sequence.pages
+        end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids) - 1)
+        if self._snapshots:
+            end = self._snapshots.settle(sequence, end)
+        sequence.computed, pages = end, sequence.pages
         for index in range(chunk.start // PAGE_TOKENS, _pages_for(end)):
             tokens = sequence.token_ids[index * PAGE_TOKENS : min(end, (index + 1) * PAGE_TOKENS)]
             parent = pages[index - 1] if index else sequence.salt
             pages[index] = self.pool.record(pages[index], parent, tuple(tokens))
             sequence.page_ids[index] = pages[index].index
+        if self._snapshots:
+            self._snapshots.commit(sequence, chunk.start)
 
     def _prompt_chunks(self, prefilling: list[Sequence], room: int, outputs: int) -> Step:
         """The oldest prompt is sure of half the room. The rest goes to those nearest their end,
@@ -148,9 +162,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A sequence is overtaken only while it waits for a prefix, or for its sibling choices."""
-        index, most = 0, max(1, self._limits.sequences // 2)
+        index, most = 0, max(1, self.places // 2)
         choices = Counter(s.request for s in self._running) if self._waiting else Counter()
-        while index < len(self._waiting) and len(self._running) < self._limits.sequences:
+        while index < len(self._waiting) and len(self._running) < self.places:
             sequence = self._waiting[index]
             if self._follows(sequence) or (sequence.request and choices[sequence.request] >= most):
                 index += 1
@@ -158,21 +172,30 @@ class Scheduler:
             match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
             if leader := self._leader_for(sequence, match.tokens):
                 sequence.leader = leader
+                leader[0].forks.add(leader[1])
                 index += 1
                 continue
-            if not (
-                pages := self.pool.claim(
-                    match, _pages_for(len(sequence.token_ids)) + self._promised()
-                )
-            ):
+            if not self._start(sequence, match):
                 return
-            sequence.pages, sequence.page_ids = pages, [page.index for page in pages]
-            sequence.computed = match.tokens
             choices[sequence.request] += 1
-            if sequence.cached is None:
-                sequence.cached = match.tokens
-                self.cached_tokens += match.tokens
             insort(self._running, self._waiting.pop(index), key=_ARRIVAL)
+
+    def _start(self, sequence: Sequence, match: Match) -> bool:
+        """From as much of the match as can be used, if there are pages for the rest."""
+        ids, matched, state = sequence.token_ids, match.tokens, None
+        if self._snapshots:
+            state = self._snapshots.latest(sequence, match)
+            match = self.pool.match(sequence.salt, ids, state.position if state else 0)
+        if not (pages := self.pool.claim(match, _pages_for(len(ids)) + self._promised())):
+            return False
+        sequence.pages, sequence.page_ids = pages, [page.index for page in pages]
+        sequence.computed = match.tokens
+        if self._snapshots:
+            self._snapshots.start(sequence, state, matched)
+        if sequence.cached is None:
+            sequence.cached = match.tokens
+            self.cached_tokens += match.tokens
+        return True
 
     def _follows(self, sequence: Sequence) -> bool:
         if sequence.leader:
@@ -204,5 +227,7 @@ class Scheduler:
             sequence.page_ids.append(page.index)
 
     def _release(self, sequence: Sequence) -> None:
+        if self._snapshots:
+            self._snapshots.stop(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.page_ids, sequence.computed = [], [], 0

@@ -1,9 +1,12 @@
 """One run of tokens, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from attention_service.batch import Chunk
 from attention_service.scheduling.drafts import Drafter
 from attention_service.scheduling.pages import Page
+from attention_service.scheduling.states import State
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +18,7 @@ class Sequence:
     wants_from: int | None = None
     drafter: Drafter | None = None
     request: int | None = None  # the same for the choices of one request
+    message_starts: list[int] = field(default_factory=list)
 
     arrival: int = 0
     computed: int = 0  # how many of its tokens are in its pages
@@ -25,6 +29,11 @@ class Sequence:
     # While it waits: a running sequence with the same start, and how long that start is.
     leader: "tuple[Sequence, int] | None" = None
 
+    # Only with recurrent layers.
+    state: State | None = None  # after the computed tokens
+    saves: list[State] = field(default_factory=list)  # what the running step writes
+    forks: set[int] = field(default_factory=set)  # where others are likely to go on from it
+
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
@@ -32,3 +41,6 @@ class Sequence:
     @property
     def first_output(self) -> int:
         return len(self.token_ids) - 1 if self.wants_from is None else self.wants_from
+
+
+Step: TypeAlias = list[tuple[Sequence, Chunk]]

@@ -54,12 +54,14 @@ class Attention::Job {
   // `spare` has room for a span of pages.
   void Attend(const Tile& tile, int group, int index, Half* spare, std::byte* partials) const {
     Span span = {{}, {}, cache_.head_dim(), cache_.rotary_dim(), cache_.padded_dim(), call_.scale};
-    const int last_page = step_.positions[tile.first_token + tile.tokens - 1] / kPageTokens;
-    const int kv_head = group / parts_;
+    const int keys = call_.KeyCount(step_.positions[tile.first_token + tile.tokens - 1]);
+    const int last_page = (keys - 1) / kPageTokens, kv_head = group / parts_;
     for (int i = 0; i < 2 * kSpanPages; ++i) {
       const int nth = index * kSpanPages + i, page = PageAt(tile, std::min(nth, last_page));
       if (i < kSpanPages && nth <= last_page) {
-        const auto view = cache_.Read(kernels_, page, kv_head, spare + i * cache_.SpareHalves());
+        Half* own = spare + i * cache_.SpareHalves();
+        const auto view = call_.chosen ? Gather(tile, nth * kPageTokens, keys, own)
+                                       : cache_.Read(kernels_, cache_.Page(page, kv_head), own);
         span.keys[i] = view.keys;
         span.values[i] = view.values;
       } else {
@@ -73,9 +75,10 @@ class Attention::Job {
     for (int row = 0; row < Rows(tile); ++row) {
       const int position = step_.positions[tile.first_token + row / group_heads];
       const size_t at = QueryIndex(tile, group, row);
-      queries[row] = {
-          call_.queries + at * span.head_dim, call_.rotary_queries + at * span.rotary_dim,
-          within(FirstKey(position, call_.window)), within(position + 1), At(partials, row)};
+      queries[row] = {call_.queries + at * span.head_dim,
+                      call_.rotary_queries + at * span.rotary_dim,
+                      within(FirstKey(position, call_.window)), within(call_.KeyCount(position)),
+                      At(partials, row)};
     }
     kernels_.attend(span, queries, Rows(tile));
   }
@@ -120,6 +123,12 @@ class Attention::Job {
 
   int PageAt(const Tile& tile, int index) const { return step_.PagesOf(tile.sequence)[index]; }
 
+  KvCache::View Gather(const Tile& tile, int first, int end, Half* spare) const {
+    const int32_t* chosen = call_.chosen + static_cast<size_t>(tile.first_token) * call_.top_k;
+    return cache_.Gather(kernels_, step_.PagesOf(tile.sequence),
+                         {chosen + first, chosen + std::min(end, first + kPageTokens)}, spare);
+  }
+
   PartialAttention* At(std::byte* partials, int row) const {
     return reinterpret_cast<PartialAttention*>(partials + row * partial_bytes);
   }
@@ -131,16 +140,16 @@ class Attention::Job {
   const int parts_;
 };
 
-int Attention::CutTiles(const Step& step, int tile_tokens, int window) {
+int Attention::CutTiles(const Step& step, int tile_tokens, const AttentionCall& call) {
   int spans = 0;
   tiles_.clear();
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
     const int end = step.seq_starts[sequence + 1];
     for (int first = step.seq_starts[sequence]; first < end; first += tile_tokens) {
       const int tokens = std::min(tile_tokens, end - first), position = step.positions[first];
-      const Tile& tile = tiles_.emplace_back(Tile{sequence, first, tokens,
-                                                  FirstKey(position, window) / kSpanTokens,
-                                                  CeilDiv(position + tokens, kSpanTokens), spans});
+      const Tile& tile = tiles_.emplace_back(
+          Tile{sequence, first, tokens, FirstKey(position, call.window) / kSpanTokens,
+               CeilDiv(call.KeyCount(position + tokens - 1), kSpanTokens), spans});
       spans += tile.end_span - tile.first_span;
     }
   }
@@ -150,8 +159,8 @@ int Attention::CutTiles(const Step& step, int tile_tokens, int window) {
 void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
   const bool latent = call.cache.latent();
   const int kv_heads = call.cache.kv_heads(), sharing = call.heads / kv_heads;
-  const int spans =
-      CutTiles(step, std::max(1, (latent ? kLatentTileRows : kTileRows) / sharing), call.window);
+  const int rows = call.chosen ? 0 : latent ? kLatentTileRows : kTileRows;  // choices are a token's
+  const int spans = CutTiles(step, std::max(1, rows / sharing), call);
   const int tiles = static_cast<int>(tiles_.size()), threads = cpu.pool.threads();
   const int parts = GroupParts(sharing, kv_heads * spans, threads), groups = kv_heads * parts;
   const Job job(cpu.kernels, step, call, parts);

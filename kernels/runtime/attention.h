@@ -1,6 +1,7 @@
 // Paged attention: the sharing of its work among threads.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -23,7 +24,13 @@ struct AttentionCall {
   const float* values = nullptr;  // like keys; a latent cache takes none
   // Only a latent cache takes these. They are like queries and keys, but `rotary_dim` wide.
   const float *rotary_queries = nullptr, *rotary_keys = nullptr;
+  // Only a sparse cache takes these: [tokens][top_k] positions, as Indexer writes them.
+  const int32_t* chosen = nullptr;
+  int top_k = 0;
   float* out;  // like queries
+
+  // How many keys there are for a token, the ones before its window included.
+  int KeyCount(int position) const { return chosen ? std::min(position + 1, top_k) : position + 1; }
 };
 
 // Working memory that all layers share.
@@ -46,7 +53,7 @@ class Attention {
   class Job;
 
   // Returns how many spans they have together.
-  int CutTiles(const Step& step, int tile_tokens, int window);
+  int CutTiles(const Step& step, int tile_tokens, const AttentionCall& call);
 
   std::vector<Tile> tiles_;
   Scratch<std::byte> partials_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/check.h"
 #include "runtime/platform.h"
@@ -10,8 +11,9 @@ namespace moesplit {
 
 // Recorded ops hold bare pointers, never a Tensor, which would keep its buffer from being reused.
 
-Graph::Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count)
-    : cpu_(std::move(cpu)), step_{max_tokens, max_outputs, page_count} {
+Graph::Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count,
+             int state_count)
+    : cpu_(std::move(cpu)), step_{max_tokens, max_outputs, page_count, state_count} {
   Require(max_tokens > 0 && max_outputs > 0 && page_count > 0, "a graph's limits must be positive");
 }
 
@@ -94,19 +96,48 @@ Tensor Graph::AddBias(const Tensor& x, std::vector<float> bias) {
   return y;
 }
 
-Tensor Graph::SwiGlu(const Tensor& gate, const Tensor& up) {
+Tensor Graph::Center(const Tensor& x) {
+  const int width = x.width;
+  const Tensor y = Empty(width, x.per_output);
+  RecordRows(x, width, [=, in = x.data(), out = y.data()](size_t row) {
+    const float* first = in + row * width;
+    const float mean = std::accumulate(first, first + width, 0.0f) / width;
+    std::transform(first, first + width, out + row * width, [=](float v) { return v - mean; });
+  });
+  return y;
+}
+
+Tensor Graph::Scale(const Tensor& x, float factor) {
+  const size_t width = x.width;
+  const Tensor y = Empty(x.width, x.per_output);
+  RecordRows(x, x.width, [=, in = x.data(), out = y.data()](size_t row) {
+    for (size_t at = row * width; at < (row + 1) * width; ++at) out[at] = in[at] * factor;
+  });
+  return y;
+}
+
+Tensor Graph::SoftCap(const Tensor& x, float cap) {
+  const int width = x.width;
+  const Tensor y = Empty(width, x.per_output);
+  RecordRows(x, width, [=, this, in = x.data(), out = y.data()](size_t row) {
+    cpu_->kernels.soft_cap(in + row * width, cap, width, out + row * width);
+  });
+  return y;
+}
+
+Tensor Graph::Activate(Activation activation, const Tensor& gate, const Tensor& up) {
   Require(gate.width == up.width && gate.per_output == up.per_output,
           "gate and up differ in shape");
   const int width = gate.width, runs = width / kPanelRows, left = width % kPanelRows;
   const Tensor y = Empty(width, gate.per_output);
   RecordRows(y, 4 * width, [=, this, g = gate.data(), u = up.data(), out = y.data()](size_t row) {
     const size_t at = row * width, tail = at + width - left;
-    cpu_->kernels.activate(Activation::kSwiGlu, g + at, u + at, runs, out + at, kPanelRows);
+    cpu_->kernels.activate(activation, g + at, u + at, runs, out + at, kPanelRows);
     if (left == 0) return;
     float padded[3][kPanelRows] = {};
     std::copy_n(g + tail, left, padded[0]);
     std::copy_n(u + tail, left, padded[1]);
-    cpu_->kernels.activate(Activation::kSwiGlu, padded[0], padded[1], 1, padded[2], kPanelRows);
+    cpu_->kernels.activate(activation, padded[0], padded[1], 1, padded[2], kPanelRows);
     std::copy_n(padded[2], left, out + tail);
   });
   return y;
@@ -202,7 +233,10 @@ Tensor Graph::Attend(const Tensor& queries, const Tensor& keys, const Tensor& va
 
 Tensor Graph::AttendLatents(const Tensor& queries, const Tensor& rotary_queries,
                             const Tensor& latents, const Tensor& rotary_keys, const KvCache& cache,
-                            float scale) {
+                            float scale, const std::optional<Tensor>& chosen) {
+  Require(cache.sparse() == (chosen && chosen->is_integer && !chosen->per_output) &&
+              cache.sparse() == chosen.has_value(),
+          "a sparse cache, and no other, takes a choice of keys");
   const int heads = queries.width / cache.head_dim();
   Require(cache.kv_heads() == 1 && latents.width == cache.head_dim() &&
               rotary_keys.width == cache.rotary_dim() && queries.width == heads * latents.width &&
@@ -218,7 +252,46 @@ Tensor Graph::AttendLatents(const Tensor& queries, const Tensor& rotary_queries,
                    .keys = latents.data(),
                    .rotary_queries = rotary_queries.data(),
                    .rotary_keys = rotary_keys.data(),
+                   .chosen = chosen ? reinterpret_cast<const int32_t*>(chosen->data()) : nullptr,
+                   .top_k = chosen ? chosen->width : 0,
                    .out = out.data()});
+  return out;
+}
+
+Tensor Graph::ChooseKeys(const Tensor& queries, const Tensor& keys, const Tensor& weights,
+                         const KvCache& cache, int top_k) {
+  Require(cache.latent() && !cache.sparse() && cache.pages() == step_.page_count &&
+              keys.width == cache.head_dim() + cache.rotary_dim() &&
+              queries.width == weights.width * keys.width &&
+              !(queries.per_output || keys.per_output || weights.per_output),
+          "the indexer's queries, keys and weights do not fit its cache");
+  Tensor chosen = Empty(top_k, false);
+  chosen.is_integer = true;
+  const IndexCall call = {cache,
+                          weights.width,
+                          top_k,
+                          queries.data(),
+                          keys.data(),
+                          weights.data(),
+                          reinterpret_cast<int32_t*>(chosen.data())};
+  recorded_.push_back([=, this] { indexer_.Run(*cpu_, step_, call); });
+  return chosen;
+}
+
+Tensor Graph::GatedDelta(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                         const Tensor& decays, const Tensor& rates, const DeltaLayer& layer) {
+  const int heads = layer.value_heads();
+  Require(layer.states == step_.state_count, "the states belong to another graph");
+  Require(queries.width == layer.key_heads * layer.key_dim && keys.width == queries.width &&
+              values.width == heads * layer.value_dim && decays.width == heads &&
+              rates.width == heads &&
+              !(queries.per_output || keys.per_output || values.per_output || decays.per_output ||
+                rates.per_output),
+          "the inputs do not fit the recurrent layer");
+  const Tensor out = Empty(values.width, false);
+  const DeltaCall call = {layer,         queries.data(), keys.data(), values.data(),
+                          decays.data(), rates.data(),   out.data()};
+  recorded_.push_back([=, this] { delta_.Run(*cpu_, step_, call); });
   return out;
 }
 

@@ -4,11 +4,14 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "runtime/attention.h"
 #include "runtime/cpu.h"
+#include "runtime/delta.h"
+#include "runtime/indexer.h"
 #include "runtime/matrix.h"
 #include "runtime/projection.h"
 #include "runtime/router.h"
@@ -40,7 +43,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
     std::vector<std::function<void()>> ops_;
   };
 
-  Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count);
+  Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count,
+        int state_count = 0);
 
   Step& step() { return step_; }
   int Capacity(const Tensor& x) const {
@@ -57,7 +61,11 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Each head of x goes through its own matrix of the stack.
   Tensor ProjectHeads(const Tensor& x, const Matrix& weights);
   Tensor AddBias(const Tensor& x, std::vector<float> bias);
-  Tensor SwiGlu(const Tensor& gate, const Tensor& up);
+  // Each row less its mean.
+  Tensor Center(const Tensor& x);
+  Tensor Scale(const Tensor& x, float factor);
+  Tensor SoftCap(const Tensor& x, float cap);
+  Tensor Activate(Activation activation, const Tensor& gate, const Tensor& up);
   // Each row times the sigmoid of its one logit.
   Tensor Gate(const Tensor& x, const Tensor& logits);
   Tensor AddScaled(const Tensor& x, const Tensor& y, float scale);
@@ -69,7 +77,13 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Tensor Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
                 const KvCache& cache, float scale, int window, std::vector<float> sinks);
   Tensor AttendLatents(const Tensor& queries, const Tensor& rotary_queries, const Tensor& latents,
-                       const Tensor& rotary_keys, const KvCache& cache, float scale);
+                       const Tensor& rotary_keys, const KvCache& cache, float scale,
+                       const std::optional<Tensor>& chosen = {});
+  // Positions, as int32. Only AttendLatents may read them.
+  Tensor ChooseKeys(const Tensor& queries, const Tensor& keys, const Tensor& weights,
+                    const KvCache& cache, int top_k);
+  Tensor GatedDelta(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                    const Tensor& decays, const Tensor& rates, const DeltaLayer& layer);
   // Expert ids, as int32, and their weights.
   std::pair<Tensor, Tensor> Route(const Tensor& logits, Router router);
 
@@ -95,6 +109,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<std::function<void()>> recorded_;
   Projection projection_;
   Attention attention_;
+  Indexer indexer_;
+  Delta delta_;
 };
 
 }  // namespace moesplit

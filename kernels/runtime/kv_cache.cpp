@@ -6,46 +6,80 @@
 
 namespace moesplit {
 
-KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized)
+KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized, bool sparse)
     : pages_(pages),
       kv_heads_(kv_heads),
       head_dim_(head_dim),
       rotary_dim_(rotary_dim),
-      quantized_(quantized) {
+      quantized_(quantized),
+      sparse_(sparse) {
   Require(pages > 0 && kv_heads > 0 && kv_heads <= 1024 && head_dim > 0 && head_dim <= 4096 &&
               rotary_dim >= 0 && rotary_dim <= 4096,
           "a KV cache cannot have ", pages, " pages of ", kv_heads, " heads of ", head_dim);
+  Require(!sparse || (latent() && kv_heads == 1), "only a cache of latents can be sparse");
   memory_ = Reserve(PageBytes() * kv_heads * pages);
 }
 
 void KvCache::Store(const Kernels& kernels, int page, int head, int slot, const float* key,
                     const float* rest) const {
-  const int rest_dim = latent() ? rotary_dim_ : head_dim_;
   if (quantized_) {
     auto* tiles = reinterpret_cast<ByteTile*>(Page(page, head));
-    kernels.store_bytes(key, head_dim_, slot, true, tiles);
-    kernels.store_bytes(rest, rest_dim, slot, latent(), tiles + KeyTiles());
+    kernels.store_bytes(key, head_dim_, slot, !sparse_, tiles);
+    kernels.store_bytes(rest, RestDim(), slot, RestIsKey(), tiles + KeyTiles());
   } else {
-    auto* keys = reinterpret_cast<Half*>(Page(page, head));
-    kernels.store_key(key, head_dim_, slot, keys);
-    (latent() ? kernels.store_key : kernels.store_value)(rest, rest_dim, slot,
-                                                         keys + head_dim_ * kPageTokens);
+    auto* halves = reinterpret_cast<Half*>(Page(page, head));
+    (sparse_ ? kernels.store_value : kernels.store_key)(key, head_dim_, slot, halves);
+    (RestIsKey() ? kernels.store_key : kernels.store_value)(rest, RestDim(), slot,
+                                                            halves + RestOffset());
   }
 }
 
-KvCache::View KvCache::Read(const Kernels& kernels, int page, int head, Half* spare) const {
-  const auto* keys = reinterpret_cast<const Half*>(Page(page, head));
-  if (quantized_) {
-    const auto* tiles = reinterpret_cast<const ByteTile*>(keys);
-    kernels.widen_bytes(tiles, head_dim_, true, spare);
-    kernels.widen_bytes(tiles + KeyTiles(), latent() ? rotary_dim_ : padded_dim(), latent(),
-                        spare + head_dim_ * kPageTokens);
-    keys = spare;
-    spare += PageHalves();
+const Half* KvCache::Widen(const Kernels& kernels, const std::byte* page, Half* spare) const {
+  if (!quantized_) return reinterpret_cast<const Half*>(page);
+  const auto* tiles = reinterpret_cast<const ByteTile*>(page);
+  kernels.widen_bytes(tiles, sparse_ ? padded_dim() : head_dim_, !sparse_, spare);
+  kernels.widen_bytes(tiles + KeyTiles(),
+                      RestIsKey() ? rotary_dim_ : (Tiles() - KeyTiles()) * kPanelRows, RestIsKey(),
+                      spare + RestOffset());
+  return spare;
+}
+
+KvCache::View KvCache::Read(const Kernels& kernels, const std::byte* page, Half* spare) const {
+  const Half* stored = Widen(kernels, page, spare);
+  if (!latent()) return {stored, stored + RestOffset()};
+  spare += quantized_ * PageHalves();
+  kernels.transpose_page(stored, padded_dim(), spare);
+  if (!sparse_) return {stored, spare};
+  kernels.transpose_page(stored + RestOffset(), (Tiles() - KeyTiles()) * kPanelRows,
+                         spare + head_dim_ * kPageTokens);
+  return {spare, stored};
+}
+
+KvCache::View KvCache::Gather(const Kernels& kernels, const int32_t* pages,
+                              std::span<const int32_t> positions, Half* spare) const {
+  struct HalfTile {
+    Half values[kPageTokens][kPanelRows];
+  };
+  auto* page = reinterpret_cast<std::byte*>(spare);
+  for (size_t slot = 0; slot < kPageTokens; ++slot) {
+    // Slots that are left over must hold finite numbers too.
+    const int position = positions[std::min(slot, positions.size() - 1)];
+    const int at = position % kPageTokens;
+    const std::byte* source = Page(pages[position / kPageTokens], 0);
+    for (int tile = 0; tile < Tiles(); ++tile) {
+      if (quantized_) {
+        const ByteTile& from = reinterpret_cast<const ByteTile*>(source)[tile];
+        ByteTile& to = reinterpret_cast<ByteTile*>(page)[tile];
+        std::memcpy(to.codes[slot], from.codes[at], sizeof(to.codes[0]));
+        to.scales[slot] = from.scales[at];
+      } else {
+        std::memcpy(reinterpret_cast<HalfTile*>(page)[tile].values[slot],
+                    reinterpret_cast<const HalfTile*>(source)[tile].values[at],
+                    kPanelRows * sizeof(Half));
+      }
+    }
   }
-  if (!latent()) return {keys, keys + head_dim_ * kPageTokens};
-  kernels.keys_to_values(keys, padded_dim(), spare);
-  return {keys, spare};
+  return Read(kernels, page, spare + PageHalves());
 }
 
 void KvCache::CopyPage(int from, int to) const {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <span>
 
 #include "kernels.h"
 #include "runtime/check.h"
@@ -15,13 +16,16 @@ class KvCache {
  public:
   // With a `rotary_dim` it holds latents: `head_dim` values that are both key and value, and
   // `rotary_dim` more that only the key has. A quantised cache holds ByteTiles instead of f16.
-  KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized);
+  // `sparse` lays latents out so that a lone token is whole cache lines, for `Gather`.
+  KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized,
+          bool sparse = false);
 
   int pages() const { return pages_; }
   int kv_heads() const { return kv_heads_; }
   int head_dim() const { return head_dim_; }
   int rotary_dim() const { return rotary_dim_; }
-  int padded_dim() const { return CeilDiv(head_dim_, kPanelRows) * kPanelRows; }
+  int padded_dim() const { return KeyTiles() * kPanelRows; }
+  bool sparse() const { return sparse_; }
   bool latent() const { return rotary_dim_ > 0; }
 
   // `rest` is the token's value, or its rotary key in a cache of latents.
@@ -32,10 +36,13 @@ class KvCache {
     const Half *keys, *values;
   };
   // A page as attention reads it. What is not stored in that form is written to `spare`.
-  View Read(const Kernels& kernels, int page, int head, Half* spare) const;
-  size_t SpareHalves() const {
-    return (quantized_ ? PageHalves() : 0) + (latent() ? ValueHalves() : 0);
-  }
+  View Read(const Kernels& kernels, const std::byte* page, Half* spare) const;
+  // The page in f16, in the order in which it is stored.
+  const Half* Widen(const Kernels& kernels, const std::byte* page, Half* spare) const;
+  // The same as Read, for the page that 1 to 32 of a sequence's positions would make.
+  View Gather(const Kernels& kernels, const int32_t* pages, std::span<const int32_t> positions,
+              Half* spare) const;
+  size_t SpareHalves() const { return PageHalves() * (quantized_ + latent() + sparse_); }
 
   std::byte* Page(size_t page, int head) const {
     return memory_.get() + (page * kv_heads_ + head) * PageBytes();
@@ -45,19 +52,21 @@ class KvCache {
 
  private:
   int KeyTiles() const { return CeilDiv(head_dim_, kPanelRows); }
-  size_t ValueHalves() const { return static_cast<size_t>(padded_dim()) * kPageTokens; }
+  int RestDim() const { return latent() ? rotary_dim_ : head_dim_; }
+  int Tiles() const { return KeyTiles() + CeilDiv(RestDim(), kPanelRows); }
+  // Where the second part starts in f16, and whether that is laid out as keys.
+  size_t RestOffset() const { return (sparse_ ? padded_dim() : head_dim_) * kPageTokens; }
+  bool RestIsKey() const { return latent() && !sparse_; }
   size_t PageHalves() const {
-    const int columns =
-        latent() ? std::max(head_dim_ + rotary_dim_, padded_dim()) : head_dim_ + padded_dim();
-    return static_cast<size_t>(columns) * kPageTokens;
+    const int rest = RestIsKey() ? rotary_dim_ : (Tiles() - KeyTiles()) * kPanelRows;
+    return std::max<size_t>(RestOffset() + rest * kPageTokens, padded_dim() * kPageTokens);
   }
   size_t PageBytes() const {
-    const int tiles = KeyTiles() + CeilDiv(latent() ? rotary_dim_ : head_dim_, kPanelRows);
-    return quantized_ ? tiles * sizeof(ByteTile) : PageHalves() * sizeof(Half);
+    return quantized_ ? Tiles() * sizeof(ByteTile) : PageHalves() * sizeof(Half);
   }
 
   int pages_, kv_heads_, head_dim_, rotary_dim_;
-  bool quantized_;
+  bool quantized_, sparse_;
   std::shared_ptr<std::byte> memory_;
 };
 

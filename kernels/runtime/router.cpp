@@ -45,6 +45,8 @@ void Router::Check() const {
   Require(experts >= 1 && experts <= kMaxExperts, "a router takes 1 to ", kMaxExperts,
           " experts, not ", experts);
   Require(bias.empty() || std::ssize(bias) == experts, "the router's bias has the wrong size");
+  Require(expert_scales.empty() || std::ssize(expert_scales) == experts,
+          "each expert needs one scale");
   Require(groups_used >= 1 && groups_used <= groups && experts % groups == 0, "cannot keep ",
           groups_used, " of ", groups, " groups of ", experts, " experts");
   Require(top_k >= 1 && top_k <= experts / groups * groups_used, "cannot choose ", top_k, " of ",
@@ -69,6 +71,7 @@ void Router::Route(const float* logits, int32_t* ids, float* weights) const {
   for (int i = 0; i < top_k; ++i) sum += scores[ids[i]];
   for (int i = 0; i < top_k; ++i) {
     weights[i] = (renormalize ? scores[ids[i]] / sum : scores[ids[i]]) * scale;
+    if (!expert_scales.empty()) weights[i] *= expert_scales[ids[i]];
   }
 }
 

@@ -20,6 +20,7 @@ struct Router {
   int groups, groups_used;
   bool renormalize;
   float scale;
+  std::vector<float> expert_scales = {};  // empty, or a last factor on each one's weight
 };
 
 }  // namespace moesplit

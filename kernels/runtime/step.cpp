@@ -7,9 +7,34 @@
 #include "runtime/check.h"
 
 namespace moesplit {
+namespace {
+
+// No two tasks may meet in a state, unless both only read it.
+void CheckStates(std::span<const int32_t> positions, std::span<const int32_t> seq_starts,
+                 std::span<const int32_t> reads, std::span<const int32_t> writes, int count) {
+  Require(reads.size() == positions.size() && writes.size() == positions.size(),
+          "each token needs a state to read and one to write");
+  std::vector<bool> used(count);
+  for (size_t sequence = 0; sequence + 1 < seq_starts.size(); ++sequence) {
+    Require(writes[seq_starts[sequence + 1] - 1] >= 0, "a sequence's last state must be kept");
+    const int first = seq_starts[sequence];
+    if (positions[first] == 0) continue;
+    Require(reads[first] >= 0 && reads[first] < count, "state ", reads[first], " does not exist");
+    used[reads[first]] = true;
+  }
+  for (const int state : writes) {
+    if (state < 0) continue;
+    Require(state < count && !used[state], "state ", state, " does not exist, or is in use");
+    used[state] = true;
+  }
+}
+
+}  // namespace
 
 void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t> new_seq_starts,
-                std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows) {
+                std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows,
+                std::span<const int32_t> new_state_reads,
+                std::span<const int32_t> new_state_writes) {
   const int64_t count = std::ssize(new_positions), outputs = std::ssize(new_output_rows);
   Require(count >= 1 && count <= max_tokens, "a step takes 1 to ", max_tokens, " tokens, not ",
           count);
@@ -35,6 +60,11 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
   }
   for (const int row : new_output_rows) {
     Require(row >= 0 && row < count, "output row ", row, " is not a token of this step");
+  }
+  if (state_count > 0) {
+    CheckStates(new_positions, new_seq_starts, new_state_reads, new_state_writes, state_count);
+    state_reads.assign(new_state_reads.begin(), new_state_reads.end());
+    state_writes.assign(new_state_writes.begin(), new_state_writes.end());
   }
   positions.assign(new_positions.begin(), new_positions.end());
   seq_starts.assign(new_seq_starts.begin(), new_seq_starts.end());

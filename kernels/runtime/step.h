@@ -11,7 +11,9 @@ namespace moesplit {
 struct Step {
   // Checks all that the ops rely on, and changes nothing if that fails.
   void Load(std::span<const int32_t> new_positions, std::span<const int32_t> new_seq_starts,
-            std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows);
+            std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows,
+            std::span<const int32_t> new_state_reads = {},
+            std::span<const int32_t> new_state_writes = {});
 
   int tokens() const { return static_cast<int>(positions.size()); }
   int sequences() const { return static_cast<int>(seq_starts.size()) - 1; }
@@ -19,11 +21,14 @@ struct Step {
     return page_table.data() + page_table.size() / sequences() * sequence;
   }
 
-  const int max_tokens, max_outputs, page_count;
+  const int max_tokens, max_outputs, page_count, state_count;
   std::vector<int32_t> positions = {};    // [tokens], consecutive within a sequence
   std::vector<int32_t> seq_starts = {0};  // [sequences + 1], offsets into the tokens
   std::vector<int32_t> page_table = {};   // [sequences][pages of the longest]
   std::vector<int32_t> output_rows = {};  // the tokens whose logits are wanted
+  // With recurrent layers, the state that a sequence's first token starts from, unless that is at
+  // position 0. And for each token, the state that keeps its result, or -1.
+  std::vector<int32_t> state_reads = {}, state_writes = {};
 };
 
 }  // namespace moesplit

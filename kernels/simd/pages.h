@@ -95,13 +95,13 @@ MOESPLIT_INLINE void TransposeEight(const Half* from, Half* to) {
   MOESPLIT_EACH(i, 8) Store(to + i * kPanelRows, rows[i]);
 }
 
-void KeysToValues(const Half* keys, int padded_dim, Half* values) {
+void TransposePage(const Half* from, int padded_dim, Half* to) {
   for (int dim = 0; dim < padded_dim; dim += 8) {
     const int panel = dim / kPanelRows * kPanelRows;
-    Prefetcher(keys + (dim + kPanelRows) * kPageTokens, 1).Cover(8 * sizeof(HalfColumn));
+    Prefetcher(from + (dim + kPanelRows) * kPageTokens, 1).Cover(8 * sizeof(HalfColumn));
     for (int slot = 0; slot < kPageTokens; slot += 8) {
-      TransposeEight(keys + dim * kPageTokens + slot,
-                     values + (panel + slot) * kPanelRows + dim - panel);
+      TransposeEight(from + dim * kPageTokens + slot,
+                     to + (panel + slot) * kPanelRows + dim - panel);
     }
   }
 }

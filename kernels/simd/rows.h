@@ -35,6 +35,13 @@ void AddScaled(const float* x, const float* y, float scale, int width, float* ou
   for (int i = 0; i < width; ++i) out[i] = x[i] + scale * y[i];
 }
 
+void SoftCap(const float* x, float cap, int width, float* out) {
+  const auto capped = [=](F32 y) { return cap - 2 * cap / (1.0f + Exp(y * (2 / cap))); };
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) Store(out + i, capped(Load<F32>(x + i)));
+  for (; i < width; ++i) out[i] = capped(Splat(x[i]))[0];
+}
+
 void Activate(Activation kind, const float* gate, const float* up, int count, float* out,
               size_t out_stride) {
   for (int i = 0; i < count; ++i, gate += kPanelRows, up += kPanelRows, out += out_stride) {
@@ -44,6 +51,10 @@ void Activate(Activation kind, const float* gate, const float* up, int count, fl
         g = Min(Splat(7.0f), g);
         u = Max(Splat(-7.0f), Min(Splat(7.0f), u)) + 1.0f;
         slope = g * 1.702f;
+      } else if (kind == Activation::kGeGlu) {  // 1 + tanh(x) is 2 sigmoid(2x)
+        slope = g * (1.59576912f + 0.0713548163f * g * g);
+      } else if (kind == Activation::kGlu) {
+        g = Splat(1.0f);
       }
       Store(out + r, g / (1.0f + Exp(-slope)) * u);
     }

@@ -4,7 +4,9 @@
 #include "kernels.h"
 #include "simd/attention.h"
 #include "simd/decode.h"
+#include "simd/delta.h"
 #include "simd/grids.h"
+#include "simd/indexer.h"
 #include "simd/logits.h"
 #include "simd/matmul.h"
 #include "simd/pages.h"
@@ -35,12 +37,16 @@ constexpr Kernels MakeKernels(formats::List<Formats...>) {
       .store_value = StoreValue,
       .store_bytes = StoreBytes,
       .widen_bytes = WidenBytes,
-      .keys_to_values = KeysToValues,
+      .transpose_page = TransposePage,
       .attend = Attend,
       .merge = Merge,
+      .score_keys = ScoreKeys,
+      .convolve = Convolve,
+      .recur = Recur,
       .rms_norm = RmsNorm,
       .rotate = Rotate,
       .add_scaled = AddScaled,
+      .soft_cap = SoftCap,
       .activate = Activate,
       .add_bias = AddBias,
       .add_weighted = AddWeighted,

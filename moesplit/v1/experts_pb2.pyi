@@ -65,6 +65,10 @@ class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Activation
     """down(SiLU(gate(x)) * up(x))"""
     ACTIVATION_CLAMPED_SWIGLU: _Activation.ValueType  # 2
     """down((u + 1) * g * sigmoid(1.702 g)), with g = min(gate(x), 7) and u = clamp(up(x), -7, 7)"""
+    ACTIVATION_GEGLU: _Activation.ValueType  # 3
+    """down(GELU(gate(x)) * up(x)), with GELU in its tanh form. Gemma 4's scale for each expert is
+    left to the caller, who puts it into the weights.
+    """
 
 class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
 
@@ -73,6 +77,10 @@ ACTIVATION_SWIGLU: Activation.ValueType  # 1
 """down(SiLU(gate(x)) * up(x))"""
 ACTIVATION_CLAMPED_SWIGLU: Activation.ValueType  # 2
 """down((u + 1) * g * sigmoid(1.702 g)), with g = min(gate(x), 7) and u = clamp(up(x), -7, 7)"""
+ACTIVATION_GEGLU: Activation.ValueType  # 3
+"""down(GELU(gate(x)) * up(x)), with GELU in its tanh form. Gemma 4's scale for each expert is
+left to the caller, who puts it into the weights.
+"""
 Global___Activation: _TypeAlias = Activation  # noqa: Y015
 
 @_typing.final

@@ -11,7 +11,7 @@ from attention_service.backends.native import NativeBackend
 from attention_service.backends.torch_backend import TorchBackend
 from attention_service.backends.torch_ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.models import load_model
+from attention_service.models import check_model, load_model
 from attention_service.runner import GraphRunner
 from expert_service.store import ExpertStore
 from moesplit import _kernels
@@ -83,6 +83,8 @@ def file_logits(path, ids, name=ISAS[0]):
 def make_runner(path, fleet, name, limits=None, **options):
     checkpoint = Checkpoint.open_supported(path)
     limits = limits or Limits(pages=48, step_tokens=256)
+    if check_model(checkpoint).state_bytes:
+        limits = replace(limits, states=limits.states or 16)
     backend = make_backend(name, limits, checkpoint.size("embedding_length"), **options)
     return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
 
@@ -92,13 +94,16 @@ def all_logits(runner, sequences, chunk_sizes, rng):
     free = iter(rng.permutation(48).tolist())
     pages = [[next(free) for _ in range(-(-len(ids) // PAGE))] for ids in sequences]
     rows = [[] for _ in sequences]
-    turn = 0
+    turn, states = 0, list(range(0, 2 * len(sequences), 2))  # each alternates between two
     while unfinished := [s for s, ids in enumerate(sequences) if len(rows[s]) < len(ids)]:
         chunks = []
         for s in unfinished:
             start, turn = len(rows[s]), turn + 1
             ids = sequences[s][start : start + chunk_sizes[turn % len(chunk_sizes)]]
-            chunks.append(Chunk(ids, start, pages[s][: -(-(start + len(ids)) // PAGE)], len(ids)))
+            own, states[s] = pages[s][: -(-(start + len(ids)) // PAGE)], states[s] ^ 1
+            chunks.append(
+                Chunk(ids, start, own, len(ids), states[s] ^ 1, {len(ids) - 1: states[s]})
+            )
         logits = iter(runner.step(StepBatch.pack(chunks)).copy())
         for s, chunk in zip(unfinished, chunks, strict=True):
             rows[s] += [next(logits) for _ in chunk.token_ids]

@@ -10,18 +10,20 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_service.backends.torch_cache import BLOCK, Slots
+from attention_service.backends.torch_cache import Slots
 from attention_service.backends.torch_ops import StepTensors
+from attention_service.backends.triton_kernels.heads import columns_for
 from attention_service.backends.triton_kernels.matmul import spread
+from attention_service.batch import Q8_BLOCK
 from moesplit._kernels import PAGE_TOKENS
 
-_BLOCK, _PAGE = tl.constexpr(BLOCK), tl.constexpr(PAGE_TOKENS)
+_BLOCK, _PAGE = tl.constexpr(Q8_BLOCK), tl.constexpr(PAGE_TOKENS)
 _NEVER = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives no NaN
 _MOST_SPLITS = 64
 
 
 @triton.jit
-def _read(
+def read_cache(
     data: tl.tensor, scales: tl.tensor, places: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """[places, COLUMNS] from the cache, in f16 unless that is of f32."""
@@ -38,7 +40,7 @@ def _read(
 
 
 @triton.jit
-def _queries(
+def read_queries(
     q: tl.tensor, vectors: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     dim = tl.arange(0, COLUMNS)[None, :]
@@ -54,6 +56,7 @@ def _attend(
     others: tl.tensor,
     other_scales: tl.tensor,
     sinks: tl.tensor,
+    chosen: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     positions: tl.tensor,
@@ -63,6 +66,7 @@ def _attend(
     end_token: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    TOP_K: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -77,6 +81,7 @@ def _attend(
 ) -> None:
     """`others` are the values, or with `rotary_q` the rotary keys.
 
+    With `chosen`, a tile is one token, and what counts as its keys' positions are places in that.
     out: [tokens, heads, splits, SIZE], normalised within each split, and log_sums their weights.
     """
     PARTS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
@@ -87,12 +92,15 @@ def _attend(
     member = tl.program_id(1) % PARTS * HEADS + row % HEADS
     head, real = kv_head * GROUP + member, (row // HEADS < count) & (member < GROUP)
     vectors = (first + row // HEADS).to(tl.int64) * (KV_HEADS * GROUP) + head
-    query = (_queries(q, vectors, real, SIZE, COLUMNS) * scale).to(DOT)
+    query = (read_queries(q, vectors, real, SIZE, COLUMNS) * scale).to(DOT)
     if rotary_q is not None:
-        rotary = (_queries(rotary_q, vectors, real, OTHER_SIZE, OTHER_COLUMNS) * scale).to(DOT)
+        rotary = (read_queries(rotary_q, vectors, real, OTHER_SIZE, OTHER_COLUMNS) * scale).to(DOT)
 
     start = tl.load(positions + first)
     position, end = start + row // HEADS, start + count
+    if chosen is not None:
+        end = tl.minimum(end, TOP_K)
+        position = tl.minimum(position, TOP_K - 1)
     low = tl.maximum(0, start + 1 - window) // KEYS * KEYS
     share = tl.cdiv(tl.cdiv(end - low, KEYS), splits) * KEYS
     low += split * share
@@ -105,11 +113,14 @@ def _attend(
     summed = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in range(low, tl.minimum(end, low + share), KEYS):
         key_position = at + tl.arange(0, KEYS)
-        # Positions beyond the end read the last page, whose values are finite, and weigh nothing.
-        pages = tl.load(page_table + tl.minimum(key_position, end - 1) // _PAGE).to(tl.int64)
-        places = (pages * _PAGE + key_position % _PAGE) * KV_HEADS + kv_head
-        key = _read(keys, key_scales, places, SIZE, COLUMNS)
-        other = _read(others, other_scales, places, OTHER_SIZE, OTHER_COLUMNS)
+        # Positions beyond the end read the last key, and weigh nothing.
+        stored = tl.minimum(key_position, end - 1)
+        if chosen is not None:
+            stored = tl.load(chosen + first.to(tl.int64) * TOP_K + stored)
+        pages = tl.load(page_table + stored // _PAGE).to(tl.int64)
+        places = (pages * _PAGE + stored % _PAGE) * KV_HEADS + kv_head
+        key = read_cache(keys, key_scales, places, SIZE, COLUMNS)
+        other = read_cache(others, other_scales, places, OTHER_SIZE, OTHER_COLUMNS)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if rotary_q is not None:
             scores = tl.dot(rotary, tl.trans(other), scores, input_precision="ieee")
@@ -151,11 +162,6 @@ def _merge(
     tl.store(out + vector * SIZE + dim, merged, dim < SIZE)
 
 
-def _columns(size: int) -> int:
-    columns: int = triton.next_power_of_2(max(size, BLOCK))
-    return columns
-
-
 @dataclass(frozen=True, slots=True)
 class PagedAttention:
     """One layer's call. The step's own keys must be in the cache already."""
@@ -167,6 +173,7 @@ class PagedAttention:
     window: int
     sinks: torch.Tensor | None
     step: StepTensors
+    chosen: torch.Tensor | None = None
 
     def run(self, processors: int) -> torch.Tensor:
         out, size, decoding = torch.empty_like(self.q), self.cache[0].size, self.step.decoding
@@ -177,7 +184,7 @@ class PagedAttention:
             vectors = decoding * out.shape[1] // size
             parts, log_sums = out.new_empty(vectors, splits, size), out.new_empty(vectors, splits)
             self._launch(range(decoding), parts, log_sums)
-            columns = min(128, _columns(size))
+            columns = min(128, columns_for(size))
             _merge[vectors, triton.cdiv(size, columns)](
                 parts, log_sums, out, splits, size, _MOST_SPLITS, columns
             )
@@ -191,12 +198,12 @@ class PagedAttention:
         keys = self.cache[0]
         group = self.q.shape[1] // keys.size // keys.heads
         rows = 64 if keys.size <= 128 else 32 if keys.size <= 256 else 16
-        if is_decode:
+        if is_lone := is_decode or self.chosen is not None:
             rows = min(rows, max(16, triton.next_power_of_2(group)))
         heads = min(group, rows)
         return (
             rows,
-            1 if is_decode else rows // heads,
+            1 if is_lone else rows // heads,
             heads,
             keys.heads * triton.cdiv(group, heads),
         )
@@ -207,19 +214,21 @@ class PagedAttention:
         splits = 1 if log_sums is None else log_sums.shape[1]
         _attend[triton.cdiv(len(run), tokens), groups, splits](
             *(self.q, self.rotary_q, keys.data, keys.scales, others.data, others.scales),
-            *(self.sinks, out, log_sums, step.positions, step.table_starts, step.page_table),
+            *(self.sinks, self.chosen, out, log_sums),
+            *(step.positions, step.table_starts, step.page_table),
             *(run.start, run.stop, self.window or 2**31 - 1, float(self.scale)),
+            TOP_K=0 if self.chosen is None else self.chosen.shape[1],
             KV_HEADS=keys.heads,
             GROUP=self.q.shape[1] // keys.size // keys.heads,
             SIZE=keys.size,
-            COLUMNS=_columns(keys.size),
+            COLUMNS=columns_for(keys.size),
             OTHER_SIZE=others.size,
-            OTHER_COLUMNS=_columns(others.size),
+            OTHER_COLUMNS=columns_for(others.size),
             DOT=tl.float32 if keys.data.dtype == torch.float32 else tl.float16,
             ROWS=rows,
             TOKENS=tokens,
             HEADS=heads,
-            KEYS=64 if keys.size <= 128 else 32,
+            KEYS=64 if keys.size <= 128 else 32 if keys.size + others.size <= 640 else 16,
             num_warps=4 if keys.size <= 128 else 8,
             num_stages=2,
         )

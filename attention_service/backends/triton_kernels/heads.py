@@ -4,11 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_service.backends.torch_cache import BLOCK, F16_MAX, Slots
+from attention_service.backends.torch_cache import F16_MAX, Slots
 from attention_service.backends.triton_kernels.matmul import spread
+from attention_service.batch import Q8_BLOCK
 from attention_service.ops import Heads
 
-_BLOCK, _F16_MAX = tl.constexpr(BLOCK), tl.constexpr(F16_MAX)
+_BLOCK, _F16_MAX = tl.constexpr(Q8_BLOCK), tl.constexpr(F16_MAX)
 
 
 @triton.jit
@@ -108,6 +109,12 @@ def _finish_heads(
             _finish(v, v_norm, v_epsilon, angles, values, value_scales, token, slot, V)
 
 
+def columns_for(size: int) -> int:
+    """Of a tile that holds a head."""
+    columns: int = triton.next_power_of_2(max(size, Q8_BLOCK))
+    return columns
+
+
 def _form(heads: Heads) -> tuple[int, ...]:
     count = heads.values.shape[1] // heads.size
     return (
@@ -117,7 +124,7 @@ def _form(heads: Heads) -> tuple[int, ...]:
         0 if heads.angles is None else heads.angles.shape[1] // 2,
         heads.adjacent,
         triton.next_power_of_2(count),
-        triton.next_power_of_2(max(heads.size, BLOCK)),
+        columns_for(heads.size),
     )
 
 

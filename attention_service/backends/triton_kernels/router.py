@@ -20,6 +20,7 @@ def _best(values: tl.tensor, allowed: tl.tensor, index: tl.tensor, AXIS: tl.cons
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -69,16 +70,23 @@ def _route(
         allowed &= place < 0
     if RENORMALIZE:
         scores /= tl.sum(tl.where(place >= 0, scores, 0)) + 1e-20
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + expert, place >= 0, 0)
     tl.store(ids + token * TOP_K + place, expert, place >= 0)
     tl.store(weights + token * TOP_K + place, scores * scale, place >= 0)
 
 
-def route(logits: torch.Tensor, spec: RouterSpec, bias: torch.Tensor | None) -> Routing:
+def route(
+    logits: torch.Tensor,
+    spec: RouterSpec,
+    bias: torch.Tensor | None,
+    expert_scales: torch.Tensor | None,
+) -> Routing:
     weights = logits.new_empty(len(logits), spec.top_k)
     ids = torch.empty_like(weights, dtype=torch.int32)
     if len(logits):
         _route[(len(logits),)](
-            *(logits.contiguous(), bias, ids, weights, float(spec.scale)),
+            *(logits.contiguous(), bias, expert_scales, ids, weights, float(spec.scale)),
             EXPERTS=spec.experts,
             TOP_K=spec.top_k,
             SIGMOID=spec.sigmoid,

@@ -1,0 +1,73 @@
+"""Gated DeltaNet: linear attention, whose whole past is a state of fixed size."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.carried import Carried
+from attention_service.layers.loader import Loader
+from attention_service.ops import DeltaSpec, Ops, Tensor, Weights
+
+
+def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
+    size = loader.checkpoint.size
+    key_heads, key_dim = size("ssm.group_count"), size("ssm.state_size")
+    heads, width = size("ssm.time_step_rank"), size("ssm.inner_size")
+    if heads % key_heads or width % heads:
+        raise loader.checkpoint.error(
+            f"cannot share {width} values among {heads} recurrent heads with {key_heads} keys"
+        )
+    channels = 2 * key_heads * key_dim + width
+    taps = loader.tensor(f"{prefix}.ssm_conv1d.weight", channels, size("ssm.conv_kernel"))
+    return DeltaSpec(
+        key_heads,
+        key_dim,
+        width // heads,
+        tiled,
+        np.ascontiguousarray(taps.floats().T),
+        loader.tensor(f"{prefix}.ssm_a", heads).floats(),
+        loader.tensor(f"{prefix}.ssm_dt.bias", heads).floats(),
+    )
+
+
+def _inputs(loader: Loader, prefix: str, spec: DeltaSpec) -> list[Linear]:
+    """Queries, keys, values, the output's gate, and the logits of rates and decays."""
+    hidden, key_heads, heads = loader.hidden, spec.key_heads, spec.value_heads
+    group, keys, values = heads // key_heads, key_heads * spec.key_dim, heads * spec.value_dim
+    if loader.has(f"{prefix}.ssm_in.weight"):  # early files keep the checkpoint's own order
+        sizes = [spec.key_dim] * 2 + [group * spec.value_dim] * 2
+        maps = loader.linears(f"{prefix}.ssm_in", sizes, hidden, key_heads)
+    else:
+        maps = loader.linears(f"{prefix}.attn_qkv", [keys, keys, values], hidden)
+        maps.append(loader.linear(f"{prefix}.attn_gate", values, hidden))
+    if loader.has(f"{prefix}.ssm_ba.weight"):
+        return maps + loader.linears(f"{prefix}.ssm_ba", [group, group], hidden, key_heads)
+    return maps + [loader.linear(f"{prefix}.ssm_{r}", heads, hidden) for r in ("beta", "alpha")]
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    norm: Norm
+    inputs: list[Linear]
+    recurrence: Weights
+    head_norm: Norm
+    output: Linear
+
+    @classmethod
+    def load(cls, loader: Loader, layer: int, tiled: bool) -> "DeltaNet":
+        prefix = f"blk.{layer}"
+        spec = _spec(loader, prefix, tiled)
+        return cls(
+            loader.norm(f"{prefix}.attn_norm", loader.hidden),
+            _inputs(loader, prefix, spec),
+            loader.ops.new_recurrence(spec),
+            loader.norm(f"{prefix}.ssm_norm", spec.value_dim),
+            loader.linear(f"{prefix}.ssm_out", loader.hidden, spec.value_heads * spec.value_dim),
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
+        q, k, v, gate, rates, decays = project(ops, self.norm(ops, x), *self.inputs)
+        heads = ops.gated_delta(q, k, v, decays, rates, self.recurrence)
+        heads = ops.activate("swiglu", gate, self.head_norm(ops, heads))
+        return self.output(ops, ops.select_outputs(heads) if outputs_only else heads)

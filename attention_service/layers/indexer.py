@@ -1,0 +1,56 @@
+"""The indexer of sparse attention: a few cheap heads that choose which keys MLA reads."""
+
+from dataclasses import dataclass
+
+from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.loader import Loader
+from attention_service.ops import Ops, Tensor, Weights
+
+_EPSILON = 1e-6
+_MOST_KEYS = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    queries: Linear
+    key_and_weights: list[Linear]
+    key_norm: Norm
+    key_bias: Weights
+    cache: Weights
+    size: int
+    top_k: int
+    adjacent_rope: bool
+
+    @classmethod
+    def load(cls, loader: Loader, layer: int, adjacent_rope: bool) -> "Indexer":
+        checkpoint, hidden, name = loader.checkpoint, loader.hidden, f"blk.{layer}.indexer"
+        heads, size, top_k = (
+            checkpoint.size(f"attention.indexer.{key}")
+            for key in ("head_count", "key_length", "top_k")
+        )
+        if top_k > _MOST_KEYS:
+            raise checkpoint.error(f"has its indexer choose {top_k} keys; the most is {_MOST_KEYS}")
+        rank = loader.tensor(f"blk.{layer}.attn_q_a.weight", None, hidden).shape[0]
+        return cls(
+            loader.linear(f"{name}.attn_q_b", heads * size, rank),
+            [
+                loader.linear(f"{name}.attn_k", size, hidden),
+                loader.linear(f"{name}.proj", heads, hidden),
+            ],
+            loader.norm(f"{name}.k_norm", size, _EPSILON),
+            loader.ops.load_vector(loader.tensor(f"{name}.k_norm.bias", size).floats()),
+            loader.ops.new_key_cache(size),
+            size,
+            top_k,
+            adjacent_rope,
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, latent_q: Tensor, angles: Tensor) -> Tensor:
+        """The model's constant factors on the scores are left out, since they change no order."""
+        key, weights = project(ops, x, *self.key_and_weights)
+        key = ops.add_bias(self.key_norm(ops, ops.center(key)), self.key_bias)
+        q, k = (
+            ops.rope(y, angles, self.size, self.adjacent_rope)
+            for y in (self.queries(ops, latent_q), key)
+        )
+        return ops.choose_keys(q, k, weights, self.cache, self.top_k)

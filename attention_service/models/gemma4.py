@@ -1,0 +1,100 @@
+"""Gemma 4's MoE: experts beside a dense network, and a norm after every part as well as before.
+
+Most layers have a window. The others have larger heads, their own RoPE, and values made from keys.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from attention_service.layers.attention import Attention, head_size
+from attention_service.layers.basic import Norm
+from attention_service.layers.decoder import Decoder
+from attention_service.layers.feed_forward import Mlp, Router, Scoring
+from attention_service.layers.loader import Loader
+from attention_service.layers.rope import Rope
+from attention_service.ops import Experts, Ops, Tensor
+
+_NORMS = ("ffn_norm", "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2", "post_ffw_norm")
+
+
+@dataclass(frozen=True, slots=True)
+class _FeedForward:
+    layer: int
+    router_norm: Norm
+    router: Router
+    mlp: Mlp
+    before_mlp: Norm
+    after_mlp: Norm
+    before_experts: Norm
+    after_experts: Norm
+    after_both: Norm
+
+    @classmethod
+    def load(cls, loader: Loader, layer: int) -> "_FeedForward":
+        hidden, prefix = loader.hidden, f"blk.{layer}"
+        scale = loader.tensor(f"{prefix}.ffn_gate_inp.scale", hidden).floats()
+        return cls(
+            layer,
+            loader.norm_of(scale * np.float32(hidden**-0.5)),
+            Router.load(loader, layer, Scoring()),
+            replace(Mlp.load(loader, layer), activation="geglu"),
+            *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS),
+        )
+
+    def __call__(self, ops: Ops, experts: Experts, x: Tensor, outputs_only: bool) -> Tensor:
+        routing = self.router(ops, self.router_norm(ops, x))
+        experts.send(self.layer, self.before_experts(ops, x), routing, outputs_only)
+        dense = self.after_mlp(ops, self.mlp(ops, self.before_mlp(ops, x)))
+        return self.after_both(ops, ops.add(dense, self.after_experts(ops, experts.receive()), 1.0))
+
+
+def _attention(loader: Loader, layer: int, has_window: bool) -> Attention:
+    checkpoint = loader.checkpoint
+    size = head_size(checkpoint, "_swa" * has_window)
+    plain = Attention.load(
+        loader,
+        layer,
+        size=size,
+        qk_norm="head",
+        scale=1.0,
+        window=checkpoint.size("attention.sliding_window") * has_window,
+        keys_as_values=not loader.has(f"blk.{layer}.attn_v.weight"),
+    )
+    return replace(
+        plain,
+        rope=int(has_window),
+        value_norm=loader.norm_of(np.ones(size, np.float32)),
+        output_norm=loader.norm(f"blk.{layer}.post_attention_norm", loader.hidden),
+    )
+
+
+def _ropes(loader: Loader) -> list[Rope]:
+    checkpoint = loader.checkpoint
+    whole = Rope.read(checkpoint, head_size(checkpoint))
+    # Huge divisors stop the pairs that the model does not rotate.
+    divisors = loader.tensor("rope_freqs.weight", len(whole.frequencies)).floats()
+    with np.errstate(all="ignore"):
+        frequencies = np.where(divisors > 1e20, np.float32(0), whole.frequencies / divisors)
+    return [
+        replace(whole, frequencies=frequencies),
+        Rope.read(checkpoint, head_size(checkpoint, "_swa"), suffix="_swa"),
+    ]
+
+
+def load(loader: Loader) -> Decoder:
+    checkpoint = loader.checkpoint
+    windows = checkpoint.switches("attention.sliding_window_pattern")
+    blocks = [
+        (_attention(loader, layer, windows[layer]), _FeedForward.load(loader, layer))
+        for layer in checkpoint.layers
+    ]
+    scales = [
+        loader.optional_vector(f"blk.{layer}.layer_output_scale.weight", 1)
+        for layer in checkpoint.layers
+    ]
+    return replace(
+        Decoder.load(loader, blocks, _ropes(loader), embedding_scale=loader.hidden**0.5),
+        block_scales=[1.0 if scale is None else scale.item() for scale in scales],
+        logit_cap=checkpoint.get("gemma4.final_logit_softcapping", float, 0.0),
+    )

@@ -1,0 +1,26 @@
+"""Qwen3-Next, Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention in the rest.
+
+Qwen3.5's RoPE has sections for images, which for text all take the same position.
+"""
+
+from attention_service.layers.attention import Attention
+from attention_service.layers.decoder import Decoder
+from attention_service.layers.delta_net import DeltaNet
+from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.loader import Loader
+
+
+def load(loader: Loader) -> Decoder:
+    checkpoint = loader.checkpoint
+    blocks = [
+        (
+            DeltaNet.load(loader, layer, tiled=checkpoint.architecture == "qwen35moe")
+            if loader.has(f"blk.{layer}.ssm_a")
+            else Attention.load(loader, layer, qk_norm="head", gated=True),
+            load_feed_forward(loader, layer, Scoring(), "post_attention_norm", gated_shared=True),
+        )
+        for layer in checkpoint.layers
+    ]
+    if all(isinstance(mixer, DeltaNet) for mixer, _ in blocks):
+        raise checkpoint.error("has only recurrent layers, and none with attention")
+    return Decoder.load(loader, blocks)

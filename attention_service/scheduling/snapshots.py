@@ -1,0 +1,143 @@
+"""After which tokens a sequence keeps its recurrent state, since that cannot be cut back."""
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from enum import IntEnum
+
+from attention_service.batch import Chunk
+from attention_service.scheduling.pages import Match
+from attention_service.scheduling.sequence import Sequence, Step
+from attention_service.scheduling.states import State, StatePool
+
+# Each running sequence needs one state to read and one to write. The third is for snapshots.
+STATES_PER_SEQUENCE = 3
+
+_HEADER_TOKENS = 24  # control tokens this near each other are one boundary between messages
+_LEAST_MESSAGE = 128
+_LEAST_INTERVAL = 512
+_LEAST_FORK = 16
+
+
+class _Reason(IntEnum):
+    """The most pressing first."""
+
+    END = 0
+    FORK = 1
+    DRAFT = 2
+    WAYPOINT = 3
+
+
+def message_starts(token_ids: list[int], controls: Container[int]) -> list[int]:
+    """The last is where a template may later rewrite the answer. Others are thinned out."""
+    starts: list[int] = []
+    header_end = len(token_ids) + _HEADER_TOKENS
+    for position in reversed([at for at, token in enumerate(token_ids) if token in controls]):
+        if header_end - position > _HEADER_TOKENS:
+            header_end = position
+            starts.append(position)
+        starts[-1] = position
+    kept = [0]
+    for position in reversed(starts):
+        if position - kept[-1] >= _LEAST_MESSAGE or position == starts[0]:
+            kept.append(position)
+    return kept[1:]
+
+
+def _intervals(start: int, end: int) -> Iterator[int]:
+    """They widen, so that an edit anywhere loses at most a fifth of what comes before it."""
+    while True:
+        interval = max(_LEAST_INTERVAL, (1 << start.bit_length()) // 8)
+        if (start := (start // interval + 1) * interval) > end:
+            return
+        yield start
+
+
+class Snapshots:
+    """The scheduler's dealings with the states."""
+
+    def __init__(self, pool: StatePool) -> None:
+        self._pool = pool
+
+    def latest(self, sequence: Sequence, match: Match) -> State | None:
+        return self._pool.latest(match.shared, sequence.salt, sequence.token_ids, match.tokens)
+
+    def start(self, sequence: Sequence, state: State | None, matched: int) -> None:
+        """`matched` is how far the pages could have taken it. Others may part there too."""
+        if state:
+            self._pool.hold(state)
+        sequence.state = state
+        sequence.forks |= {sequence.first_output, *sequence.message_starts[-1:]}
+        if matched - sequence.computed >= _LEAST_FORK:
+            sequence.forks.add(matched)
+
+    def assign(self, step: Step) -> Step:
+        """Gives each chunk its states. Only its last is sure."""
+        wishes = [
+            (reason, -position, number)
+            for number, (sequence, chunk) in enumerate(step)
+            for position, reason in self._wishes(sequence, chunk).items()
+        ]
+        waypoints = 0
+        for reason, negated, number in sorted(wishes):
+            waypoints += reason == _Reason.WAYPOINT
+            if reason == _Reason.END or (
+                self._pool.available and waypoints <= self._pool.minor_share
+            ):
+                step[number][0].saves.append(self._pool.take(-negated))
+        return [(sequence, _with_states(sequence, chunk)) for sequence, chunk in step]
+
+    def settle(self, sequence: Sequence, valid: int) -> int:
+        """After a step whose tokens were right up to `valid`. Returns where the sequence stands.
+
+        Right guesses beyond its last saved state are run again with the next step.
+        """
+        return max(
+            (s.position for s in sequence.saves if s.position <= valid), default=sequence.computed
+        )
+
+    def commit(self, sequence: Sequence, start: int) -> None:
+        """Once the pages have been recorded, from `start` to where the sequence stands."""
+        waypoints = {*_intervals(start, sequence.computed), *sequence.message_starts}
+        for state in sequence.saves:
+            is_fork = state.position in sequence.forks
+            if state.position <= sequence.computed and (is_fork or state.position in waypoints):
+                state.is_minor = not is_fork
+                self._record(sequence, state)
+        if current := next((s for s in sequence.saves if s.position == sequence.computed), None):
+            sequence.saves.remove(current)
+            if sequence.state:
+                self._pool.release(sequence.state)
+            sequence.state = current
+        self.discard(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Gives back what a step was to write."""
+        while sequence.saves:
+            self._pool.release(sequence.saves.pop())
+
+    def stop(self, sequence: Sequence) -> None:
+        """Before its pages are released. It may come back, or its conversation may go on."""
+        self.discard(sequence)
+        if state := sequence.state:
+            state.is_minor, sequence.state = False, None
+            self._record(sequence, state)
+            self._pool.release(state)
+
+    def _record(self, sequence: Sequence, state: State) -> None:
+        self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
+
+    def _wishes(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
+        start, end = chunk.start, chunk.start + len(chunk.token_ids)
+        if end - start == 1:
+            return {end: _Reason.END}
+        wishes = dict.fromkeys(
+            [*_intervals(start, end), *sequence.message_starts], _Reason.WAYPOINT
+        )
+        wishes[len(sequence.token_ids)] = _Reason.DRAFT  # for when the first guess is wrong
+        wishes |= dict.fromkeys(sequence.forks, _Reason.FORK) | {end: _Reason.END}
+        return {position: reason for position, reason in wishes.items() if start < position <= end}
+
+
+def _with_states(sequence: Sequence, chunk: Chunk) -> Chunk:
+    saves = {state.position - chunk.start - 1: state.index for state in sequence.saves}
+    return replace(chunk, state=sequence.state.index if sequence.state else 0, saves=saves)
