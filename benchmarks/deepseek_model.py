@@ -1,18 +1,19 @@
 """Writes GGUF files whose MoE layers have DeepSeek-V3's shape, in Q4_K."""
 
-import math
-import os
 from pathlib import Path
-from typing import TypeAlias
 
 import gguf
-import numpy as np
 
-from benchmarks.random_blocks import random_blocks
-from moesplit.byte_level import token_text
+from benchmarks.random_models import (
+    Plan,
+    Vocabulary,
+    fill_randomly,
+    leave_sparse,
+    plain_vocabulary,
+    write_header,
+)
 
-Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
-
+_PRE = "deepseek-v3"
 _HIDDEN, _HEADS, _EXPERTS, _WIDTH, _Q_RANK, _LATENT = 7168, 128, 256, 2048, 1536, 512
 _DENSE_WIDTH = 18432
 _KEYS: dict[str, int | float | bool] = {
@@ -78,48 +79,14 @@ def tensor_plan(vocabulary: int, layers: int) -> Plan:
 
 
 def start_file(
-    path: Path, plan: Plan, layers: int, tokens: list[str], merges: list[str], pre: str, **keys: int
+    path: Path, plan: Plan, layers: int, vocabulary: Vocabulary, **keys: int
 ) -> gguf.GGUFWriter:
-    """Writes the header."""
-    writer = gguf.GGUFWriter(path, "deepseek2")
-    writer.add_block_count(layers)
-    for key, value in (_KEYS | keys).items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"deepseek2.{key}", value, kind)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
-    writer.add_token_list(tokens)
-    writer.add_token_merges(merges)
-    for name, (type_name, shape) in plan.items():
-        quantization = gguf.GGMLQuantizationType[type_name]
-        sizes = gguf.quant_shape_to_byte_shape(shape, quantization)
-        writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), quantization)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    return writer
-
-
-def _plain_vocabulary(size: int) -> tuple[list[str], list[str]]:
-    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
-    return tokens + [f"t{index}" for index in range(len(tokens), size)], ["a b"]
-
-
-def leave_sparse(path: Path, writer: gguf.GGUFWriter, cut: int = 0) -> Path:
-    """Ends a started file with weights of zero, which take no disk."""
-    size = sum(-(-info.nbytes // 32) * 32 for info in writer.tensors[0].values())
-    writer.close()
-    os.truncate(path, -(-path.stat().st_size // 32) * 32 + size - cut)
-    return path
+    return write_header(path, "deepseek2", {"block_count": layers} | _KEYS | keys, plan, vocabulary)
 
 
 def write_sparse(path: Path, vocabulary: int, layers: int) -> Path:
     plan = tensor_plan(vocabulary, layers)
-    return leave_sparse(
-        path, start_file(path, plan, layers, *_plain_vocabulary(vocabulary), "deepseek-v3")
-    )
+    return leave_sparse(path, start_file(path, plan, layers, plain_vocabulary(vocabulary, _PRE)))
 
 
 def write_whole_q4_k_m(path: Path) -> Path:
@@ -137,17 +104,11 @@ def write_whole_q4_k_m(path: Path) -> Path:
     for name, (_, shape) in plan.items():
         if name == "output.weight" or "ffn_down" in name or "attn_v_b" in name:
             plan[name] = "Q6_K", shape
-    tokens, merges = _plain_vocabulary(129_280)
     keys = {"leading_dense_block_count": 3, "context_length": 163_840}
-    return leave_sparse(path, start_file(path, plan, 61, tokens, merges, "deepseek-v3", **keys))
+    return leave_sparse(path, start_file(path, plan, 61, plain_vocabulary(129_280, _PRE), **keys))
 
 
 def write_model(path: Path, vocabulary: int) -> None:
     """One layer of random weights."""
-    plan, rng = tensor_plan(vocabulary, 1), np.random.default_rng(0)
-    writer = start_file(path, plan, 1, *_plain_vocabulary(vocabulary), "deepseek-v3")
-    for name, (type_name, shape) in plan.items():
-        # Large embeddings keep tokens distinct, so that routing is spread over all experts.
-        data = random_blocks(rng, type_name, shape, 1.0 if name == "token_embd.weight" else 0.01)
-        writer.write_tensor_data(np.ones(shape, np.float32) if "norm" in name else data)
-    writer.close()
+    plan = tensor_plan(vocabulary, 1)
+    fill_randomly(start_file(path, plan, 1, plain_vocabulary(vocabulary, _PRE)), plan)

@@ -21,7 +21,8 @@ import tokenizers
 
 from attention_service.models import check_model
 from attention_service.tokenizer import Tokenizer
-from benchmarks.deepseek_model import leave_sparse, start_file, tensor_plan
+from benchmarks.deepseek_model import start_file, tensor_plan
+from benchmarks.random_models import leave_sparse
 from moesplit.byte_level import token_text
 from moesplit.checkpoint import Checkpoint
 
@@ -44,7 +45,7 @@ def _vocabulary() -> tuple[list[str], list[str]]:
 
 def write_sparse(path: Path, pre: str = "deepseek-v3", extra: str = "", cut: int = 0) -> Path:
     plan = tensor_plan(_TOKENS, _LAYERS) | ({extra: ("F32", (32,))} if extra else {})
-    return leave_sparse(path, start_file(path, plan, _LAYERS, *_vocabulary(), pre), cut)
+    return leave_sparse(path, start_file(path, plan, _LAYERS, (*_vocabulary(), pre)), cut)
 
 
 def time_opening(path: Path) -> None:

@@ -8,7 +8,7 @@ import pytest
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads
 from moesplit import _kernels
-from tests.support.backends import BACKENDS, PAGE, make_backend, run_ops
+from tests.support.backends import BACKENDS, PAGE, make_backend, run_columns
 from tests.support.blocks import ISAS, relative_error
 
 SCALE, Q8_0 = 0.3, gguf.GGMLQuantizationType.Q8_0
@@ -36,25 +36,20 @@ class Paged:
         """Each part is a sequence's rows, the range of them to feed, and its pages."""
         batch = StepBatch.pack([Chunk([0] * (b - a), a, pages, 0) for _, a, b, pages in parts])
         x = np.concatenate([rows[a:b] for rows, a, b, _ in parts])
-        columns = self.columns(x)
-
-        def body(_):
-            return {"out": self.attend(self.backend.ops, [self._tensor(c) for c in columns])}
-
-        return np.split(run_ops(self.backend, batch, x, body)["out"], batch.seq_starts[1:-1])
+        out = run_columns(
+            self.backend,
+            batch,
+            x,
+            self.widths,
+            lambda *inputs: self.attend(self.backend.ops, inputs),
+        )
+        return np.split(out, batch.seq_starts[1:-1])
 
     def attend(self, ops, inputs):
         sinks = None if self.sinks is None else ops.load_vector(self.sinks)
         return ops.attention(
             *(Heads(x, self.shape[2]) for x in inputs), self.cache, SCALE, self.window, sinks
         )
-
-    def _tensor(self, values):
-        if not hasattr(self.backend, "_graph"):
-            return self.backend.ops.load_vector(values)
-        tensor = self.backend._graph.empty(values.shape[1], False)
-        self.backend.to_host("", tensor)[0][: len(values)] = values
-        return tensor
 
     def heads_of(self, rows):
         """Queries, keys and values, each [tokens, heads, size]."""
@@ -231,6 +226,7 @@ def test_the_cache_rounds_to_the_nearest_f16(isa, rng):
 def test_native_code_refuses_a_step_that_would_leave_its_buffers(change, message):
     graph = _kernels.Graph(_kernels.Cpu(ISAS[0], 1, []), 8, 2, 4)
     step = {"positions": [0, 1], "seq_starts": [0, 2], "page_table": [3], "output_rows": [1]}
+    step |= {"state_reads": [], "state_writes": []}
 
     with pytest.raises(ValueError, match=message):
         graph.load(*(np.array(values, np.int32) for values in (step | change).values()))

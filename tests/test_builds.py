@@ -25,7 +25,9 @@ from tests.support.blocks import (
     random_biases,
     random_weights,
     relative_error,
+    token_errors,
 )
+from tests.support.oracles import oracle_delta, oracle_sparse, random_delta
 from tests.support.sampling import reference_draw
 
 pytestmark = pytest.mark.timeout(3600)  # the first run compiles
@@ -149,7 +151,8 @@ def check_layer(command, isa, rng, kv_type):
             window,
             torch.tensor(sinks),
         )
-        latents = ops.gate(ops.swiglu(h + torch.tensor(norm), x), h @ torch.tensor(share).T)
+        gate, up = ops.center(h) + torch.tensor(norm), ops.soft_cap(2 * x, 3)
+        latents = ops.gate(ops.activate("geglu", gate, up), h @ torch.tensor(share).T)
         cache = ops.new_latent_cache(hidden, 2 * head_dim)
         mixed = ops.latent_attention(
             ops.project_heads(q, torch.tensor(stack)),
@@ -170,6 +173,21 @@ def check_layer(command, isa, rng, kv_type):
         )
         np.testing.assert_array_equal(np.concatenate(chunked[index::3]), whole[index])
     np.testing.assert_allclose(whole[2], expected["weights"][-1], rtol=1e-5)
+
+
+def check_sequence(command, isa, rng, kv_type):
+    (spec, widths), top_k = random_delta(rng, 1, 2, 32, 64, True), 35
+    widths += [9 * 36, 36, 9, 2 * 40, 2 * 6, 40, 6]
+    x = [rng.standard_normal((50, w)).astype(np.float16).astype(np.float32) for w in widths]
+    script = ["sequence", ints(1, 32, 64, top_k, kv_type == "q8"), ints(*widths), ints(2, 47, 1)]
+
+    parts = drive(command, isa, 3, [*script, spec.taps, spec.decay_scales, spec.decay_biases, *x])
+
+    recalled, mixed = (np.concatenate(parts[index::2]).reshape(50, -1) for index in (0, 1))
+    assert relative_error(recalled, oracle_delta(spec, *x[:5])) < 3e-6
+    expected, margins = oracle_sparse(*x[5:], top_k, 0.2)
+    bound, margin = (0.03, 0.6) if kv_type == "q8" else (1e-5, 1e-3)
+    assert token_errors(mixed, expected)[margins > margin].max() < bound
 
 
 def check_logits(command, isa, rng):
@@ -202,7 +220,9 @@ def check_all(command, rng):
         check_experts(command, isa, rng)
         check_rows(command, isa, rng)
         check_layer(command, isa, rng, "f16")
+        check_sequence(command, isa, rng, "f16")
         if isa == isas[0]:
+            check_sequence(command, isa, rng, "q8")
             check_layer(command, isa, rng, "q8")
         check_logits(command, isa, rng)
     check_pool(command, 4)

@@ -10,7 +10,7 @@ from moesplit.checkpoint import Checkpoint
 from moesplit.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
 from tests.support.backends import file_logits
 from tests.support.blocks import ISAS, token_errors
-from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY
+from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY, WITH_INDEXER
 from tests.support.generating import complete
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 100).tolist()
@@ -62,6 +62,17 @@ def fused_experts(tiny):
 
 def fused_qkv(tiny):
     return fused(tiny, ["attn_q", "attn_k", "attn_v"], "attn_qkv", 0)
+
+
+def early_recurrent_inputs(tiny):
+    """As the checkpoint has them."""
+    tensors = {}
+    for name, values in tiny.reference.state_dict().items():
+        if name.endswith("in_proj_qkvz.weight"):
+            layer = f"blk.{name.split('.')[2]}"
+            tensors[f"{layer}.ssm_in.weight"] = values.numpy()
+            tensors |= dict.fromkeys([f"{layer}.attn_qkv.weight", f"{layer}.attn_gate.weight"])
+    return {}, tensors
 
 
 def per_layer_arrays(tiny):
@@ -126,6 +137,8 @@ _BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
         ("deepseek-v2-lite", old_latents),
         ("deepseek-v3", fused_experts),
         ("qwen2moe", fused_qkv),
+        ("qwen3next", early_recurrent_inputs),
+        ("qwen35moe", fused_experts),
         ("qwen2moe", gate_as_a_matrix),
         ("glm-4.5", trailing_layer),
         (
@@ -152,7 +165,8 @@ def test_a_layout_that_llama_cpp_reads_gives_the_same_logits(
 
 
 @pytest.mark.parametrize(
-    ("variant", "edit"), [("deepseek-v3", flat_latents), ("mixtral", per_layer_arrays)]
+    ("variant", "edit"),
+    [("deepseek-v3", flat_latents), ("qwen35moe", fused_qkv), ("mixtral", per_layer_arrays)],
 )
 def test_a_layout_that_llama_cpp_refuses_gives_the_same_logits(variant, edit, tiny_model, tmp_path):
     tiny = tiny_model(variant)
@@ -200,7 +214,7 @@ def dequantized(path, target):
 @pytest.mark.parametrize(
     ("variant", "edit"),
     [
-        *((variant, None) for variant in ONE_OF_EACH),
+        *((variant, None) for variant in ONE_OF_EACH if variant not in WITH_INDEXER),
         ("deepseek-v3", old_latents),
         ("deepseek-v3", fused_experts),
     ],

@@ -10,9 +10,10 @@ from attention_service.fleet.fleet import Fleet
 from moesplit.address import Address
 from moesplit.architectures import ARCHITECTURES
 from moesplit.checkpoint import Checkpoint
-from tests.support.backends import LocalExperts, all_logits, file_logits, make_runner
-from tests.support.blocks import ISAS, log_softmax, token_errors
-from tests.support.families import LLAMA_CPP_DIFFERS, VARIANTS, VOCABULARY
+from tests.support.backends import Choices, LocalExperts, all_logits, file_logits, make_runner
+from tests.support.blocks import ISAS, logprob_errors, token_errors
+from tests.support.families import INDEXED, LLAMA_CPP_DIFFERS, VARIANTS, VOCABULARY, WITH_INDEXER
+from tests.support.marks import long
 
 
 def random_sequences(rng, *lengths):
@@ -21,32 +22,6 @@ def random_sequences(rng, *lengths):
 
 def test_every_architecture_has_a_variant(tiny_model):
     assert {Checkpoint(tiny_model(v).gguf).architecture for v in VARIANTS} == set(ARCHITECTURES)
-
-
-def logprob_errors(actual, expected):
-    """For each token, the largest difference over the vocabulary."""
-    return np.abs(log_softmax(actual) - log_softmax(expected)).max(axis=1)
-
-
-class Choices:
-    """Remembers a run's choices of experts, or holds a run to those of an earlier one.
-
-    The native cache is f16, which now and then tips a close choice. Setting those few right lets a
-    test be strict about every token.
-    """
-
-    def __init__(self, fleet, earlier=None):
-        self.made, self.tipped, self.collect = [], [], fleet.collect
-        self._fleet, self._earlier = fleet, earlier and iter(earlier.made)
-
-    def send(self, layer, hidden, ids, weights):
-        self.made.append((ids.copy(), weights.copy()))
-        if self._earlier:
-            their_ids, their_weights = next(self._earlier)
-            tipped = (np.sort(ids) != np.sort(their_ids)).any(axis=1)
-            ids[tipped], weights[tipped] = their_ids[tipped], their_weights[tipped]
-            self.tipped += tipped.tolist()
-        self._fleet.send(layer, hidden, ids, weights)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -64,14 +39,15 @@ def test_logprobs_match_transformers_on_every_backend(variant, tiny_model, servi
     with closing(Fleet(Checkpoint(tiny.gguf), [node])) as fleet:
         fleet.connect()
         assert largest_error("torch", exact := Choices(fleet)) < 5e-4
-        for isa in ISAS:
+        for isa in ISAS * (variant not in WITH_INDEXER):  # for those, see test_sparse_attention.py
             assert largest_error(isa, native := Choices(fleet, exact)) < 3e-2, isa
             assert np.mean(native.tipped) < 0.01
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, llama, rng):
+@pytest.mark.parametrize("variant", [long(v) if v in WITH_INDEXER else v for v in VARIANTS])
+def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, request, rng):
     tiny = tiny_model(variant)
+    llama = request.getfixturevalue("newer_llama" if variant in WITH_INDEXER else "llama")
     [ids] = random_sequences(rng, 290)
 
     theirs = llama.logits(tiny.gguf, ids, 250)
@@ -84,6 +60,14 @@ def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, llama
         assert np.mean(errors > 0.02) > 0.2, LLAMA_CPP_DIFFERS[variant]
     else:
         assert errors.max() < 2e-3
+
+
+def test_a_llama_cpp_without_an_indexer_agrees_until_keys_are_left_out(tiny_model, llama, rng):
+    tiny, [ids] = tiny_model("glm-5"), random_sequences(rng, 100)
+
+    errors = logprob_errors(llama.logits(tiny.gguf, ids, 90), file_logits(tiny.gguf, ids, "torch"))
+
+    assert errors[:INDEXED].max() < 2e-3 < errors[INDEXED:].mean()
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "BF16", "F16"])
@@ -112,6 +96,9 @@ def test_a_converted_type_is_as_close_to_transformers_here_as_in_llama_cpp(
         ("qwen3moe-window", "F32"),
         ("deepseek-v3", "Q8_0"),
         ("gpt-oss", "Q8_0"),
+        ("qwen35moe", "Q8_0"),
+        ("gemma4", "Q8_0"),
+        ("glm-5.2", "Q8_0"),
     ],
 )
 def test_one_request_has_one_answer(isa, family, kind, tiny_model, rng):

@@ -10,6 +10,7 @@ import torch
 
 from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
+from moesplit.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.blocks import ISAS
 from tests.support.families import LAYERS, ONE_OF_EACH, VOCABULARY
@@ -35,7 +36,7 @@ def uneven_sequences(rng):
 
 @pytest.mark.parametrize(
     "family",
-    [f if i in (2, 7) else long(f) for i, f in enumerate(ONE_OF_EACH)],
+    [f if f in ("qwen35moe", "gpt-oss-whole-bounds") else long(f) for f in ONE_OF_EACH],
 )
 def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     path, capture = tiny_model(family).gguf, RecordingCapture()
@@ -50,7 +51,7 @@ def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
         # Padding changes the shapes, and with them the order in which torch sums.
         np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert capture.captures == 4  # one for each of 8, 4, 2 and 1 tokens, and none later
-    layers = LAYERS - (family in ("deepseek-v3", "glm-4.5"))  # their first is dense
+    layers = len(Checkpoint(path).moe_layers)
     assert sum(fleet.rows) == layers * sum(map(len, sequences))  # padding reached no expert
 
 

@@ -1,114 +1,24 @@
-"""The scheduler and the pages, against a model of the cache that knows what every slot holds."""
+"""The scheduler, the pages and the states, against a model of the cache."""
 
 from collections import Counter
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from attention_service.batch import Limits
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.drafts import Draft, Drafter, worthwhile
-from attention_service.scheduling.pages import PagePool
-from attention_service.scheduling.scheduler import Scheduler
-from attention_service.scheduling.sequence import Sequence
 from tests.support.backends import PAGE
-
-COSTS = Costs(sparsity=0.25, expert_share=0.67)
-
-
-class World:
-    """A slot holds a digest of its salt and of every token up to its own, as real keys do."""
-
-    def __init__(self, pages=40, step_tokens=200, sequences=4, step_s=1.0):
-        self.limits = Limits(pages, step_tokens, sequences, outputs=20)
-        self.slots, self.live, self.ended = [[None] * PAGE for _ in range(pages)], [], []
-        self.pool = PagePool(pages, self._copy)
-        self.scheduler = Scheduler(self.limits, self.pool, COSTS, step_s)
-        self.computed, self.scored = 0, {}
-
-    def _copy(self, source, target):
-        self.slots[target] = list(self.slots[source])
-
-    def add(self, prompt, wanted=1, salt="", scoring=False, drafting=False):
-        drafter = Drafter(15) if drafting else None
-        sequence = Sequence(
-            list(prompt), len(prompt) + wanted, salt, 0 if scoring else None, drafter
-        )
-        self.scored[sequence] = 0 if scoring else len(prompt) - 1
-        self.live.append(sequence)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        self.live.remove(sequence)
-        self.ended.append(sequence.token_ids)
-
-    def holders(self):
-        return Counter(page for sequence in self.live for page in sequence.page_ids)
-
-    def step(self, tokens_per_s=1e9, meanwhile=lambda: None, dropped=False):
-        step = self.scheduler.next_step()
-        holders, sizes = self.holders(), [len(chunk.token_ids) for _, chunk in step]
-        assert bool(step) == bool(self.live)
-        assert len(step) <= self.limits.sequences
-        assert sum(sizes) <= self.limits.step_tokens
-        assert sum(chunk.outputs for _, chunk in step) <= self.limits.outputs
-        for sequence, chunk in step:
-            digest = sequence.salt
-            for position, token in enumerate(
-                [*sequence.token_ids[: chunk.start], *chunk.token_ids]
-            ):
-                digest, page = hash((digest, token)), chunk.pages[position // PAGE]
-                if position >= chunk.start:
-                    assert holders[page] == 1, "a shared page was written"
-                    self.slots[page][position % PAGE] = None if dropped else digest
-                else:
-                    assert self.slots[page][position % PAGE] == digest
-        meanwhile()
-        if not dropped:
-            self.computed += sum(sizes)
-            self.scheduler.observe(step, sum(sizes) / tokens_per_s)
-            for sequence, chunk in step:
-                if sequence in self.live:
-                    self._advance(sequence, chunk)
-        return sizes
-
-    def _advance(self, sequence, chunk):
-        ids, end = sequence.token_ids, chunk.start + len(chunk.token_ids)
-        for position in range(end - chunk.outputs, end):
-            assert position == self.scored[sequence], "logits were skipped or given twice"
-            self.scored[sequence] += 1
-            sequence.wants_from = position + 1 if position + 1 < len(ids) else None
-            if position + 1 == len(ids):
-                ids.append(len(ids) % 3 if len(ids) % 23 else 7)  # mostly as a draft would guess
-                if ids[-1] not in chunk.token_ids[position + 1 - chunk.start :][:1]:
-                    break
-        assert len(ids) <= sequence.last_length
-        self.scheduler.advance(sequence, chunk)
-        if len(ids) == sequence.last_length:
-            self.remove(sequence)
-
-    def finish(self):
-        for _ in range(5000):
-            if not self.step():
-                return
-        raise AssertionError("a request never ended")
-
-    def run(self, prompt, wanted=1, **options):
-        sequence = self.add(prompt, wanted, **options)
-        self.finish()
-        return sequence
+from tests.support.world import COSTS, World
 
 
 class Traffic(RuleBasedStateMachine):
     """Seven pages for up to four running sequences, so eviction and preemption are the rule."""
 
-    def __init__(self):
-        super().__init__()
-        self.world = World(pages=7, step_tokens=50)
+    @initialize(states=st.sampled_from([0, 0, 3, 7, 12, 40]))
+    def start(self, states):
+        self.world = World(pages=7, step_tokens=50, states=states)
 
     @rule(
         source=st.integers(0, 99),
@@ -125,7 +35,7 @@ class Traffic(RuleBasedStateMachine):
         prompt = [*known[source % len(known)][:kept], *[source] * fresh][: 7 * PAGE - 1] or [1]
         for fork in range(forks):
             room = 7 * PAGE - len(prompt)
-            self.world.add(prompt, min(wanted, room), salt, scoring and not fork, drafting)
+            self.world.add(prompt, min(wanted, room), salt, scoring and not fork, drafting, {7})
 
     @precondition(lambda self: self.world.live)
     @rule(which=st.integers(0, 99), within_step=st.booleans())
@@ -150,14 +60,24 @@ class Traffic(RuleBasedStateMachine):
         assert len(holders) + self.world.pool.available == 7
         assert all(p.holders == holders[p.index] for s in self.world.live for p in s.pages)
 
+    @invariant()
+    def every_state_is_held_or_available(self):
+        held = Counter(state for s in self.world.live for state in [s.state, *s.saves] if state)
+        pool = self.world.scheduler.states
+        assert len({state.index for state in held}) + pool.available == pool.count
+        assert all(state.holders == count for state, count in held.items())
+
     def teardown(self):
         self.world.finish()
+        pool = self.world.scheduler.states
+        assert len({pool.take(0).index for _ in range(pool.count)}) == pool.count
+        assert not pool._snapshots
         assert len({self.world.pool.take().index for _ in range(7)}) == 7
         assert not self.world.pool._roots
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=120, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
 
 
 def test_a_second_turn_computes_only_what_is_new():

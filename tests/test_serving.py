@@ -45,7 +45,16 @@ def ids_of(rng, count):
     return rng.integers(3, VOCABULARY, count).tolist()
 
 
-@pytest.mark.parametrize(("family", "kv_type"), [("granitemoe", "f16"), long("deepseek-v3", "q8")])
+@pytest.mark.parametrize(
+    ("family", "kv_type"),
+    [
+        ("qwen35moe", "f16"),
+        long("granitemoe", "f16"),
+        long("deepseek-v3", "q8"),
+        long("glm-5.2", "q8"),
+        long("gemma4", "f16"),
+    ],
+)
 def test_logprobs_are_the_same_bits_however_a_request_is_served(
     family, kv_type, tiny_model, start, rng
 ):
@@ -69,7 +78,17 @@ def test_logprobs_are_the_same_bits_however_a_request_is_served(
 
     plain = start(model, "--kv-type", kv_type, "--draft-tokens", 0)
     roomy = start(model, "--kv-type", kv_type, "--threads", 2)
-    cramped = start(model, "--kv-type", kv_type, "--kv-tokens", 400, "--chunk-tokens", 13)
+    cramped = start(
+        model,
+        "--kv-type",
+        kv_type,
+        "--kv-tokens",
+        400,
+        "--chunk-tokens",
+        13,
+        "--state-memory",
+        "1500K",
+    )
     alone_and_cold = answers(plain, 1, salted=True)
 
     assert answers(roomy, 32) == alone_and_cold
@@ -95,7 +114,11 @@ def test_usage_reports_cached_tokens_which_cover_the_answer_and_stay_within_a_sa
     assert [first.usage.cached_tokens, *cached] == [0, 129, 0, 131]
 
 
-def test_choices_share_their_prompt_and_the_first_is_the_lone_answer(tiny, start, rng):
+@pytest.mark.parametrize("family", ["granitemoe", "qwen35moe"])
+def test_choices_share_their_prompt_and_the_first_is_the_lone_answer(
+    family, tiny_model, start, rng
+):
+    tiny = tiny_model(family)
     service, prompt, answers = start(tiny, "--draft-tokens", 0), ids_of(rng, 300), [[], [], [], []]
 
     for response in service.client.generate(prompt, n=4, max_tokens=9, seed=1, ignore_eos=True):
@@ -227,9 +250,14 @@ def resident_mib(service):
     return psutil.Process(service.process.pid).memory_info().rss / 2**20
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.full)])
-def test_mixed_requests_with_a_third_cancelled_leave_nothing_behind(count, tiny, start):
-    service, stems = start(tiny, "--kv-tokens", 2048), [[s] * 40 * s for s in range(3, 9)]
+@pytest.mark.parametrize(
+    ("family", "count"), [("qwen35moe", 200), long("qwen35moe", 2000), long("granitemoe", 2000)]
+)
+def test_mixed_requests_with_a_third_cancelled_leave_nothing_behind(
+    family, count, tiny_model, start
+):
+    service = start(tiny_model(family), "--kv-tokens", 2048, "--state-memory", "8M")
+    stems = [[s] * 40 * s for s in range(3, 9)]
 
     def ask(number):
         chance = random.Random(number)
@@ -254,5 +282,6 @@ def test_mixed_requests_with_a_third_cancelled_leave_nothing_behind(count, tiny,
     wait_until(lambda: not service.metrics()["moesplit_requests"])
     metrics = service.metrics()
     assert metrics["moesplit_kv_pages_used"] == metrics["moesplit_requests_failed_total"] == 0
+    assert not metrics.get("moesplit_states_used")
     assert metrics["moesplit_preemptions_total"] > 0
     assert resident_mib(service) < halfway + 12

@@ -35,6 +35,29 @@ def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
     assert limits(100, trained=1024).pages * 32 == 64 * 1024
 
 
+def test_recurrent_states_take_their_budget_from_the_kv_cache():
+    def sized(gib, budget=None):
+        room = Room(gib * GIB, 2 * GIB, replace(SURVEY, state_bytes=GIB // 16), False, budget)
+        return choose_limits(room, Wishes(), Costs(1 / 32, 0.5), 131072)
+
+    usual, small = sized(20), sized(20, GIB)
+
+    assert 64 <= usual.states <= 72
+    assert (small.states, sized(500).states, limits(20).states) == (16, 256, 0)
+    assert (small.pages - usual.pages) * 32 * 65536 == (usual.states - 16) * GIB // 16
+    with pytest.raises(MoesplitError, match=r"--state-memory 128\.0 MiB is less than the 192\.0"):
+        sized(20, GIB // 8)
+
+
+def test_plan_shows_the_states_of_a_recurrent_model(tiny_model):
+    # Three layers, each with six heads of 32 by 32 and three rows of 320 inputs, in f32.
+    budget = 10 * 3 * 4 * (6 * 32 * 32 + 3 * 320)
+
+    printed = run("plan", tiny_model("qwen35moe").gguf, "--state-memory", budget).stdout
+
+    assert "for 10 recurrent ones, enough for 3 requests at once" in printed
+
+
 def test_chunks_shrink_where_their_activations_would_crowd_out_the_cache():
     assert (limits(100).step_tokens, limits(3).step_tokens) == (4096, 2048)
 

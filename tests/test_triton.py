@@ -172,11 +172,10 @@ def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tin
     tiny, ids = tiny_model(family), rng.integers(0, VOCABULARY, prompt_tokens).tolist()
     runner, rows = make_runner(tiny.gguf, LocalExperts(tiny.gguf), "triton"), []
 
-    for _ in range(2 + (prompt_tokens > 5)):
+    for turn in range(2 + (prompt_tokens > 5)):
         fresh = ids[len(rows) :]
-        rows += list(
-            runner.step(StepBatch.pack([Chunk(fresh, len(rows), [4, 0, 2], len(fresh))])).copy()
-        )
+        chunk = Chunk(fresh, len(rows), [4, 0, 2], len(fresh), turn, {len(fresh) - 1: turn + 1})
+        rows += list(runner.step(StepBatch.pack([chunk])).copy())
         ids.append(rows[-1].argmax())
 
     # Weights and cache are f16. In a long prompt that tips a router's tie, which later tokens feel.
@@ -186,11 +185,19 @@ def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tin
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[pytest.mark.full] * (f != KINDS[2])) for f in KINDS]
+    "family",
+    [
+        pytest.param(f, marks=[pytest.mark.full] * (f != KINDS[2]))
+        for f in [*KINDS, "qwen35moe", "deepseek-v3.2"]
+    ],
 )
 def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
     path, limits = (
-        tiny_model(family, num_hidden_layers=2).gguf,
+        tiny_model(
+            family,
+            num_hidden_layers=2,
+            **{"full_attention_interval": 2} if family == "qwen35moe" else {},
+        ).gguf,
         Limits(4, step_tokens=64, sequences=4),
     )
     capture = CudaCapture(KERNEL_DEVICE) if ON_GPU else RecordingCapture()
@@ -199,7 +206,10 @@ def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
     ]
     runners[1]._run_eagerly = None
     # A bucket with padding, and then a draft that grows into another page.
-    steps = [[Chunk([7], 31, [2], 1), Chunk([8, 9], 0, [1], 2)], [Chunk([5, 6], 32, [2, 0], 2)]]
+    steps = [
+        [Chunk([7], 31, [2], 1, 0, {0: 1}), Chunk([8, 9], 0, [1], 2, 0, {1: 2})],
+        [Chunk([5, 6], 32, [2, 0], 2, 1, {0: 2, 1: 3})],
+    ]
 
     for chunks in steps:
         eager, replayed = (runner.step(StepBatch.pack(chunks)) for runner in runners)
@@ -278,7 +288,7 @@ def test_only_finite_values_enter_the_cache(kv_type):
 @pytest.mark.parametrize(
     "spec",
     [
-        RouterSpec(60, 4),
+        RouterSpec(60, 4, expert_scales=np.float32(range(1, 61))),
         RouterSpec(160, 6, False, None, 8, 3),
         RouterSpec(30, 7, True, np.float32(range(30)) / -90, 5, 2),
     ],

@@ -144,7 +144,9 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
       graph->Attend(queries, graph->Rope(qkv[1], angles, head_dim, true), qkv[2],
                     KvCache(pages.size(), kv_heads, head_dim, 0, quantized), 0.2f, window, sinks);
   const Tensor latents =
-      graph->Gate(graph->SwiGlu(graph->AddBias(h, norm), x), graph->Project(h, {share})[0]);
+      graph->Gate(graph->Activate(Activation::kGeGlu, graph->AddBias(graph->Center(h), norm),
+                                  graph->SoftCap(graph->Scale(x, 2), 3)),
+                  graph->Project(h, {share})[0]);
   const Tensor mixed =
       graph->AttendLatents(graph->ProjectHeads(queries, stack), queries, latents, qkv[2],
                            KvCache(pages.size(), 1, width, qkv[2].width, quantized), 0.1f);
@@ -163,6 +165,43 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
     Write(heads.data(), count * heads.width);
     Write(mixed.data(), count * mixed.width);
     Write(weights.data(), top_k);
+    start += count;
+  }
+}
+
+// Gated DeltaNet and sparse attention on one sequence. For each chunk, the outputs of both.
+void RunSequence(const std::shared_ptr<Cpu>& cpu) {
+  const auto sizes = Read<int32_t>(), widths = Read<int32_t>(), chunks = Read<int32_t>();
+  const auto taps = Read<float>(), scales = Read<float>(), biases = Read<float>();
+  const int most = *std::max_element(chunks.begin(), chunks.end());
+  std::vector<int32_t> pages(CeilDiv(std::reduce(chunks.begin(), chunks.end()), kPageTokens));
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  const auto graph = std::make_shared<Graph>(cpu, most, 1, pages.size(), 2);
+  std::vector<Tensor> x;
+  std::vector<std::vector<float>> inputs;
+  for (const int width : widths)
+    x.push_back(graph->Empty(width, false)), inputs.push_back(Read<float>());
+
+  const DeltaLayer layer(2, sizes[0], sizes[1], sizes[2], true, taps, scales, biases);
+  const Tensor recalled = graph->GatedDelta(x[0], x[1], x[2], x[3], x[4], layer);
+  const KvCache keys(pages.size(), 1, widths[6] / 2, widths[6] / 2, sizes[4]);
+  const KvCache latents(pages.size(), 1, widths[10], widths[11], sizes[4], true);
+  const Tensor mixed = graph->AttendLatents(x[8], x[9], x[10], x[11], latents, 0.2f,
+                                            graph->ChooseKeys(x[5], x[6], x[7], keys, sizes[3]));
+  const Graph::Segment segment = graph->Cut();
+
+  int start = 0, state = 0;
+  for (const int32_t count : chunks) {
+    std::vector<int32_t> positions(count), reads(count, state), writes(count, -1);
+    std::iota(positions.begin(), positions.end(), start);
+    writes.back() = state ^= 1;
+    graph->step().Load(positions, std::vector{0, count}, pages, {}, reads, writes);
+    for (size_t i = 0; i < x.size(); ++i) {
+      std::copy_n(inputs[i].data() + start * widths[i], count * widths[i], x[i].data());
+    }
+    segment.Run();
+    Write(recalled.data(), count * recalled.width);
+    Write(mixed.data(), count * mixed.width);
     start += count;
   }
 }
@@ -220,6 +259,7 @@ int main(int count, char** arguments) {
   for (std::string command; !(command = ReadText()).empty();) {
     if (command == "experts") RunExperts(cpu);
     if (command == "layer") RunLayer(cpu);
+    if (command == "sequence") RunSequence(cpu);
     if (command == "rows") RunRows(*cpu);
     if (command == "logits") RunLogits(*cpu);
     if (command == "pool") RunPool(cpu->pool);

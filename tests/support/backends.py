@@ -23,6 +23,7 @@ from tests.support.blocks import ISAS
 PAGE = _kernels.PAGE_TOKENS
 BACKENDS = [*ISAS, "torch"]
 KERNEL_DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
+TRITON = pytest.param("triton", marks=pytest.mark.kernels)
 ON_GPU = KERNEL_DEVICE.type == "cuda"
 if ON_GPU:
     torch.cuda.set_device(KERNEL_DEVICE)  # which is where Triton launches
@@ -54,6 +55,21 @@ def run_ops(backend, batch, x, body):
     return {name: backend.to_host(name, t)[0][:rows].copy() for name, t in tensors.items()}
 
 
+def run_columns(backend, batch, x, widths, body):
+    """Returns the array of body(*columns), where the columns of x have these widths."""
+
+    def tensor(values):
+        if isinstance(backend, TorchBackend):
+            return backend.ops.load_vector(values)
+        made = backend._graph.empty(values.shape[1], False)
+        backend.to_host("", made)[0][: len(values)] = values
+        return made
+
+    # All are held to the end, or an op's result could take the buffer of one before it is read.
+    inputs = [tensor(part) for part in np.split(x, np.cumsum(widths)[:-1], axis=1)]
+    return run_ops(backend, batch, x, lambda _: {"": body(*inputs)})[""]
+
+
 def one_sequence(tokens):
     pages = range(-(-tokens // PAGE))
     return StepBatch.pack([Chunk([0] * tokens, 0, pages, 0)])
@@ -72,6 +88,27 @@ class LocalExperts:
 
     def collect(self, sums):
         self._store.native.run(sums, *Request(*self._request))
+
+
+class Choices:
+    """Remembers a run's choices of experts, or holds a run to those of an earlier one.
+
+    The native cache is f16, which now and then tips a close choice. Setting those few right lets a
+    test be strict about every token.
+    """
+
+    def __init__(self, fleet, earlier=None):
+        self.made, self.tipped, self.collect = [], [], fleet.collect
+        self._fleet, self._earlier = fleet, earlier and iter(earlier.made)
+
+    def send(self, layer, hidden, ids, weights):
+        self.made.append((ids.copy(), weights.copy()))
+        if self._earlier:
+            their_ids, their_weights = next(self._earlier)
+            tipped = (np.sort(ids) != np.sort(their_ids)).any(axis=1)
+            ids[tipped], weights[tipped] = their_ids[tipped], their_weights[tipped]
+            self.tipped += tipped.tolist()
+        self._fleet.send(layer, hidden, ids, weights)
 
 
 def file_logits(path, ids, name=ISAS[0]):

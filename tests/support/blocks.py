@@ -69,6 +69,11 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
+def logprob_errors(actual, expected):
+    """For each token, the largest difference over the vocabulary."""
+    return np.abs(log_softmax(actual) - log_softmax(expected)).max(axis=1)
+
+
 def token_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 

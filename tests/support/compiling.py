@@ -21,6 +21,7 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads, RouterSpec
 from tests.support.blocks import as_tensor
 from tests.support.launches import intercepted
+from tests.support.oracles import random_delta
 
 BIAS = np.zeros(1, np.float32)
 # Heads, KV heads, their size, rotated pairs, and the QK-norm. No KV heads means latents.
@@ -39,8 +40,16 @@ MODELS = {
     "glm-4.5-air": (96, 8, 128, 32, None, RouterSpec(128, 8, True, BIAS)),
     "glm-4.5": (96, 8, 128, 32, "head", RouterSpec(160, 8, True, BIAS)),
     "gpt-oss": (64, 8, 64, 32, None, RouterSpec(128, 4)),
+    "v3.2": (128, 0, 512, 32, None, RouterSpec(256, 8, True, BIAS, 8, 4)),
+    "glm-5": (64, 0, 512, 32, None, RouterSpec(256, 8, True, BIAS)),
+    "qwen3.5": (16, 2, 256, 32, "head", RouterSpec(256, 8)),
+    "qwen3-next": (16, 2, 256, 32, "head", RouterSpec(512, 10)),
+    "gemma-window": (16, 8, 256, 128, "head", RouterSpec(128, 8, expert_scales=BIAS)),
+    "gemma-full": (16, 2, 512, 256, "head", RouterSpec(128, 8, expert_scales=BIAS)),
     "minimax": (48, 8, 128, 32, "whole", RouterSpec(256, 8, True, BIAS)),
 }
+INDEXER_HEADS = {"v3.2": 64, "glm-5": 32}
+TILED = {"qwen3.5": True, "qwen3-next": False}  # those with recurrent layers
 # Rows and columns only matter as far as 16 divides them, which it does for all but a shared gate.
 MATRICES = {
     kind: [(576, 7168), (1, 2048)] for kind in ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")
@@ -74,14 +83,22 @@ def run_layer(ops, name, tokens):
             for count in (heads, kv_heads)
         )
         sinks = empty(heads) if name == "gpt-oss" else None
-        ops.attention(q, k, Heads(k.values, size), ops.new_cache(kv_heads, size), 0.1, 128, sinks)
+        v = Heads(k.values, size, empty(size) if "gemma" in name else None)
+        ops.attention(q, k, v, ops.new_cache(kv_heads, size), 0.1, 128, sinks)
     else:
         rotary_q, rotary_k = (Heads(empty(tokens, count * 64), 64, **turn) for count in (heads, 1))
         latent, cache = (
             Heads(empty(tokens, size), size, empty(size), 1e-6),
             ops.new_latent_cache(size, 64),
         )
-        ops.latent_attention(empty(tokens, heads * size), rotary_q, latent, rotary_k, cache, 0.1)
+        chosen, q = None, empty(tokens, heads * size)
+        if count := INDEXER_HEADS.get(name):
+            inputs = (empty(tokens, width) for width in (count * 128, 128, count))
+            chosen = ops.choose_keys(*inputs, ops.new_key_cache(128), 2048)
+        ops.latent_attention(q, rotary_q, latent, rotary_k, cache, 0.1, chosen)
+    if name in TILED:
+        spec, widths = random_delta(np.random.default_rng(0), 16, 32, 128, 128, TILED[name])
+        ops.gated_delta(*(empty(tokens, width) for width in widths), ops.new_recurrence(spec))
     ops.route(empty(tokens, router.experts), ops.load_router(router))
 
 
@@ -110,7 +127,7 @@ def main(capability, kv_types, *names):
     for name in names or [*MODELS, *MATRICES]:
         for kv_type in kv_types.split(","):
             backend = TorchBackend(
-                TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type)), 1, None
+                TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type, states=2)), 1, None
             )
             for tokens in (1, 512):
                 batch = StepBatch.pack([Chunk([0] * tokens, 0, range(16), 1)])

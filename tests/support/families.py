@@ -158,8 +158,7 @@ LLAMA_CPP_DIFFERS = {
     "glm-4.7-flash-epsilon": "it gives the latent norms the epsilon of the others",
     "gpt-oss": "it rounds YaRN's bounds",
 }
-# conda-forge's llama.cpp has no indexer.
-NEEDS_NEWER_LLAMA_CPP = {"glm-5", "glm-5.2", "deepseek-v3.2"}
+WITH_INDEXER = ["glm-5", "glm-5.2", "deepseek-v3.2"]  # which conda-forge's llama.cpp lacks
 
 ONE_OF_EACH = [
     *("granitemoe", "mixtral", "qwen2moe", "qwen3moe", "olmoe"),

@@ -14,6 +14,12 @@ _CHANNELS, _COLUMNS = 256, 32
 
 
 @triton.jit
+def _if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """condition & mask, which Triton's interpreter gets wrong for a scalar condition."""
+    return tl.where(condition, 1, 0) * mask.to(tl.int32) > 0
+
+
+@triton.jit
 def _convolve(
     inputs: tl.tensor,
     taps: tl.tensor,
@@ -36,17 +42,17 @@ def _convolve(
     for age in tl.static_range(TAPS):
         stored = read >= 0
         row -= stored.to(tl.int32)
-        x = tl.load(inputs + (token - age) * CHANNELS + channel, inside & ~stored, 0)
+        x = tl.load(inputs + (token - age) * CHANNELS + channel, _if(read < 0, inside), 0)
         x += tl.load(
             histories + (read * (TAPS - 1) + row) * CHANNELS + channel,
-            inside & stored & (position >= age),
+            _if(stored & (position >= age), inside),
             0,
         )
-        read = tl.maximum(read, tl.load(reads + token - age, ~stored, -1))
+        read = tl.maximum(read, tl.load(reads + token - age, read < 0, -1))
         total += x * tl.load(taps + (TAPS - 1 - age) * CHANNELS + channel, inside, 0)
         if age < TAPS - 1:
             place = (write * (TAPS - 1) + TAPS - 2 - age) * CHANNELS
-            tl.store(histories + place + channel, x, inside & (write >= 0))
+            tl.store(histories + place + channel, x, _if(write >= 0, inside))
     tl.store(out + token * CHANNELS + channel, total / (1 + tl.exp(-total)), inside)
 
 
@@ -87,7 +93,7 @@ def _recur(
         in_key, in_value = row < KEY_DIM, column < VALUE_DIM
         matrices += (head * KEY_DIM + row) * VALUE_DIM + column
         resumes = tl.load(positions + token) > 0
-        state = tl.load(matrices + read * STATE, in_key & in_value & resumes, 0)
+        state = tl.load(matrices + read * STATE, _if(resumes, in_key & in_value), 0)
         scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + head)
         goes_on = token < tokens
         while goes_on:

@@ -1,0 +1,64 @@
+"""Writes GGUF files of a given shape, whose weights are random or missing."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import gguf
+import numpy as np
+
+from benchmarks.random_blocks import random_blocks
+from moesplit.byte_level import token_text
+
+Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
+Vocabulary: TypeAlias = tuple[list[str], list[str], str]  # tokens, merges and the pre-tokenizer
+
+
+def plain_vocabulary(size: int, pre: str) -> Vocabulary:
+    tokens = [token_text(bytes([byte])) for byte in range(256)] + ["ab"]
+    return tokens + [f"t{index}" for index in range(len(tokens), size)], ["a b"], pre
+
+
+def write_header(
+    path: Path, architecture: str, keys: Mapping[str, Any], plan: Plan, vocabulary: Vocabulary
+) -> gguf.GGUFWriter:
+    writer, (tokens, merges, pre) = gguf.GGUFWriter(path, architecture), vocabulary
+    for key, value in keys.items():
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_merges(merges)
+    for name, (type_name, shape) in plan.items():
+        quantization = gguf.GGMLQuantizationType[type_name]
+        sizes = gguf.quant_shape_to_byte_shape(shape, quantization)
+        writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), quantization)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def leave_sparse(path: Path, writer: gguf.GGUFWriter, cut: int = 0) -> Path:
+    """Ends a started file with weights of zero, which take no disk."""
+    size = sum(-(-info.nbytes // 32) * 32 for info in writer.tensors[0].values())
+    writer.close()
+    os.truncate(path, -(-path.stat().st_size // 32) * 32 + size - cut)
+    return path
+
+
+def fill_randomly(writer: gguf.GGUFWriter, plan: Plan) -> None:
+    rng = np.random.default_rng(0)
+    for name, (type_name, shape) in plan.items():
+        if "norm" in name or name.endswith("ssm_a"):
+            writer.write_tensor_data(np.full(shape, 1 if "norm" in name else -0.1, np.float32))
+            continue
+        # Large embeddings keep tokens distinct, so that routing is spread over all experts.
+        spread = 1.0 if name == "token_embd.weight" else 0.5 if "conv1d" in name else 0.01
+        writer.write_tensor_data(random_blocks(rng, type_name, shape, spread))
+    writer.close()
