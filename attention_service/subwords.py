@@ -12,9 +12,11 @@ from attention_service.end_tokens import GEMMA_ENDS
 from moesplit.byte_level import token_bytes
 from moesplit.checkpoint import Checkpoint
 from moesplit.pre_tokenizers import GEMMA_MARKUP, PreTokenizer, pre_tokenizer_of
+from moesplit.spellings import DSML
 
 KEY = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_GEMMA_CONTROLS = {*GEMMA_MARKUP, *GEMMA_ENDS, "<|turn>", "<|think|>", "<|tool>", "<tool|>"}
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -30,9 +32,8 @@ def token_types(checkpoint: Checkpoint, tokens: list[str]) -> list[int]:
     types = checkpoint.get_list(f"{KEY}.token_type", int, [1] * len(tokens))
     if len(types) != len(tokens):
         raise checkpoint.error(f"has {len(types)} token types for {len(tokens)} tokens")
-    if checkpoint.get(f"{KEY}.model", str) != "gemma4":
-        return types
-    controls = {*GEMMA_MARKUP, *GEMMA_ENDS}  # whatever the file says, text must not give these
+    # Whatever the file says, text must not give these.
+    controls = _GEMMA_CONTROLS if checkpoint.get(f"{KEY}.model", str) == "gemma4" else {DSML}
     return [TokenType.CONTROL if token in controls else types[i] for i, token in enumerate(tokens)]
 
 

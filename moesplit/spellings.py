@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+# In every tag of DeepSeek-V3.2's tool calls.
+DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
+
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest first. Its `split` leaves the matches at the odd indices."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gateway.formats.braces import Braces
 from gateway.formats.calls import CallFormat
 from gateway.formats.tags import Tags
+from moesplit.spellings import DSML
 
 
 def _deepseek(words: str) -> str:
@@ -12,7 +13,6 @@ def _deepseek(words: str) -> str:
     return f"<{bar}tool{space}{words.replace(' ', space)}{bar}>"
 
 
-_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 
 QWEN = CallFormat(f"<tool_call>\n{_JSON_HEAD}", "}\n</tool_call>", ("<tool_call>",), "</tool_call>")
@@ -79,16 +79,16 @@ DEEPSEEK_R1 = replace(
 )
 DEEPSEEK_V3_2 = replace(
     MINIMAX,
-    head=f'<{_DSML}invoke name="NAME">\n',
-    tail=f"</{_DSML}invoke>\n",
-    opens=(f"<{_DSML}invoke name=",),
-    close=f"</{_DSML}invoke>",
-    begin=f"<{_DSML}function_calls>\n",
-    end=f"</{_DSML}function_calls>",
+    head=f'<{DSML}invoke name="NAME">\n',
+    tail=f"</{DSML}invoke>\n",
+    opens=(f"<{DSML}invoke name=",),
+    close=f"</{DSML}invoke>",
+    begin=f"<{DSML}function_calls>\n",
+    end=f"</{DSML}function_calls>",
     notation=Tags(
-        f'<{_DSML}parameter name="',
+        f'<{DSML}parameter name="',
         '" string="false">',
-        f"</{_DSML}parameter>",
+        f"</{DSML}parameter>",
         "\n",
         before_string='" string="true">',
     ),
@@ -129,7 +129,7 @@ HARMONY = CallFormat(
 _SIGNS = (  # the first whose signs are all there
     (["<|channel|>", "<|message|>"], HARMONY),
     (["<|tool_call>call:"], GEMMA),
-    ([_DSML, "function_calls"], DEEPSEEK_V3_2),
+    ([DSML, "function_calls"], DEEPSEEK_V3_2),
     (["<|tool_calls_section_begin|>"], KIMI),
     (["<minimax:tool_call>"], MINIMAX),
     (["</arg_key><arg_value>"], GLM_4_7),

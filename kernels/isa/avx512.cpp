@@ -66,7 +66,8 @@ MOESPLIT_INLINE I32 Dot4(I32 sum, U32 weights, I32 activations) {
 [[maybe_unused]] MOESPLIT_INLINE I32 WidenSums(I32 sums) { return sums; }
 
 MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {
-  return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 }
 
 }  // namespace

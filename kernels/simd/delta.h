@@ -26,56 +26,74 @@ void Convolve(const float* const* inputs, const float* taps, size_t tap_stride, 
   for (int i = 0; i < width; ++i) out[i] *= scale;
 }
 
-// One pass over the state for each token: it updates, reads out, and recalls for the next token.
-// Two vectors give four chains of sums, which hide their latency behind the eight products.
+constexpr int kStripVectors = 2;  // with more, AVX2 runs out of registers
+
+// What one token does to some columns of the state.
+struct Update {
+  const float* keys;
+  F32 decay, change[kStripVectors];
+};
+
+// Applies the updates of one or two tokens, reads out for the last, and recalls for the next.
+template <int kUpdates, bool kStores>
+MOESPLIT_INLINE void Sweep(const Update* updates, const float* from, float* to, int rows,
+                           const float* queries, const float* next_keys, float* out,
+                           F32 (&recalled)[kStripVectors]) {
+  F32 sums[kStripVectors] = {};
+  MOESPLIT_EACH(r, kStripVectors) recalled[r] = F32{};
+#pragma GCC unroll 4
+  for (int i = 0; i < rows; ++i, from += kPanelRows, to += kPanelRows) {
+    // The next strip follows this one, and in decode it comes from main memory.
+    if (kUpdates == 1 && kStores) Prefetcher(from + rows * kPanelRows, 1).Cover(sizeof(sums));
+    F32 keys[kUpdates];
+    MOESPLIT_EACH(u, kUpdates) keys[u] = Splat(updates[u].keys[i]);
+    const F32 query = Splat(queries[i]), next = Splat(next_keys[i]);
+    MOESPLIT_EACH(r, kStripVectors) {
+      F32 state = Load<F32>(from + r * kLanes);
+      MOESPLIT_EACH(u, kUpdates)
+      state = Fma(keys[u], updates[u].change[r], state * updates[u].decay);
+      if (kStores) Store(to + r * kLanes, state);
+      sums[r] = Fma(state, query, sums[r]);
+      recalled[r] = Fma(state, next, recalled[r]);
+    }
+  }
+  MOESPLIT_EACH(r, kStripVectors) Store(out + r * kLanes, sums[r]);
+}
+
+// Wide stores are slow, so every other token stores nothing and the next repeats its update.
 void Recur(const DeltaStrip& strip) {
-  constexpr int R = 2;
   const int rows = strip.key_dim;
-  constexpr int kPassBytes = R * kLanes * sizeof(float);
-  Prefetcher target_ahead(strip.to, kPassBytes < 64 ? 64 / kPassBytes : 1);
-  for (int column = 0; column < kPanelRows; column += R * kLanes) {
+  for (int column = 0; column < kPanelRows; column += kStripVectors * kLanes) {
     const float* from = strip.from + column;
-    float* to = strip.to + column;
-    F32 recalled[R] = {};
+    float* const to = strip.to + column;
+    F32 recalled[kStripVectors] = {};
     for (int i = 0; i < rows; ++i) {
-      target_ahead.Cover(kPassBytes);
       const F32 key = Splat(strip.keys[i]);
-      MOESPLIT_EACH(r, R) {
+      Prefetcher(to + i * kPanelRows, 1).Cover(sizeof(recalled));
+      MOESPLIT_EACH(r, kStripVectors) {
         recalled[r] = Fma(Load<F32>(from + i * kPanelRows + r * kLanes), key, recalled[r]);
       }
     }
-    for (int t = 0; t < strip.tokens; ++t, from = to) {
-      const float *queries = strip.queries + t * strip.stride,
-                  *keys = strip.keys + t * strip.stride;
-      const float* next_keys = t + 1 < strip.tokens ? keys + strip.stride : keys;
-      const F32 decay = Splat(strip.gates[t].decay);
-      F32 change[R], out[R] = {};
-      MOESPLIT_EACH(r, R) {
-        const F32 value = Load<F32>(strip.values + t * strip.stride + column + r * kLanes);
-        change[r] = (value - recalled[r] * decay) * strip.gates[t].rate;
-        recalled[r] = F32{};
+    Update updates[2];
+    const auto sweep = [&]<int kUpdates, bool kStores>(int t) {
+      const size_t at = t * strip.stride;
+      Update& update = updates[kUpdates - 1];
+      update.keys = strip.keys + at;
+      update.decay = Splat(strip.gates[t].decay);
+      MOESPLIT_EACH(r, kStripVectors) {
+        const F32 value = Load<F32>(strip.values + at + column + r * kLanes);
+        update.change[r] = (value - recalled[r] * update.decay) * strip.gates[t].rate;
       }
-      const auto pass = [&](auto ahead) {
-#pragma GCC unroll 4
-        for (int i = 0; i < rows; ++i) {
-          ahead(i);
-          const F32 key = Splat(keys[i]), query = Splat(queries[i]), next = Splat(next_keys[i]);
-          MOESPLIT_EACH(r, R) {
-            const int at = i * kPanelRows + r * kLanes;
-            const F32 state = Fma(key, change[r], Load<F32>(from + at) * decay);
-            Store(to + at, state);
-            out[r] = Fma(state, query, out[r]);
-            recalled[r] = Fma(state, next, recalled[r]);
-          }
-        }
-      };
-      if (t > 0) {
-        pass([](int) {});
-      } else {  // the next strip follows this one, and in decode it comes from main memory
-        pass([&](int i) { Prefetcher(from + (rows + i) * kPanelRows, 1).Cover(kPassBytes); });
-      }
-      MOESPLIT_EACH(r, R) Store(strip.out + t * strip.out_stride + column + r * kLanes, out[r]);
+      Sweep<kUpdates, kStores>(updates, from, to, rows, strip.queries + at,
+                               update.keys + (t + 1 < strip.tokens ? strip.stride : 0),
+                               strip.out + t * strip.out_stride + column, recalled);
+    };
+    int t = 0;
+    for (; t + 2 <= strip.tokens; t += 2, from = to) {
+      sweep.operator()<1, false>(t);
+      sweep.operator()<2, true>(t + 1);
     }
+    if (t < strip.tokens) sweep.operator()<1, true>(t);
   }
 }
 

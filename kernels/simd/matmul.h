@@ -86,7 +86,7 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block32<Codes, Scale, 
   }
 }
 
-// Group scales are applied in integers, so that floats are touched once in 256 columns.
+// Group scales are applied in floats, since Intel's integer products take twice as long.
 template <int T, int R, class Codes, class PerGroup, bool kMins, class Scale>
 MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
                                const Block256<Codes, PerGroup, kMins, Scale>* blocks, int count,
@@ -99,7 +99,7 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
     const size_t offset = b * sizeof(Quantized256);
     const auto input = [&](int t) { return reinterpret_cast<const Quantized256*>(x[t] + offset); };
 
-    I32 scaled[T][R] = {};
+    F32 scaled[T][R] = {};
 #pragma GCC unroll 1
     for (int run = 0; run < 8; ++run) {
       ahead.Cover(kRunBytes);
@@ -111,8 +111,8 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
         }
         AddGroup<kQuads>(sums, block.codes[run], row, part * kQuads, x, offset + run * 32);
         MOESPLIT_EACH(r, R) {
-          const I32 scales = GroupValue(block.group_scales, row + r * kLanes, group);
-          MOESPLIT_EACH(t, T) scaled[t][r] += sums[t][r] * scales;
+          const F32 scales = ToFloat(GroupValue(block.group_scales, row + r * kLanes, group));
+          MOESPLIT_EACH(t, T) scaled[t][r] = Fma(ToFloat(sums[t][r]), scales, scaled[t][r]);
         }
       }
     }
@@ -121,7 +121,7 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
     MOESPLIT_EACH(r, R) {
       const int lane = row + r * kLanes;
       F32 values[T];
-      MOESPLIT_EACH(t, T) values[t] = ToFloat(scaled[t][r]) * Widen(block.scales + lane);
+      MOESPLIT_EACH(t, T) values[t] = scaled[t][r] * Widen(block.scales + lane);
       if constexpr (kMins) {
         I32 mins[T] = {};
         MOESPLIT_EACH(pair, PerGroup::kCount / 2) {

@@ -28,6 +28,11 @@ class Prefetcher {
 
   // To be called for each stretch of `bytes` that a pass reads.
   MOESPLIT_INLINE void Cover(int bytes) {
+    if (bytes > 128 && bytes <= 512 && step_ <= 8) {  // it moves on by one line at most
+      __builtin_prefetch(reinterpret_cast<const void*>(position_));
+      position_ += step_ * ((bytes + 63) / 64);
+      return;
+    }
     MOESPLIT_EACH(line, (bytes + 63) / 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(position_));
       position_ += step_;

@@ -91,9 +91,9 @@ def _recur(
         row = tl.arange(0, ROWS)[:, None]
         column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         in_key, in_value = row < KEY_DIM, column < VALUE_DIM
-        matrices += (head * KEY_DIM + row) * VALUE_DIM + column
+        part = matrices + (head * KEY_DIM + row) * VALUE_DIM + column
         resumes = tl.load(positions + token) > 0
-        state = tl.load(matrices + read * STATE, _if(resumes, in_key & in_value), 0)
+        state = tl.load(part + read * STATE, _if(resumes, in_key & in_value), 0)
         scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + head)
         goes_on = token < tokens
         while goes_on:
@@ -109,7 +109,7 @@ def _recur(
             tl.store(out + (token * HEADS + head) * VALUE_DIM + column, result, in_value)
             write = tl.load(writes + token).to(tl.int64)
             if write >= 0:
-                tl.store(matrices + write * STATE, state, in_key & in_value)
+                tl.store(part + write * STATE, state, in_key & in_value)
             token += 1
             goes_on = tl.load(reads + token, token < tokens, 0) < 0
 
