@@ -22,6 +22,7 @@ from moesplit.checkpoint import Checkpoint
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
 from moesplit.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
+from moesplit.spellings import DSML
 from moesplit.v1.inference_pb2 import Piece
 
 FRAGMENTS = [
@@ -357,6 +358,17 @@ def test_gemmas_markup_is_user_defined_in_the_file_but_text_never_gives_it(gemma
     assert {types[token] for token in markup} == {gguf.TokenType.USER_DEFINED}
     assert not set(markup) & set(ids)
     assert ours.decode(ids, skip_control=True) == text
+
+
+def test_text_never_gives_deepseeks_tag_marker_even_if_its_file_allows_that(tiny):
+    checkpoint = Checkpoint(tiny.gguf)
+    tokens = checkpoint.metadata["tokenizer.ggml.tokens"]
+    tokens[user_defined := tokens.index("<think>")] = DSML
+
+    ours = Tokenizer(checkpoint)
+
+    assert user_defined not in ours.encode([Piece(text=DSML)])
+    assert ours.encode([Piece(markup=DSML)]) == [user_defined]
 
 
 def test_gemma_starts_and_ends_rightly_whatever_its_file_says(gemma):
