@@ -9,6 +9,11 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 # The tests' second reference. Without micromamba, the tests that need it look on PATH, or skip.
 LLAMA := $(if $(shell command -v micromamba),$(VENV)/llama.cpp/bin/llama-quantize)
+# Other programs that tests run, likewise. The name changes with the list, so that it is installed.
+TOOLS := grpcurl docker-compose kustomize $(if $(filter Linux,$(shell uname)),bubblewrap)
+TOOLS_STAMP := $(if $(LLAMA),$(VENV)/tools/.$(firstword $(shell echo '$(TOOLS)' | cksum)))
+CONDA = micromamba create --yes --quiet --override-channels --channel conda-forge \
+	--prefix "$(abspath $(VENV))/$(1)"
 # A newer llama.cpp, for the sparse indexer. It compiles for minutes, so only test-full makes it.
 PEER := llama-cpp-python==0.3.38
 PEER_STAMP := $(VENV)/peer/.$(subst ==,-,$(PEER))
@@ -30,10 +35,10 @@ serve: build
 
 build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
 
-test: $(VENV)/.test $(LLAMA)
+test: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP)
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-full: $(VENV)/.test $(LLAMA) $(PEER_STAMP)
+test-full: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP) $(PEER_STAMP)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
 # With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
@@ -98,8 +103,12 @@ $(VENV)/.test: pyproject.toml $(TORCH_STAMP) | $(VENV)/.built
 
 $(VENV)/llama.cpp/bin/llama-quantize: | $(BIN)/pip
 	@echo "Installing llama.cpp from conda-forge, for the tests to compare with."
-	@micromamba create --yes --quiet --prefix "$(abspath $(VENV))/llama.cpp" \
-		--override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+	@$(call CONDA,llama.cpp) 'llama.cpp=9222=cpu*'
+
+$(TOOLS_STAMP): | $(BIN)/pip
+	@echo "Installing from conda-forge, for the tests: $(TOOLS)."
+	@$(call CONDA,tools) $(TOOLS)
+	@touch $@
 
 $(PEER_STAMP): | $(BIN)/pip
 	@echo "Compiling $(PEER), for the tests to compare with. It takes several minutes."
