@@ -20,6 +20,8 @@ CHANNEL_OPTIONS = (
     # Services start in any order, so look for a missing one often.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
+    # A container that is made anew has another address under the same name.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # A frozen peer fails its calls, which would otherwise wait for ever.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
