@@ -6,6 +6,7 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+BUILDING_PIP := PATH="$(abspath $(BIN)):$$PATH" python -m pip --disable-pip-version-check --quiet
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 # The tests' second reference. Without micromamba, the tests that need it look on PATH, or skip.
 LLAMA := $(if $(shell command -v micromamba),$(VENV)/llama.cpp/bin/llama-quantize)
@@ -26,7 +27,7 @@ EXTRA = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")' \
 	> $(VENV)/$(1).txt && $(PIP) -r $(VENV)/$(1).txt
 
-.PHONY: serve build test test-full test-gpu lint format stubs clean prerequisites
+.PHONY: serve build wheel test test-full test-gpu lint format stubs clean prerequisites
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 
@@ -34,6 +35,12 @@ serve: build
 	@exec $(BIN)/moesplit serve "$(MODEL)" $(ARGS)
 
 build: $(VENV)/.built $(if $(GPU),$(VENV)/.gpu)
+
+# In the environment of `build`, so that nothing is compiled again.
+wheel: $(VENV)/.built
+	@rm -f dist/*.whl
+	@$(BUILDING_PIP) wheel --no-build-isolation --no-deps --wheel-dir dist .
+	@ls dist/*.whl
 
 test: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP)
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -69,7 +76,7 @@ stubs: $(VENV)/.lint
 	@$(call PROTOC,.)
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build dist $(VENV)
 
 prerequisites:
 	@PYTHON="$(PYTHON)" sh scripts/prerequisites.sh
@@ -81,8 +88,7 @@ $(BIN)/pip: | prerequisites
 $(VENV)/.built: pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP)) | $(BIN)/pip
 	@echo "Installing into $(VENV) and compiling the kernels. The first time takes a few minutes."
 	@$(PIP) 'scikit-build-core>=1.0,<2' 'nanobind>=3.0,<4' cmake ninja
-	@PATH="$(abspath $(BIN)):$$PATH" python -m pip install --disable-pip-version-check --quiet \
-		--no-build-isolation --editable .
+	@$(BUILDING_PIP) install --no-build-isolation --editable .
 	@touch $@
 
 $(VENV)/.gpu: pyproject.toml | $(VENV)/.built

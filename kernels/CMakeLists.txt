@@ -46,7 +46,12 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels NB_STATIC NOSTRIP bindings.cpp)
+  # Linked in, nanobind has a stable ABI only from Python 3.12. So the part of it that depends on
+  # Python's version comes from the nanobind-backend package.
+  nanobind_add_module(_kernels BACKEND_MODULE nanobind_backend NOSTRIP bindings.cpp)
   target_link_libraries(_kernels PRIVATE kernels)
   install(TARGETS _kernels LIBRARY DESTINATION moesplit)
+  if(NOT SKBUILD_STATE STREQUAL "editable")
+    install(DIRECTORY ../protos/moesplit DESTINATION .)  # each beside its stubs
+  endif()
 endif()

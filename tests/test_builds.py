@@ -2,11 +2,8 @@
 
 import functools
 import io
-import os
 import platform
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +25,7 @@ from tests.support.blocks import (
     token_errors,
 )
 from tests.support.oracles import oracle_delta, oracle_sparse, random_delta
+from tests.support.programs import program
 from tests.support.sampling import reference_draw
 
 pytestmark = pytest.mark.timeout(3600)  # the first run compiles
@@ -49,11 +47,6 @@ BUILDS = {
     "address-portable": ("g++", ADDRESS, ONLY_PORTABLE),
     "thread": ("g++", "-O1 -fsanitize=thread", ONLY_PORTABLE),
 }
-
-
-def program(name):
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return shutil.which(name, path=search) or pytest.skip(f"needs {name}")
 
 
 @functools.cache
