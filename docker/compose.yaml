@@ -1,0 +1,61 @@
+# docker compose -f docker/compose.yaml up --scale expert=3
+name: moesplit
+
+x-model: &model ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
+
+x-service: &service
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+    target: cpu
+  restart: unless-stopped
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-with-model: &with-model
+  <<: *service
+  volumes:
+    - data:/data # shared, so that one container downloads and converts while the others wait
+    - ${MODELS:-models}:/models:ro
+  stop_grace_period: 35s # beyond --drain-wait
+
+x-environment: &environment
+  MOESPLIT_TOKEN: ${MOESPLIT_TOKEN:-}
+  MOESPLIT_DRAIN_WAIT: "25"
+  HF_TOKEN: ${HF_TOKEN:-}
+
+services:
+  # Each replica has an address and a host name of its own, and the service's name gives them all.
+  expert:
+    <<: *with-model
+    command: [expert, *model, --listen, "0.0.0.0:50052", --stream-listen, "0.0.0.0:50053"]
+    environment:
+      <<: *environment
+      MOESPLIT_THREADS: ${EXPERT_THREADS:-}
+    # A node's budget follows its limit. Without one, each would count on the whole host.
+    mem_limit: ${EXPERT_MEMORY:-4g}
+
+  attention:
+    <<: *with-model
+    command: [attention, *model, --listen, "0.0.0.0:50051", --experts, "expert:50052"]
+    environment:
+      <<: *environment
+      MOESPLIT_WIRE: exact # on one host the bytes are cheap, and scaling changes no answer
+    mem_limit: ${ATTENTION_MEMORY:-4g}
+    # Any order can start. This one stops attention first, so that running requests finish.
+    depends_on: [expert, gateway]
+
+  gateway:
+    <<: *service
+    command: [gateway, --attention, "attention:50051"]
+    environment:
+      MOESPLIT_TOKEN: ${MOESPLIT_TOKEN:-}
+      MOESPLIT_API_KEY: ${MOESPLIT_API_KEY:-}
+    ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
+
+volumes:
+  data:
+  models:
