@@ -18,6 +18,8 @@ CONDA = micromamba create --yes --quiet --override-channels --channel conda-forg
 # A newer llama.cpp, for the sparse indexer. It compiles for minutes, so only test-full makes it.
 PEER := llama-cpp-python==0.3.38
 PEER_STAMP := $(VENV)/peer/.$(subst ==,-,$(PEER))
+# Only there can the images be built and tested.
+IS_DEBIAN_ROOT = $(and $(filter 0,$(shell id -u)),$(shell command -v apt-get))
 CPP := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
@@ -46,6 +48,7 @@ test: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP)
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-full: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP) $(PEER_STAMP)
+	$(if $(IS_DEBIAN_ROOT),@sh scripts/debian-programs.sh buildah debootstrap)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
 # With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
