@@ -15,6 +15,7 @@ from gateway.upstream import Upstream
 from moesplit.address import Address
 from moesplit.errors import MoesplitError
 from moesplit.security import Security
+from moesplit.text_files import read_template
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,9 @@ async def _serve(
 
 
 def _read_template(path: str) -> str:
+    source = read_template(Path(path))
     try:
-        source = Path(path).read_text("utf-8-sig")
         sandbox.render(source, None)
-    except OSError as error:
-        raise MoesplitError(f"cannot read --chat-template {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise MoesplitError(f"--chat-template {path} is not UTF-8 text") from None
     except MoesplitError as error:
         raise MoesplitError(f"{path}: {error}") from None
     if not source.strip():

@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from moesplit import flags, process
 from moesplit.errors import MoesplitError
+from moesplit.flags.flag import Flag
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +17,7 @@ class Command:
     module: str
     help: str
     arguments: dict[str, str]
-    flags: tuple[flags.Flag, ...]
+    flags: tuple[Flag, ...]
     is_service: bool = False  # it runs until it is stopped, so stopping it is no failure
 
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moesplit import flags, system
+from moesplit import system
 from moesplit.errors import MoesplitError
+from moesplit.flags.parse import LOCAL
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,11 @@ def _memory_beside_attention(model: Path) -> int | None:
 
 def local_nodes(model: Path, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each one's own settings. Several mean a split by width."""
-    sources = settings.get("experts") or [flags.LOCAL]
-    if flags.LOCAL not in sources:
+    sources = settings.get("experts") or [LOCAL]
+    if LOCAL not in sources:
         for flag, unset in ("memory", None), ("weight", 1):
             if settings.get(flag, unset) != unset:
-                raise MoesplitError(
-                    f"--{flag} is for a local node; add `{flags.LOCAL}` to --experts"
-                )
+                raise MoesplitError(f"--{flag} is for a local node; add `{LOCAL}` to --experts")
         return []
     memory, numa = settings.get("memory") or _memory_beside_attention(model), system.numa_nodes()
     alone = (

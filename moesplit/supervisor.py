@@ -18,6 +18,8 @@ from typing import Any
 from moesplit import flags, process
 from moesplit.address import LOOPBACK, Address
 from moesplit.errors import MoesplitError
+from moesplit.flags.flag import to_environment
+from moesplit.flags.parse import LOCAL
 from moesplit.local_nodes import local_nodes
 
 log = logging.getLogger(__name__)
@@ -120,7 +122,7 @@ class Supervisor:
                 f"local nodes take the ports after that of --metrics-listen, so it can be at most "
                 f"{_LAST_PORT - len(nodes)}"
             )
-        experts = [source for source in settings.get("experts") or [] if source != flags.LOCAL]
+        experts = [source for source in settings.get("experts") or [] if source != LOCAL]
         for index, own in enumerate(nodes, 1):
             experts.append(Address(path=f"{folder}/expert{index}"))
             if probes:  # on the ports after the attention service's
@@ -140,7 +142,7 @@ class Supervisor:
         others = {flag.variable for flag in (*flags.NODE, flags.LAYERS)}  # meant for other nodes
         inherited = {name: value for name, value in os.environ.items() if name not in others}
         # Variables, unlike arguments, keep the secrets out of the list of processes.
-        own = flags.to_environment(settings) | {process.SUPERVISOR_VARIABLE: folder}
+        own = to_environment(settings) | {process.SUPERVISOR_VARIABLE: folder}
         child = _Child(arguments, inherited | own)
         child.start()
         self._children.append(child)

@@ -1,6 +1,5 @@
 """Turns `--experts` into addresses, again and again: files are reread, and names looked up."""
 
-import codecs
 import logging
 import socket
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from moesplit import process
 from moesplit.address import Address
 from moesplit.errors import MoesplitError
+from moesplit.text_files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +18,8 @@ _MAX_FILE_BYTES = 1 << 20
 
 def _read_list(path: Path) -> list[Address]:
     """Addresses, apart by lines, commas or spaces. A # starts a comment."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise MoesplitError(f"{path} is larger than a list of nodes can be")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # A comment may be in any encoding.
-        lines = data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
-    except OSError as error:
-        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    # A comment may be in any encoding.
+    lines = read_text(path, "replace", _MAX_FILE_BYTES).splitlines()
     addresses: list[Address] = []
     for number, line in enumerate(lines, 1):
         entries = line.partition("#")[0].replace(",", " ").split()

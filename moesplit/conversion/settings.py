@@ -6,17 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moesplit.errors import MoesplitError
+from moesplit.text_files import read_text
 
 T = TypeVar("T")
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise MoesplitError(f"{path} is not UTF-8 text") from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,15 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from moesplit.conversion.settings import JsonFile, read_text
+from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.tokenizer_files import Vocabulary, read_vocabulary
 from moesplit.errors import MoesplitError
+from moesplit.text_files import read_template
 
 
 def _chat_template(folder: Path, settings: JsonFile) -> str | None:
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+        return read_template(folder / "chat_template.jinja")
     template = settings.values.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")

@@ -1,0 +1,34 @@
+"""Reads the files that people type, however their editor saved them."""
+
+import codecs
+import re
+from pathlib import Path
+
+from moesplit.errors import MoesplitError
+
+
+def read_text(path: Path, errors: str = "strict", most_bytes: int = -1) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes. Lines end in a line feed alone."""
+    try:
+        with path.open("rb") as file:
+            is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            data = file.read(most_bytes)
+            if file.read(1):
+                raise MoesplitError(f"{path} is larger than the {most_bytes} bytes that it may be")
+        text = data.decode("utf-16" if is_wide else "utf-8-sig", errors)
+    except OSError as error:
+        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise MoesplitError(f"{path} is not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_template(path: Path) -> str:
+    """Without the blanks around all tags or after a line's last, which would enter every prompt.
+
+    Blank lines further in are kept, since templates use them on purpose.
+    """
+    source = re.sub(r"(?<=[%#]\})[ \t]+(?=\n)", "", read_text(path))
+    if source.lstrip().startswith(("{%", "{{", "{#")):
+        source = source.lstrip()
+    return source.rstrip() if source.rstrip().endswith(("%}", "}}", "#}")) else source
