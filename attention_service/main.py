@@ -23,6 +23,7 @@ from attention_service.sampling.settings import DEFAULTED, Sampling
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
+from attention_service.scheduling.snapshots import places
 from attention_service.sizing import (
     Room,
     Wishes,
@@ -177,11 +178,13 @@ def run(
         )
         if limits.states:
             log.info(
-                "keeping %d recurrent states (%s when full), so up to %d requests run at once",
+                "keeping %d recurrent states (%s when full), so the most requests at once are %d",
                 limits.states,
                 show_size(limits.states * survey.state_bytes),
-                scheduler.places,
+                places(limits),
             )
+        elif state_memory:
+            log.warning("--state-memory does nothing, since this model has no recurrent layers")
         fleet.on_change = on_change
         fleet.wake()
         process.drain_on_sigterm(drain)

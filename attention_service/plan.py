@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from attention_service.batch import Limits
 from attention_service.fleet.agreement import check_distinct, check_weights
 from attention_service.fleet.arrangements import expert_bytes_of, members_of
 from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
-from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
+from attention_service.scheduling.snapshots import places
 from attention_service.sizing import Room, alternatives, costs_of
 from moesplit import _kernels, budget, exchange, system
 from moesplit.address import Address
@@ -89,13 +90,14 @@ def _show_attention(
     if states := room.states(step_tokens):
         print(
             f"  states    {show_size(states * survey.state_bytes)} for {states} recurrent ones, "
-            f"enough for {states // STATES_PER_SEQUENCE} requests at once"
+            f"so the most requests at once are {places(Limits(0, states=states))}"
         )
     held = room.held_bytes(step_tokens)
     print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
     if not tokens:
         lacking = held + token_bytes * _kernels.PAGE_TOKENS - room.device_bytes
-        print(f"  context   none: the device lacks {show_size(lacking)}")
+        remedy = "; try a lower --state-memory" * bool(states)
+        print(f"  context   none: the device lacks {show_size(lacking)}{remedy}")
     else:
         print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
     for flag, context in alternatives(checkpoint, room, costs, tokens).items():

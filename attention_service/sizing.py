@@ -72,7 +72,7 @@ class Room:
                 f"--state-memory {show_size(self.state_memory)} is less than the "
                 f"{show_size(least)} that one request needs, for {STATES_PER_SEQUENCE} states"
             )
-        return min(self.state_memory // each, 1 << 16)
+        return min(self.state_memory // each, 4096)  # every eviction looks at them all
 
     def held_bytes(self, step_tokens: int) -> int:
         """All but the KV cache."""

@@ -73,6 +73,25 @@ ONE = ("F32", np.ones(1, np.float32))
 
 
 @pytest.mark.parametrize(
+    ("variant", "metadata", "tensors", "message"),
+    [
+        ("gemma4", {"gemma4.final_logit_softcapping": -1.0}, {}, "must be positive"),
+        ("gemma4", {"gemma4.attention.shared_kv_layers": 1}, {}, "which moesplit lacks"),
+        ("gemma4", {}, {"rope_freqs.weight": ("F32", np.zeros(32, np.float32))}, "not positive"),
+        ("qwen35moe", {}, {"blk.0.ssm_a": None}, "lacks the tensor blk.0.ssm_a"),
+        ("glm-5.2", {}, {"blk.2.indexer.proj.weight": None}, "lacks the tensor blk.2.indexer"),
+    ],
+)
+def test_what_is_wrong_with_a_newer_familys_file_is_named(
+    variant, metadata, tensors, message, tiny_model, tmp_path
+):
+    path = rewrite(tiny_model(variant).gguf, tmp_path / "edited.gguf", metadata, tensors)
+
+    with pytest.raises(MoesplitError, match=message):
+        open_whole(path)
+
+
+@pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
         ({"llama.expert_count": None}, {}, "is a dense model .* another engine"),

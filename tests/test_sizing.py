@@ -55,7 +55,7 @@ def test_plan_shows_the_states_of_a_recurrent_model(tiny_model):
 
     printed = run("plan", tiny_model("qwen35moe").gguf, "--state-memory", budget).stdout
 
-    assert "for 10 recurrent ones, enough for 3 requests at once" in printed
+    assert "for 10 recurrent ones, so the most requests at once are 3" in printed
 
 
 def test_chunks_shrink_where_their_activations_would_crowd_out_the_cache():

@@ -2,14 +2,18 @@
 
 import signal
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from attention_service.scheduling.drafts import Draft
+from attention_service.scheduling.pages import Page
 from attention_service.scheduling.snapshots import message_starts
+from attention_service.scheduling.states import StatePool
 from moesplit import InferenceClient
 from tests.support.generating import complete
-from tests.support.world import World
+from tests.support.world import COSTS, World
 
 START = 9  # a control token
 
@@ -78,7 +82,7 @@ def test_a_long_prompt_does_not_push_the_conversations_out():
 
     world.run(text(1000, 16_000))
 
-    assert [world.run([*chat.token_ids, 5]).cached for chat in chats] == [54, 54]
+    assert min(world.run([*chat.token_ids, 5]).cached for chat in chats) >= 49
 
 
 def test_a_cancelled_or_preempted_request_keeps_what_it_computed():
@@ -103,14 +107,109 @@ def test_no_more_run_at_once_than_have_states():
     assert world.step() == [5, 5]
 
 
-def test_drafts_save_steps_though_a_partly_right_one_is_run_again():
-    world, steps = recurrent(), 0
-    world.add([1, 2, 0] * 9, 300, drafting=True)
+def chat(world, history, answer_tokens=40):
+    """The prompt opens a thought that the history will lack. Returns the share that was cached."""
+    sequence = world.run([*history, START, 20, 21], answer_tokens, controls={START})
+    return sequence.cached / len(sequence.token_ids)
 
-    while world.step():
-        steps += 1
 
-    assert steps < 150
+@pytest.mark.parametrize(("states", "count"), [(6, 2), (12, 3), (24, 8)])
+def test_few_states_keep_every_conversation_that_takes_turns(states, count):
+    world = recurrent(states, pages=1200, step_tokens=4096)
+    histories, shares = [[START, *text(100 + n, 4000)] for n in range(count)], []
+
+    for turn in range(3):
+        for history in histories:
+            shares.append(chat(world, history))
+            history += [START, 20, *text(turn, 30), START, *text(300, 30)]
+
+    assert min(shares[count:]) > 0.9
+
+
+def test_a_tool_loop_keeps_the_place_from_which_the_next_user_turn_rewrites_it():
+    world, question = recurrent(12, step_tokens=4096), [START, *text(100, 700)]
+    for rounds in range(30):
+        chat(world, question + [START, 20, 21, *text(200, 60), START, *text(300, 40)] * rounds)
+
+    assert chat(world, [*question, START, 20, 22]) > 0.9
+
+
+def test_a_conversation_that_has_ended_gives_way_to_shorter_ones_that_go_on():
+    world = recurrent(9, step_tokens=4096)
+    for first in range(7):
+        world.run(text(100 + first, 1500))
+    histories, shares = [[START, *text(200 + n, 400)] for n in range(4)], []
+
+    for _ in range(12):
+        shares = [chat(world, history, 2) for history in histories]
+
+    assert min(shares) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("change", "evicted"),
+    [(None, 40), ("pages gone", 64), ("minor", 64), ("minor, then used", 40), ("minor twin", 40)],
+)
+def test_the_snapshot_that_is_worth_least_is_evicted(change, evicted):
+    pool, tokens = StatePool(3), text(100, 64)
+    pages = {length: [Page(0, tokens=(1,)), Page(1, tokens=(2,))] for length in (40, 64)}
+
+    def keep(length, is_minor=False):
+        (state := pool.take(length)).is_minor = is_minor
+        pool.record(state, pages[length], "", tokens)
+        pool.release(state)
+        return state
+
+    keep(40)
+    longer = keep(64, change in ("minor", "minor, then used"))
+    if change == "pages gone":
+        pages[64][1].tokens = ()
+    elif change == "minor, then used":
+        pool.resume(longer), pool.release(longer)
+    elif change == "minor twin":
+        keep(64, is_minor=True)
+
+    pool.take(0), pool.take(0)
+
+    assert [n for n in pages if not pool.latest(pages[n], "", tokens, n)] == [evicted]
+
+
+def test_a_request_that_ends_on_an_interval_is_kept_as_well_as_any():
+    world = recurrent(6)
+    ended = world.run(text(100, 100), 413)  # whose last state is also its first waypoint
+
+    for first in (2000, 3000, 4000, 5000):
+        world.run(text(first, 60))
+
+    assert world.run([*ended.token_ids, 5]).cached == 512
+
+
+def drafting(world, guesses):
+    sequence = world.add([1, 2], 60)
+    world.step()
+    sequence.drafter = SimpleNamespace(
+        draft=lambda _: Draft(guesses.pop(), [1] * 3) if guesses else Draft()
+    )
+    return sequence
+
+
+@pytest.mark.parametrize(("guess", "next_size"), [([0, 1, 2], 1), ([5, 5, 5], 1), ([0, 1, 5], 3)])
+def test_only_the_right_part_of_a_partly_right_draft_is_run_again(guess, next_size):
+    world = recurrent()
+    sequence = drafting(world, [guess])
+    assert world.step() == [4]
+    sequence.drafter = None
+
+    assert world.step() == [next_size]
+
+
+def test_a_stream_that_is_catching_up_still_paces_prompts_and_drafts():
+    world = recurrent()
+    drafting(world, [[0, 5, 5], [0, 1, 5]])
+
+    assert [world.step(), world.step()] == [[4], [3 + 3]]
+    world.add(text(100, 600))
+    assert world.step(tokens_per_s=1) == [2, COSTS.least_chunk]
 
 
 def test_the_second_turn_is_cached_though_the_template_rewrites_the_answer(

@@ -20,6 +20,7 @@ def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
         )
     channels = 2 * key_heads * key_dim + width
     taps = loader.tensor(f"{prefix}.ssm_conv1d.weight", channels, size("ssm.conv_kernel"))
+    biases = f"{prefix}.ssm_dt" + ".bias" * (not loader.has(f"{prefix}.ssm_dt"))
     return DeltaSpec(
         key_heads,
         key_dim,
@@ -27,7 +28,7 @@ def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
         tiled,
         np.ascontiguousarray(taps.floats().T),
         loader.tensor(f"{prefix}.ssm_a", heads).floats(),
-        loader.tensor(f"{prefix}.ssm_dt.bias", heads).floats(),
+        loader.tensor(biases, heads).floats(),
     )
 
 

@@ -15,6 +15,7 @@ from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope
 from attention_service.ops import Experts, Ops, Tensor
 
+_USUAL_CAP = 30.0
 _NORMS = ("ffn_norm", "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2", "post_ffw_norm")
 
 
@@ -74,8 +75,9 @@ def _ropes(loader: Loader) -> list[Rope]:
     whole = Rope.read(checkpoint, head_size(checkpoint))
     # Huge divisors stop the pairs that the model does not rotate.
     divisors = loader.tensor("rope_freqs.weight", len(whole.frequencies)).floats()
-    with np.errstate(all="ignore"):
-        frequencies = np.where(divisors > 1e20, np.float32(0), whole.frequencies / divisors)
+    if not (divisors > 1e-20).all():
+        raise checkpoint.error("has a value in rope_freqs.weight that is not positive")
+    frequencies = np.where(divisors > 1e20, np.float32(0), whole.frequencies / divisors)
     return [
         replace(whole, frequencies=frequencies),
         Rope.read(checkpoint, head_size(checkpoint, "_swa"), suffix="_swa"),
@@ -83,7 +85,9 @@ def _ropes(loader: Loader) -> list[Rope]:
 
 
 def load(loader: Loader) -> Decoder:
-    checkpoint = loader.checkpoint
+    checkpoint, cap_key = loader.checkpoint, "final_logit_softcapping"
+    checkpoint.assume(f"gemma4.{cap_key}", f"logits capped at {_USUAL_CAP:g}")
+    is_capped = checkpoint.get(f"gemma4.{cap_key}", float, _USUAL_CAP) != 0
     windows = checkpoint.switches("attention.sliding_window_pattern")
     blocks = [
         (_attention(loader, layer, windows[layer]), _FeedForward.load(loader, layer))
@@ -96,5 +100,5 @@ def load(loader: Loader) -> Decoder:
     return replace(
         Decoder.load(loader, blocks, _ropes(loader), embedding_scale=loader.hidden**0.5),
         block_scales=[1.0 if scale is None else scale.item() for scale in scales],
-        logit_cap=checkpoint.get("gemma4.final_logit_softcapping", float, 0.0),
+        logit_cap=checkpoint.number(cap_key, _USUAL_CAP) if is_capped else 0.0,
     )

@@ -15,7 +15,7 @@ def load(loader: Loader) -> Decoder:
     blocks = [
         (
             DeltaNet.load(loader, layer, tiled=checkpoint.architecture == "qwen35moe")
-            if loader.has(f"blk.{layer}.ssm_a")
+            if any(loader.has(f"blk.{layer}.ssm_{name}") for name in ("a", "out.weight"))
             else Attention.load(loader, layer, qk_norm="head", gated=True),
             load_feed_forward(loader, layer, Scoring(), "post_attention_norm", gated_shared=True),
         )

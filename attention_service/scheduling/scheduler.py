@@ -10,7 +10,7 @@ from attention_service.scheduling.costs import Costs, Pacer, work_of
 from attention_service.scheduling.drafts import Draft, worthwhile
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
-from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE, Snapshots
+from attention_service.scheduling.snapshots import Snapshots, places
 from attention_service.scheduling.states import StatePool
 from moesplit._kernels import PAGE_TOKENS
 
@@ -34,9 +34,7 @@ class Scheduler:
         self.pool, self._limits, self._costs = pool, limits, costs
         self.states = StatePool(limits.states)
         self._snapshots = Snapshots(self.states) if limits.states else None
-        self.places = min(
-            limits.sequences, limits.states // STATES_PER_SEQUENCE or limits.sequences
-        )
+        self._places = places(limits)
         self.preemptions = self.cached_tokens = 0
         self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens))
         self._arrivals = count()
@@ -70,17 +68,21 @@ class Scheduler:
             insort(self._waiting, newest, key=_ARRIVAL)
             self.preemptions += 1
         self._admit()
-        decoding = [s for s in self._running if s.pending == 1]
+        decoding = [s for s in self._running if s.is_decoding]
+        if sum(s.pending for s in decoding) > self._limits.step_tokens:
+            for sequence in decoding:
+                sequence.is_behind = False  # it catches up as a prompt would
+            decoding = [s for s in decoding if s.is_decoding]
         for sequence in decoding:
             self._cover(sequence, len(sequence.token_ids))
-        room = self._limits.step_tokens - len(decoding)
+        room = self._limits.step_tokens - sum(s.pending for s in decoding)
         outputs = self._limits.outputs - len(decoding)
-        if not (prefilling := [s for s in self._running if s.pending > 1]):
+        if not (prefilling := [s for s in self._running if not s.is_decoding]):
             return self._with_drafts(decoding, min(room, outputs))
         if decoding:
-            work = sum(work_of(sequence.computed, 1) for sequence in decoding)
+            work = sum(work_of(s.computed, s.pending) for s in decoding)
             room = min(room, self._pacer.prompt_tokens(work, max(s.computed for s in prefilling)))
-        step = [(s, Chunk(s.token_ids[-1:], s.computed, s.page_ids, 1)) for s in decoding]
+        step = [(s, Chunk(s.token_ids[s.computed :], s.computed, s.page_ids, 1)) for s in decoding]
         return step + self._prompt_chunks(prefilling, room, outputs)
 
     def drops(self, step: Step) -> bool:
@@ -89,7 +91,7 @@ class Scheduler:
         if 2 * sum(size for _, size in live) >= sum(len(chunk.token_ids) for _, chunk in step):
             return False
         # A step with a decoding sequence is short anyway, and no sequence loses its work twice.
-        if any(sequence.pending == 1 or sequence.was_dropped for sequence, _ in live):
+        if any(sequence.is_decoding or sequence.was_dropped for sequence, _ in live):
             return False
         for sequence, _ in live:
             sequence.was_dropped = True
@@ -152,8 +154,8 @@ class Scheduler:
                 reach = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
                 size = min(size, sequence.last_length - length - 1, reach - length)
                 self._cover(sequence, length + size)
-            ids = [sequence.token_ids[-1], *draft.token_ids[:size]]
-            step.append((sequence, Chunk(ids, sequence.computed, sequence.page_ids, len(ids))))
+            ids = [*sequence.token_ids[sequence.computed :], *draft.token_ids[:size]]
+            step.append((sequence, Chunk(ids, sequence.computed, sequence.page_ids, 1 + size)))
         return step
 
     def _promised(self) -> int:
@@ -162,9 +164,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A sequence is overtaken only while it waits for a prefix, or for its sibling choices."""
-        index, most = 0, max(1, self.places // 2)
+        index, most = 0, max(1, self._places // 2)
         choices = Counter(s.request for s in self._running) if self._waiting else Counter()
-        while index < len(self._waiting) and len(self._running) < self.places:
+        while index < len(self._waiting) and len(self._running) < self._places:
             sequence = self._waiting[index]
             if self._follows(sequence) or (sequence.request and choices[sequence.request] >= most):
                 index += 1

@@ -31,12 +31,18 @@ class Sequence:
 
     # Only with recurrent layers.
     state: State | None = None  # after the computed tokens
+    snapshot: State | None = None  # the last that it has passed
+    is_behind: bool = False  # its state lacks the right part of its last draft
     saves: list[State] = field(default_factory=list)  # what the running step writes
     forks: set[int] = field(default_factory=set)  # where others are likely to go on from it
 
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 or self.is_behind
 
     @property
     def first_output(self) -> int:

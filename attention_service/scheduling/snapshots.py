@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from enum import IntEnum
 
-from attention_service.batch import Chunk
+from attention_service.batch import Chunk, Limits
 from attention_service.scheduling.pages import Match
 from attention_service.scheduling.sequence import Sequence, Step
 from attention_service.scheduling.states import State, StatePool
@@ -25,6 +25,11 @@ class _Reason(IntEnum):
     FORK = 1
     DRAFT = 2
     WAYPOINT = 3
+
+
+def places(limits: Limits) -> int:
+    """How many sequences can run at once."""
+    return min(limits.sequences, limits.states // STATES_PER_SEQUENCE or limits.sequences)
 
 
 def message_starts(token_ids: list[int], controls: Container[int]) -> list[int]:
@@ -63,9 +68,8 @@ class Snapshots:
 
     def start(self, sequence: Sequence, state: State | None, matched: int) -> None:
         """`matched` is how far the pages could have taken it. Others may part there too."""
-        if state:
-            self._pool.hold(state)
-        sequence.state = state
+        self._pool.resume(state)
+        sequence.state = sequence.snapshot = state
         sequence.forks |= {sequence.first_output, *sequence.message_starts[-1:]}
         if matched - sequence.computed >= _LEAST_FORK:
             sequence.forks.add(matched)
@@ -73,17 +77,13 @@ class Snapshots:
     def assign(self, step: Step) -> Step:
         """Gives each chunk its states. Only its last is sure."""
         wishes = [
-            (reason, -position, number)
+            (reason, position, number)
             for number, (sequence, chunk) in enumerate(step)
             for position, reason in self._wishes(sequence, chunk).items()
         ]
-        waypoints = 0
-        for reason, negated, number in sorted(wishes):
-            waypoints += reason == _Reason.WAYPOINT
-            if reason == _Reason.END or (
-                self._pool.available and waypoints <= self._pool.minor_share
-            ):
-                step[number][0].saves.append(self._pool.take(-negated))
+        for reason, position, number in sorted(wishes):
+            if self._grants(sequence := step[number][0], position, reason):
+                sequence.saves.append(self._pool.take(position))
         return [(sequence, _with_states(sequence, chunk)) for sequence, chunk in step]
 
     def settle(self, sequence: Sequence, valid: int) -> int:
@@ -91,14 +91,15 @@ class Snapshots:
 
         Right guesses beyond its last saved state are run again with the next step.
         """
-        return max(
-            (s.position for s in sequence.saves if s.position <= valid), default=sequence.computed
-        )
+        reached = [state.position for state in sequence.saves if state.position <= valid]
+        position = max(reached, default=sequence.computed)
+        sequence.is_behind = position < valid
+        return position
 
     def commit(self, sequence: Sequence, start: int) -> None:
         """Once the pages have been recorded, from `start` to where the sequence stands."""
         waypoints = {*_intervals(start, sequence.computed), *sequence.message_starts}
-        for state in sequence.saves:
+        for state in sorted(sequence.saves, key=lambda state: state.position):
             is_fork = state.position in sequence.forks
             if state.position <= sequence.computed and (is_fork or state.position in waypoints):
                 state.is_minor = not is_fork
@@ -118,13 +119,23 @@ class Snapshots:
     def stop(self, sequence: Sequence) -> None:
         """Before its pages are released. It may come back, or its conversation may go on."""
         self.discard(sequence)
+        sequence.is_behind = False
         if state := sequence.state:
             state.is_minor, sequence.state = False, None
             self._record(sequence, state)
             self._pool.release(state)
 
+    def _grants(self, sequence: Sequence, position: int, reason: _Reason) -> bool:
+        if reason in (_Reason.END, _Reason.DRAFT):  # neither is kept for long
+            return self._pool.available > 0
+        kept = [state.position for state in [sequence.snapshot, *sequence.saves] if state]
+        saved = position - max((at for at in kept if at < position), default=0)
+        return self._pool.has_room(saved, reason == _Reason.WAYPOINT)
+
     def _record(self, sequence: Sequence, state: State) -> None:
-        self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
+        if state is not sequence.snapshot:
+            state.previous, sequence.snapshot = sequence.snapshot, state
+            self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
 
     def _wishes(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
         start, end = chunk.start, chunk.start + len(chunk.token_ids)

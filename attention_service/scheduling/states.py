@@ -1,6 +1,5 @@
 """Who holds each recurrent state, and the snapshots that the prefix cache keeps."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -11,6 +10,9 @@ from moesplit._kernels import PAGE_TOKENS
 # The last full page before a snapshot, or else the salt, and the tokens after that page.
 _Place: TypeAlias = tuple[Page | str, tuple[int, ...]]
 
+_MINOR_WEIGHT = 1 / 16
+_YOUTH = 4  # added to every age, so that the newest scraps do not outweigh all else
+
 
 @dataclass(eq=False, slots=True)
 class State:
@@ -19,6 +21,8 @@ class State:
     holders: int = 1
     is_minor: bool = False  # only a place along the way, where no request is expected to go on
     place: _Place | None = None  # it is a snapshot once it has one
+    previous: "State | None" = None  # the snapshot before it, which may have been evicted since
+    used_at: int = 0
 
 
 def _place(pages: Sequence[Page], salt: str, tokens: Sequence[int], position: int) -> _Place:
@@ -26,19 +30,29 @@ def _place(pages: Sequence[Page], salt: str, tokens: Sequence[int], position: in
     return pages[full - 1] if full else salt, tuple(tokens[full * PAGE_TOKENS : position])
 
 
+def _worth_of(saved_tokens: int, is_minor: bool, age: int) -> float:
+    return saved_tokens * (_MINOR_WEIGHT if is_minor else 1) / (age + _YOUTH)
+
+
+def _previous(state: State) -> State | None:
+    while state.previous and not state.previous.place:
+        state.previous = state.previous.previous
+    return state.previous
+
+
 class StatePool:
     """A state is written once, by the step that it was taken for, so any number can share it.
 
-    The snapshot that has been idle longest is evicted. Minor ones go first while they fill more
-    than their share, so that one long prompt cannot push out every conversation.
+    A snapshot is worth the tokens that it saves over the one before it, divided by its age in
+    requests. The least is evicted, so each conversation is thinned out before any is lost.
     """
 
     def __init__(self, count: int) -> None:
-        self.count, self.minor_share = count, max(1, count // 4)
+        self.count = count
         self._blank = list(range(count))[::-1]  # a stack, so that few are touched
-        self._minor: OrderedDict[State, None] = OrderedDict()  # both are idle
-        self._major: OrderedDict[State, None] = OrderedDict()
+        self._idle: dict[State, None] = {}
         self._snapshots: dict[Page | str, dict[tuple[int, ...], State]] = {}
+        self._requests = 0
 
     @property
     def available(self) -> int:
@@ -46,7 +60,7 @@ class StatePool:
 
     @property
     def cached(self) -> int:
-        return len(self._minor) + len(self._major)
+        return len(self._idle)
 
     def latest(
         self, pages: Sequence[Page], salt: str, tokens: Sequence[int], limit: int
@@ -63,25 +77,31 @@ class StatePool:
                 return max(found, key=lambda state: state.position)
         return None
 
-    def hold(self, state: State) -> None:
-        self._idle(state).pop(state, None)
-        state.holders, state.is_minor = state.holders + 1, False
+    def resume(self, state: State | None) -> None:
+        """A request starts from this, or from nothing. What lies before it counts as used too."""
+        self._requests += 1
+        if state:
+            self._idle.pop(state, None)
+            state.holders, state.is_minor = state.holders + 1, False
+        while state:
+            state.used_at, state = self._requests, _previous(state)
+
+    def has_room(self, saved_tokens: int, is_minor: bool) -> bool:
+        """Whether a new snapshot would be worth more than the one that it evicts."""
+        worth = _worth_of(saved_tokens, is_minor, 0)
+        return bool(self._blank) or any(self._worth(state) <= worth for state in self._idle)
 
     def take(self, position: int) -> State:
         if not self._blank:
-            crowded = len(self._minor) > self.minor_share or not self._major
-            evicted, _ = (self._minor if crowded else self._major).popitem(last=False)
-            self._forget(evicted)
+            self._forget(min(self._idle, key=self._worth))
         return State(self._blank.pop(), position)
 
     def record(self, state: State, pages: Sequence[Page], salt: str, tokens: Sequence[int]) -> None:
         """Makes a snapshot of a held state, in place of any twin."""
-        if state.place:
-            return
         state.place = parent, tail = _place(pages, salt, tokens, state.position)
+        state.used_at = self._requests
         if twin := self._snapshots.get(parent, {}).get(tail):
-            state.is_minor &= twin.is_minor
-            self._idle(twin).pop(twin, None)
+            state.is_minor, twin.previous = state.is_minor and twin.is_minor, state
             self._forget(twin)
         self._snapshots.setdefault(parent, {})[tail] = state
 
@@ -90,12 +110,16 @@ class StatePool:
         if state.holders:
             return
         if state.place:
-            self._idle(state)[state] = None
+            self._idle[state] = None
         else:
             self._blank.append(state.index)
 
-    def _idle(self, state: State) -> OrderedDict[State, None]:
-        return self._minor if state.is_minor else self._major
+    def _worth(self, state: State) -> float:
+        assert state.place
+        if isinstance(page := state.place[0], Page) and not page.tokens:  # that has been evicted
+            return 0
+        saved = state.position - (previous.position if (previous := _previous(state)) else 0)
+        return _worth_of(saved, state.is_minor, self._requests - state.used_at)
 
     def _forget(self, state: State) -> None:
         assert state.place
@@ -104,4 +128,5 @@ class StatePool:
         if not self._snapshots[parent]:
             del self._snapshots[parent]
         if not state.holders:
+            del self._idle[state]
             self._blank.append(state.index)
