@@ -65,6 +65,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 	@rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
 	@diff -rq -x __init__.py -x __pycache__ build/stubs/moesplit/v1 moesplit/v1 || \

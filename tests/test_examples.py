@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ from moesplit.expert_layers import ExpertLayer
 from tests.support.blocks import oracle_experts
 from tests.support.families import HIDDEN
 from tests.support.generating import complete
+from tests.support.programs import program
 from tests.support.services import Services, environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -35,8 +35,8 @@ def guarded(tiny):
             yield SimpleNamespace(url=server.address, grpc=grpc, node=node.address, client=client)
 
 
-def run(name, address, *program, **variables):
-    command = [*(program or [sys.executable]), EXAMPLES / name, address]
+def run(name, address, *interpreter, **variables):
+    command = [*(interpreter or [sys.executable]), EXAMPLES / name, address]
     return subprocess.check_output(command, env=environment(**SECRETS, **variables)).decode()
 
 
@@ -62,9 +62,7 @@ def test_the_grpc_client_needs_only_the_protos(guarded):
 
 
 def test_the_grpcurl_lines(guarded):
-    search = os.pathsep.join([f"{sys.prefix}/tools/bin", os.environ["PATH"]])
-    if not shutil.which("grpcurl", path=search):
-        pytest.skip("needs grpcurl; `make test` installs it with micromamba")
+    search = os.pathsep.join([str(Path(program("grpcurl")).parent), os.environ["PATH"]])
 
     printed = run("grpcurl.sh", guarded.grpc, "sh", PATH=search)
 

@@ -174,6 +174,19 @@ def test_the_snapshot_that_is_worth_least_is_evicted(change, evicted):
     assert [n for n in pages if not pool.latest(pages[n], "", tokens, n)] == [evicted]
 
 
+def test_using_a_snapshot_keeps_those_before_it_young_too():
+    pool = StatePool(3)
+    states = [pool.take(length) for length in (10, 30, 11)]
+    states[1].previous = states[0]
+    for state, salt in zip(states, "aab", strict=True):
+        pool.record(state, [], salt, text(100, 30))
+        pool.release(state)
+
+    pool.resume(states[1])
+
+    assert pool.take(0).index == states[2].index
+
+
 def test_a_request_that_ends_on_an_interval_is_kept_as_well_as_any():
     world = recurrent(6)
     ended = world.run(text(100, 100), 413)  # whose last state is also its first waypoint
