@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -32,6 +32,24 @@ STOPPING = "the attention service is stopping"
 _CANCELLED = "the request was cancelled"
 
 
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """Of the completed steps. Replaced, never changed, so that other threads see parts that fit."""
+
+    steps: int = 0
+    whole_s: float = 0.0
+    experts_s: float = 0.0
+    hop_s: float = 0.0
+
+    def after(self, whole_s: float, experts_ns: int, hop_ns: int) -> "StepTimes":
+        return StepTimes(
+            self.steps + 1,
+            self.whole_s + whole_s,
+            self.experts_s + experts_ns / 1e9,
+            self.hop_s + hop_ns / 1e9,
+        )
+
+
 @dataclass(slots=True)
 class Totals:
     computed_tokens: int = 0
@@ -39,7 +57,7 @@ class Totals:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     failures: int = 0
-    step_s: float = 0.0
+    times: StepTimes = field(default_factory=StepTimes)
 
 
 class _Abandoned(Exception):
@@ -60,6 +78,7 @@ class Engine:
         self.totals, self.scheduler = Totals(), scheduler
         self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
+        self.spent_ns: Callable[[], tuple[int, int]] = lambda: (0, 0)  # on experts, and on the hop
         self._runner, self._work = runner, Logits(chosen_isa())
         self._outage, self._recovery_wait_s = outage, recovery_wait_s
         self._counting = threading.Lock()
@@ -156,6 +175,7 @@ class Engine:
         self._accept_newcomers()
         step, began = self.scheduler.next_step(), time.monotonic()
         batch = StepBatch.pack([chunk for _, chunk in step])
+        before_ns = self.spent_ns()
         try:
             # The last step's responses go out while this one computes, rather than before it.
             logits = self._runner.step(batch, self._deliver, partial(self._between_layers, step))
@@ -177,7 +197,10 @@ class Engine:
             row += chunk.outputs
         self.scheduler.observe(step, seconds := time.monotonic() - began)
         self.totals.computed_tokens += len(batch.token_ids)
-        self.totals.step_s += seconds
+        experts_ns, hop_ns = self.spent_ns()
+        self.totals.times = self.totals.times.after(
+            seconds, experts_ns - before_ns[0], hop_ns - before_ns[1]
+        )
 
     def _between_layers(self, step: Step) -> None:
         """Takes requests in and lets them go, and drops a step that is now mostly in vain."""

@@ -20,7 +20,9 @@ def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
         "computed_tokens_total", "Tokens that have been through the model", totals.computed_tokens
     )
     yield metric("generated_tokens_total", "Tokens sampled", totals.generated_tokens)
-    yield metric("step_seconds_total", "Time in steps, that of the experts included", totals.step_s)
+    yield metric(
+        "step_seconds_total", "Time in steps, that of the experts included", totals.times.whole_s
+    )
     yield metric("requests_running", "Requests that hold KV pages", scheduler.running)
     yield metric("cached_tokens_total", "Prompt tokens found in the cache", scheduler.cached_tokens)
     yield metric("drafted_tokens_total", "Guessed tokens that were run", totals.drafted_tokens)

@@ -1,12 +1,16 @@
 """The Inference service of inference.proto."""
 
+import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import grpc
 
+from attention_service.activity import activity_of
 from attention_service.engine import STOPPING, Engine
+from attention_service.fleet.census import Census
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import status_of
 from attention_service.generation import Generation, Terms
@@ -62,7 +66,9 @@ class InferenceService(InferenceServicer):
         self, engine: Engine, fleet: Fleet, terms: Terms, info: pb.GetModelInfoResponse
     ) -> None:
         self.engine, self._fleet, self._terms, self._info = engine, fleet, terms, info
-        self._tokenizer = terms.tokenizer
+        self._tokenizer, self._census = terms.tokenizer, Census(fleet)
+        self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
+        engine.spent_ns = fleet.spent_ns
 
     def problem(self) -> str | None:
         """Why the service is not ready."""
@@ -119,4 +125,11 @@ class InferenceService(InferenceServicer):
     def GetStatus(
         self, request: pb.GetStatusRequest, context: grpc.ServicerContext
     ) -> pb.GetStatusResponse:
-        return status_of(self._fleet, self.problem())
+        status, uptime_s = (
+            status_of(self._fleet, self.problem()),
+            time.monotonic() - self._started_at,
+        )
+        status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
+        if request.expert_load:
+            status.expert_load.CopyFrom(self._census.load())
+        return status

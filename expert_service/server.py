@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
+import numpy as np
 
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore, Responder
@@ -52,6 +53,9 @@ class ExpertService:
             "Prepare": unary(
                 self._prepare, pb.PrepareRequest.FromString, pb.PrepareResponse.SerializeToString
             ),
+            "GetLoad": unary(
+                self._get_load, pb.GetLoadRequest.FromString, pb.GetLoadResponse.SerializeToString
+            ),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -84,6 +88,12 @@ class ExpertService:
             state = self._keeper.prepare(request)
             self._require_health()
             return state
+
+    def _get_load(
+        self, request: pb.GetLoadRequest, context: grpc.ServicerContext
+    ) -> pb.GetLoadResponse:
+        counts = [self._store.native.token_counts(layer) for layer in self._store.layers]
+        return pb.GetLoadResponse(tokens=np.array(counts, "<u8").tobytes())
 
     def _require_health(self) -> None:
         """Clients of every release take this for a node that is down, and show the cause."""

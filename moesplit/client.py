@@ -185,11 +185,13 @@ class InferenceClient(_Client):
                 pb.GetModelInfoRequest(), timeout=self._timeout_s, metadata=self._metadata
             )
 
-    def status(self) -> pb.GetStatusResponse:
-        """The expert nodes, as the attention service sees them."""
+    def status(self, *, expert_load: bool = False) -> pb.GetStatusResponse:
+        """What the attention service has done, and the expert nodes as it sees them."""
         with rpc.translating(self._address):
             return self._stub.GetStatus(
-                pb.GetStatusRequest(), timeout=self._timeout_s, metadata=self._metadata
+                pb.GetStatusRequest(expert_load=expert_load),
+                timeout=self._timeout_s,
+                metadata=self._metadata,
             )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import geometric_mean
+from time import perf_counter_ns
 
 import numpy as np
 
@@ -56,6 +57,9 @@ class Dispatcher:
         """`reroute` replaces `routes`, leaving out links that are broken."""
         self.routes, self._reroute = routes, reroute
         self.exchanges = 0
+        # Nodes work side by side, so only the slowest in each exchange counts as the experts' time.
+        # The hop is what else `send` and `collect` took; a shared expert runs between the two.
+        self._experts_ns = self._hop_ns = self._sending_ns = 0
         self._row_bytes = {
             kind: _kernels.row_bytes(kind, hidden_size) for kind in (F32, F64, BF16, INT8_BLOCKS)
         }
@@ -70,7 +74,12 @@ class Dispatcher:
         self._partial = _kernels.PartialSums()
         self._packed: np.ndarray | None = None
 
+    def spent_ns(self) -> tuple[int, int]:
+        """On the experts and on the hop, in all the exchanges that were answered."""
+        return self._experts_ns, self._hop_ns
+
     def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None:
+        began_ns = perf_counter_ns()
         self._layer, self._hidden, self._ids, self._weights = layer, hidden, ids, weights
         self._packed, routes = None, self.routes
         self.exchanges += 1
@@ -85,19 +94,30 @@ class Dispatcher:
             )
         else:
             self._launch(self._pieces(routes, np.arange(len(ids), dtype=np.int32), ids, True))
+        self._sending_ns = perf_counter_ns() - began_ns
 
     def collect(self, sums: Floats) -> None:
         """Raises Unavailable, with no reply left owing."""
-        failure = None
-        self._losses = 0
+        began_ns, self._losses = perf_counter_ns(), 0
         if sole := self._sole:
             self._sole = None
             try:
                 bytes_of(sums)[:] = sole.receive(sums.nbytes)
-                return
+                experts_ns = sole.compute_ns
             except Lost:
                 rows = np.arange(len(sums), dtype=np.int32)
                 self._send_again([_Piece(sole, rows, self._ids, True, F32)])
+                experts_ns = self._gather(sums)
+        else:
+            experts_ns = self._gather(sums)
+        self._experts_ns += experts_ns
+        if (hop_ns := self._sending_ns + perf_counter_ns() - began_ns - experts_ns) > 0:
+            self._hop_ns += hop_ns
+
+    def _gather(self, sums: Floats) -> int:
+        """Adds up the pieces. Returns the longest that one node computed for, in nanoseconds."""
+        failure = None
+        computed_ns: dict[Link, int] = {}
         self._partial.start(*sums.shape)
         while self._flying:
             piece = self._flying.popleft()
@@ -111,6 +131,7 @@ class Dispatcher:
                 except Unavailable as error:
                     failure = error
                 continue
+            computed_ns[piece.link] = computed_ns.get(piece.link, 0) + piece.link.compute_ns
             if piece.whole and piece.sum_dtype == F32:
                 sums[_selector(piece.rows)] = np.frombuffer(reply, np.float32).reshape(
                     len(piece.rows), -1
@@ -127,6 +148,7 @@ class Dispatcher:
         racing, self._racing = self._racing, []
         if len(racing) > 1 and not self._losses:
             _adjust_paces(racing)
+        return max(computed_ns.values()) if computed_ns else 0
 
     def _send_again(self, lost: list[_Piece]) -> None:
         self._reroute()

@@ -55,7 +55,7 @@ class Fleet:
     ) -> None:
         layers, experts = checkpoint.moe_layers, checkpoint.size("expert_count")
         self.spread = spread = spread or Spread()
-        self.expert_count = len(layers) * experts
+        self.layers, self.expert_count = layers, len(layers) * experts
         self.nodes: list[Node] = []  # replaced, never changed
         self.failure: MoesplitError | None = None  # a mistake in the command, found at the start
         self.on_change: Callable[[], None] = lambda: None
@@ -84,6 +84,7 @@ class Fleet:
         routes = Routes(layers, "the expert nodes are not connected yet")
         self._dispatcher = Dispatcher(checkpoint.size("embedding_length"), routes, self._reroute)
         self.send, self.collect = self._dispatcher.send, self._dispatcher.collect
+        self.spent_ns = self._dispatcher.spent_ns
 
     def outage(self) -> str | None:
         """Why some expert has no node."""

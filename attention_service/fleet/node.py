@@ -111,6 +111,12 @@ class Node:
             self._wish = tiers, strip
             self.wake()
 
+    def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
+        """For any thread. Raises ValueError once the node is closed."""
+        return ExpertsStub(self._channel).GetLoad.future(
+            pb.GetLoadRequest(), timeout=timeout_s, metadata=self._terms.security.metadata
+        )
+
     def wake(self) -> None:
         self._wake.set()
 

@@ -8,28 +8,13 @@ from moesplit.errors import Unavailable
 from moesplit.process import printable
 from moesplit.security import Security
 from moesplit.sizes import show_size
+from moesplit.status_json import state_of, status_json
 from moesplit.tables import print_table
 from moesplit.v1 import inference_pb2 as pb
 
 
-def _state(node: pb.NodeStatus) -> str:
-    return pb.NodeStatus.State.Name(node.state).removeprefix("STATE_").lower()
-
-
-def _as_json(status: pb.GetStatusResponse) -> str:
-    """Unlike protobuf's own form, this keeps large numbers as numbers."""
-
-    def fields(message: pb.GetStatusResponse | pb.NodeStatus) -> dict[str, object]:
-        return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-
-    nodes = [fields(node) | {"state": _state(node)} for node in status.nodes]
-    return json_module.dumps(
-        {"ready": not status.problem} | fields(status) | {"nodes": nodes}, indent=2
-    )
-
-
 def _row(node: pb.NodeStatus) -> list[str]:
-    row = [node.name or "-", node.address, _state(node)]
+    row = [node.name or "-", node.address, state_of(node)]
     if node.problem:
         return row + ["-"] * 6
     timed = [
@@ -55,7 +40,7 @@ def run(attention: Address, json: bool | None, **credentials: str | None) -> Non
                 f"{error}; name a running attention service with --attention"
             ) from None
     if json:
-        print(_as_json(status))
+        print(json_module.dumps(status_json(status), indent=2))
         return
     copies = "split by width" if status.split == "width" else f"--replicas {status.replicas}"
     print(printable(f"Not ready: {status.problem}") if status.problem else "Ready.")

@@ -49,6 +49,11 @@ class ExpertsStub:
                 request_serializer=moesplit_dot_v1_dot_experts__pb2.ExchangeRequest.SerializeToString,
                 response_deserializer=moesplit_dot_v1_dot_experts__pb2.ExchangeResponse.FromString,
                 _registered_method=True)
+        self.GetLoad = channel.unary_unary(
+                '/moesplit.v1.Experts/GetLoad',
+                request_serializer=moesplit_dot_v1_dot_experts__pb2.GetLoadRequest.SerializeToString,
+                response_deserializer=moesplit_dot_v1_dot_experts__pb2.GetLoadResponse.FromString,
+                _registered_method=True)
 
 
 class ExpertsServicer:
@@ -80,6 +85,13 @@ class ExpertsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLoad(self, request, context):
+        """How much work each expert has had.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExpertsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +109,11 @@ def add_ExpertsServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=moesplit_dot_v1_dot_experts__pb2.ExchangeRequest.FromString,
                     response_serializer=moesplit_dot_v1_dot_experts__pb2.ExchangeResponse.SerializeToString,
+            ),
+            'GetLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLoad,
+                    request_deserializer=moesplit_dot_v1_dot_experts__pb2.GetLoadRequest.FromString,
+                    response_serializer=moesplit_dot_v1_dot_experts__pb2.GetLoadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -180,6 +197,33 @@ class Experts:
             '/moesplit.v1.Experts/Exchange',
             moesplit_dot_v1_dot_experts__pb2.ExchangeRequest.SerializeToString,
             moesplit_dot_v1_dot_experts__pb2.ExchangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesplit.v1.Experts/GetLoad',
+            moesplit_dot_v1_dot_experts__pb2.GetLoadRequest.SerializeToString,
+            moesplit_dot_v1_dot_experts__pb2.GetLoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,8 @@ class ExpertsStub:
     and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
     4,096 tokens need, may end the call.
     """
+    GetLoad: _grpc.UnaryUnaryMultiCallable[_experts_pb2.GetLoadRequest, _experts_pb2.GetLoadResponse]
+    """How much work each expert has had."""
 
 @_typing.type_check_only
 class ExpertsAsyncStub(ExpertsStub):
@@ -71,6 +73,8 @@ class ExpertsAsyncStub(ExpertsStub):
     and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
     4,096 tokens need, may end the call.
     """
+    GetLoad: _aio.UnaryUnaryMultiCallable[_experts_pb2.GetLoadRequest, _experts_pb2.GetLoadResponse]  # type: ignore[assignment]
+    """How much work each expert has had."""
 
 class ExpertsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -104,5 +108,13 @@ class ExpertsServicer(metaclass=_abc_1.ABCMeta):
         and the stream goes on. A message may have up to 256 MiB. One that is larger, or larger than
         4,096 tokens need, may end the call.
         """
+
+    @_abc_1.abstractmethod
+    def GetLoad(
+        self,
+        request: _experts_pb2.GetLoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_experts_pb2.GetLoadResponse, _abc.Awaitable[_experts_pb2.GetLoadResponse]]:
+        """How much work each expert has had."""
 
 def add_ExpertsServicer_to_server(servicer: ExpertsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -820,12 +820,17 @@ Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    EXPERT_LOAD_FIELD_NUMBER: _builtins.int
+    expert_load: _builtins.bool
+    """Also give `expert_load`, for which the server has to ask every node."""
     def __init__(
         self,
+        *,
+        expert_load: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_load", b"expert_load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -842,6 +847,8 @@ class GetStatusResponse(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     SPLIT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
+    EXPERT_LOAD_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why the server is not SERVING. Empty if it is."""
     missing_bytes: _builtins.int
@@ -855,6 +862,12 @@ class GetStatusResponse(_message.Message):
     """"experts" or "width"."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
+    @_builtins.property
+    def activity(self) -> Global___Activity: ...
+    @_builtins.property
+    def expert_load(self) -> Global___ExpertLoad:
+        """Only if it was asked for."""
+
     def __init__(
         self,
         *,
@@ -865,14 +878,140 @@ class GetStatusResponse(_message.Message):
         replicas: _builtins.int = ...,
         split: _builtins.str = ...,
         nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
+        activity: Global___Activity | None = ...,
+        expert_load: Global___ExpertLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "expert_load", b"expert_load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold_experts", b"cold_experts", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class Activity(_message.Message):
+    """Tokens, steps and times are totals since the server started. For a rate, take the difference
+    between two of these that have the same `instance_id`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    UPTIME_S_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    EXPERTS_S_FIELD_NUMBER: _builtins.int
+    HOP_S_FIELD_NUMBER: _builtins.int
+    ATTENTION_S_FIELD_NUMBER: _builtins.int
+    KV_PAGES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    instance_id: _builtins.str
+    """New each time the server starts."""
+    uptime_s: _builtins.float
+    requests: _builtins.int
+    """Running or waiting, with each choice counted."""
+    requests_running: _builtins.int
+    computed_tokens: _builtins.int
+    """All that have been through the model, those of prompts included."""
+    generated_tokens: _builtins.int
+    steps: _builtins.int
+    """Forward passes that were completed. The next three add up to their time."""
+    experts_s: _builtins.float
+    """In each layer, the computing of the one node that took longest."""
+    hop_s: _builtins.float
+    """What sending to the nodes and waiting for them took beyond that."""
+    attention_s: _builtins.float
+    """The rest, which is this server's own work: attention, routing, dense layers and sampling."""
+    @_builtins.property
+    def kv_pages(self) -> Global___CacheUse: ...
+    @_builtins.property
+    def states(self) -> Global___CacheUse:
+        """Unset unless the model is recurrent."""
+
+    def __init__(
+        self,
+        *,
+        instance_id: _builtins.str = ...,
+        uptime_s: _builtins.float = ...,
+        requests: _builtins.int = ...,
+        requests_running: _builtins.int = ...,
+        computed_tokens: _builtins.int = ...,
+        generated_tokens: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        experts_s: _builtins.float = ...,
+        hop_s: _builtins.float = ...,
+        attention_s: _builtins.float = ...,
+        kv_pages: Global___CacheUse | None = ...,
+        states: Global___CacheUse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kv_pages", b"kv_pages", "states", b"states"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_s", b"attention_s", "computed_tokens", b"computed_tokens", "experts_s", b"experts_s", "generated_tokens", b"generated_tokens", "hop_s", b"hop_s", "instance_id", b"instance_id", "kv_pages", b"kv_pages", "requests", b"requests", "requests_running", b"requests_running", "states", b"states", "steps", b"steps", "uptime_s", b"uptime_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Activity: _TypeAlias = Activity  # noqa: Y015
+
+@_typing.final
+class CacheUse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    capacity: _builtins.int
+    used: _builtins.int
+    """Held by requests."""
+    cached: _builtins.int
+    """Kept only by the prefix cache."""
+    def __init__(
+        self,
+        *,
+        capacity: _builtins.int = ...,
+        used: _builtins.int = ...,
+        cached: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "capacity", b"capacity", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheUse: _TypeAlias = CacheUse  # noqa: Y015
+
+@_typing.final
+class ExpertLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    EXPERTS_PER_LAYER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    first_layer: _builtins.int
+    """The first that has experts. All later ones do."""
+    experts_per_layer: _builtins.int
+    tokens: _builtins.bytes
+    """uint64 [layers, experts_per_layer], row-major and little-endian: the tokens that each expert
+    has computed on the present nodes since they started, for all their clients. It is up to 2 s
+    old, and a node that does not answer counts with what it last said.
+    """
+    def __init__(
+        self,
+        *,
+        first_layer: _builtins.int = ...,
+        experts_per_layer: _builtins.int = ...,
+        tokens: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts_per_layer", b"experts_per_layer", "first_layer", b"first_layer", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoad: _TypeAlias = ExpertLoad  # noqa: Y015
 
 @_typing.final
 class NodeStatus(_message.Message):

@@ -113,7 +113,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """The state of the expert nodes, as this server sees it.
+        """What this server has done, and the state of the expert nodes as it sees them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,61 @@
+"""Adds up the nodes' counts of tokens by expert, on the thread of whoever asks."""
+
+import threading
+import time
+from contextlib import suppress
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from attention_service.fleet.fleet import Fleet
+from attention_service.fleet.node import Node
+from moesplit.v1 import inference_pb2 as pb
+
+_FRESH_S = 1.5  # however many are watching, the nodes are asked no more often
+_TIMEOUT_S = 0.5
+
+
+class Census:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._experts = fleet, fleet.expert_count // len(fleet.layers)
+        self._lock = threading.Lock()
+        self._counts: dict[Node, NDArray[np.uint64]] = {}  # the last that each gave
+        self._load, self._stale_at = pb.ExpertLoad(), 0.0
+
+    def load(self) -> pb.ExpertLoad:
+        with self._lock:
+            if time.monotonic() >= self._stale_at:
+                self._ask_nodes()
+                self._load, self._stale_at = self._total(), time.monotonic() + _FRESH_S
+            return self._load
+
+    def _zeros(self) -> NDArray[np.uint64]:
+        return np.zeros((len(self._fleet.layers), self._experts), "<u8")
+
+    def _ask_nodes(self) -> None:
+        nodes, first, calls = self._fleet.nodes, self._fleet.layers.start, []
+        self._counts = {node: self._counts[node] for node in nodes if node in self._counts}
+        for node in nodes:
+            if description := node.description:
+                rows = [layer.layer - first for layer in description.layers]
+                with suppress(ValueError):  # it has just been closed
+                    calls.append((node, rows, node.ask_for_load(_TIMEOUT_S)))
+        for node, rows, call in calls:
+            # It may be gone, of a release without the call, or restarted with other layers.
+            with suppress(grpc.RpcError, ValueError):
+                counts, tokens = self._zeros(), np.frombuffer(call.result().tokens, "<u8")
+                counts[rows] = tokens.reshape(len(rows), self._experts)
+                self._counts[node] = counts
+
+    def _total(self) -> pb.ExpertLoad:
+        # With a split by width, the node of every strip counts the same token.
+        combine = np.maximum if self._fleet.spread.split == "width" else np.add
+        total = self._zeros()
+        for counts in self._counts.values():
+            combine(total, counts, out=total)
+        return pb.ExpertLoad(
+            first_layer=self._fleet.layers.start,
+            experts_per_layer=self._experts,
+            tokens=total.tobytes(),
+        )

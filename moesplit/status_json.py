@@ -1,0 +1,30 @@
+"""GetStatus as JSON. Unlike protobuf's own form, this keeps large numbers as numbers."""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from moesplit.v1 import inference_pb2 as pb
+
+
+def state_of(node: pb.NodeStatus) -> str:
+    return pb.NodeStatus.State.Name(node.state).removeprefix("STATE_").lower()
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    """A message that is unset becomes None."""
+    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    for name, value in fields.items():
+        if isinstance(value, Message):
+            fields[name] = _fields(value) if message.HasField(name) else None
+    return fields
+
+
+def status_json(status: pb.GetStatusResponse) -> dict[str, Any]:
+    fields: dict[str, Any] = {"ready": not status.problem} | _fields(status)
+    fields["nodes"] = [_fields(node) | {"state": state_of(node)} for node in status.nodes]
+    if load := fields["expert_load"]:
+        tokens = np.frombuffer(load["tokens"], "<u8")
+        load["tokens"] = tokens.reshape(-1, load["experts_per_layer"]).tolist()
+    return fields
