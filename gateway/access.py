@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway import errors
+from gateway import errors, status_page
 
 OPEN_PATHS = ("/health", "/metrics", "/openapi.json", "/docs")
 
@@ -40,6 +40,9 @@ class Access:
             return HTTPException(
                 403, "this Host is not one of loopback's; add it to --allowed-hosts"
             )
+        # These hold no data. Browsers name an Origin for a module, which a proxy can make foreign.
+        if path in status_page.FILES:
+            return None
         own = origin is None or origin.lower().partition("://")[2] == host
         if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):
             return HTTPException(403, "this Origin is not allowed; add it to --cors-origins")

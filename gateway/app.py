@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from gateway import errors, openapi
+from gateway import errors, openapi, status_page
 from gateway.access import Access
 from gateway.balancer import Balancer
 from gateway.bodies import read_body
@@ -61,6 +61,8 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
 
     app.add_route("/openapi.json", lambda _: JSONResponse(document()))
     app.add_route("/docs", lambda _: HTMLResponse(page(document())))
+    for path in status_page.FILES:
+        app.add_route(path, status_page.endpoint(path))
     for kind in errors.EXPECTED:
         app.add_exception_handler(kind, report)
     app.add_exception_handler(ClientDisconnect, client_left)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Balancer:
     def __init__(self, upstreams: Sequence[Upstream]) -> None:
-        self._upstreams = upstreams
+        self.upstreams = upstreams
         self._watchers = [asyncio.create_task(self._watch(upstream)) for upstream in upstreams]
 
     async def attempt(self, work: Callable[[Link], Awaitable[T]], key: str = "") -> T:
@@ -27,7 +27,7 @@ class Balancer:
                 digest + str(upstream.address).encode()
             ).digest()
 
-        first, *others = sorted(self._upstreams, key=rank)
+        first, *others = sorted(self.upstreams, key=rank)
         for upstream in others:
             try:
                 return await work(await first.link())
@@ -45,14 +45,14 @@ class Balancer:
 
     async def problem(self) -> str | None:
         """Why no service is ready. One that is slow to answer is judged by its last answer."""
-        await asyncio.wait([each.check() for each in self._upstreams], timeout=_HEALTH_WAIT_S)
-        problems = [upstream.problem or "" for upstream in self._upstreams]
+        await asyncio.wait([each.check() for each in self.upstreams], timeout=_HEALTH_WAIT_S)
+        problems = [upstream.problem or "" for upstream in self.upstreams]
         return "; ".join(dict.fromkeys(problems)) if all(problems) else None
 
     async def close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
-        for upstream in self._upstreams:
+        for upstream in self.upstreams:
             await upstream.close()
 
     async def _watch(self, upstream: Upstream) -> None:

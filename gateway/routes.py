@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from gateway import status
 from gateway.balancer import Balancer
 from gateway.dialects import chat, completions, messages, model, responses
 from gateway.dialects.messages_input import CountRequest, MessagesRequest
@@ -121,6 +122,7 @@ ROUTES = (
         model.tokenizer_info,
         model.TokenizerInfo,
     ),
+    Route("/status", "The attention services and their nodes", status.status, status.Status),
     Route("/health", "Whether an attention service is ready", _health, Health),
     Route("/metrics", "For Prometheus", _metrics, None),
 )

@@ -164,6 +164,12 @@ class Upstream:
                 self._link = Link(self, info)
         return self._link
 
+    async def status(self, expert_load: bool = False) -> pb.GetStatusResponse:
+        """Raises Unavailable."""
+        request = pb.GetStatusRequest(expert_load=expert_load)
+        with self.asking():
+            return await self.stub.GetStatus(request, timeout=_TIMEOUT_S, metadata=self.metadata)
+
     def check(self) -> asyncio.Task[None]:
         """Brings `problem` up to date. One check runs at a time, however many ask."""
         if self._check is None or self._check.done():
@@ -183,10 +189,7 @@ class Upstream:
                     None,
                 )
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
-                    status = await self.stub.GetStatus(
-                        pb.GetStatusRequest(), timeout=_TIMEOUT_S, metadata=self.metadata
-                    )
-                    problem = status.problem or "the attention service is not ready"
+                    problem = (await self.status()).problem or "the attention service is not ready"
             self.problem = problem
         except MoesplitError as error:
             self.problem = str(error)

@@ -1,0 +1,110 @@
+"""The route that gathers every attention service's status."""
+
+import asyncio
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from gateway.balancer import Balancer
+from gateway.upstream import Upstream
+from moesplit.errors import MoesplitError
+from moesplit.status_json import status_json
+
+
+class NodeStatus(TypedDict):
+    """`state` is serving, warming, draining, down, refused or spare."""
+
+    address: str
+    name: str
+    state: str
+    problem: str
+    experts_assigned: int
+    experts_held: int
+    held_bytes: int
+    memory_bytes: int
+    weight: float
+    load: float
+    exchanges: int
+    compute_us: float
+    hop_us: float
+    wire: str
+    instruction_set: str
+    losses: int
+
+
+class CacheUse(TypedDict):
+    """Requests hold those that are `used`, and only the prefix cache keeps the `cached`."""
+
+    capacity: int
+    used: int
+    cached: int
+
+
+class Activity(TypedDict):
+    """Tokens, steps and times are totals, which start again with each new `instance_id`."""
+
+    instance_id: str
+    uptime_s: float
+    requests: int
+    requests_running: int
+    computed_tokens: int
+    generated_tokens: int
+    steps: int
+    experts_s: float
+    hop_s: float
+    attention_s: float
+    kv_pages: CacheUse
+    states: CacheUse | None
+
+
+class ExpertLoad(TypedDict):
+    """For each layer from `first_layer` on, the tokens that each expert has computed."""
+
+    first_layer: int
+    experts_per_layer: int
+    tokens: list[list[int]]
+
+
+class ServiceStatus(TypedDict):
+    """GetStatusResponse, which inference.proto explains. Old releases lack the last two."""
+
+    ready: bool
+    problem: str
+    missing_bytes: int
+    experts: int
+    cold_experts: int
+    replicas: int
+    split: str
+    nodes: list[NodeStatus]
+    activity: Activity | None
+    expert_load: ExpertLoad | None
+
+
+class AttentionService(TypedDict):
+    """One that does not answer has an `error` in place of `model` and `status`."""
+
+    address: str
+    model: str | None
+    status: ServiceStatus | None
+    error: str | None
+
+
+class Status(TypedDict):
+    attention_services: list[AttentionService]
+
+
+_SERVICE_STATUS = TypeAdapter(ServiceStatus)
+
+
+async def _ask(upstream: Upstream) -> AttentionService:
+    address = str(upstream.address)
+    try:
+        reply, model = await upstream.status(expert_load=True), (await upstream.link()).info.name
+    except MoesplitError as error:
+        return {"address": address, "model": None, "status": None, "error": str(error)}
+    fields = _SERVICE_STATUS.validate_python(status_json(reply))
+    return {"address": address, "model": model, "status": fields, "error": None}
+
+
+async def status(balancer: Balancer) -> Status:
+    return {"attention_services": await asyncio.gather(*map(_ask, balancer.upstreams))}
