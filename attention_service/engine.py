@@ -73,12 +73,16 @@ class Engine:
         scheduler: Scheduler,
         outage: Callable[[], str | None],
         recovery_wait_s: float,
+        spent_ns: Callable[[], tuple[int, int]] = lambda: (0, 0),
     ) -> None:
-        """While there is an `outage`, each request waits for so long, and then fails with it."""
+        """While there is an `outage`, each request waits for so long, and then fails with it.
+
+        `spent_ns` gives the time so far in the experts and in the hop.
+        """
         self.totals, self.scheduler = Totals(), scheduler
         self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
-        self.spent_ns: Callable[[], tuple[int, int]] = lambda: (0, 0)  # on experts, and on the hop
+        self._spent_ns = spent_ns
         self._runner, self._work = runner, Logits(chosen_isa())
         self._outage, self._recovery_wait_s = outage, recovery_wait_s
         self._counting = threading.Lock()
@@ -175,7 +179,7 @@ class Engine:
         self._accept_newcomers()
         step, began = self.scheduler.next_step(), time.monotonic()
         batch = StepBatch.pack([chunk for _, chunk in step])
-        before_ns = self.spent_ns()
+        before_ns = self._spent_ns()
         try:
             # The last step's responses go out while this one computes, rather than before it.
             logits = self._runner.step(batch, self._deliver, partial(self._between_layers, step))
@@ -197,7 +201,7 @@ class Engine:
             row += chunk.outputs
         self.scheduler.observe(step, seconds := time.monotonic() - began)
         self.totals.computed_tokens += len(batch.token_ids)
-        experts_ns, hop_ns = self.spent_ns()
+        experts_ns, hop_ns = self._spent_ns()
         self.totals.times = self.totals.times.after(
             seconds, experts_ns - before_ns[0], hop_ns - before_ns[1]
         )

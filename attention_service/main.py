@@ -148,7 +148,7 @@ def run(
         del checkpoint  # with its list of merges
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
-        engine = Engine(runner, scheduler, fleet.outage, recovery_wait)
+        engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
         service = server.InferenceService(engine, fleet, terms, info)
 
         def on_change() -> None:

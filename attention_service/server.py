@@ -68,7 +68,6 @@ class InferenceService(InferenceServicer):
         self.engine, self._fleet, self._terms, self._info = engine, fleet, terms, info
         self._tokenizer, self._census = terms.tokenizer, Census(fleet)
         self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
-        engine.spent_ns = fleet.spent_ns
 
     def problem(self) -> str | None:
         """Why the service is not ready."""

@@ -39,6 +39,7 @@ def check_answer(command, folder):
             answer = reply.json()["choices"][0]["message"]["content"]
             print(answer)
             assert "Paris" in answer
+            assert "<script" in httpx.get(ready[1].removesuffix("v1"), trust_env=False).text
         finally:
             os.killpg(server.pid, signal.SIGTERM)
 

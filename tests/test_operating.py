@@ -136,7 +136,9 @@ def test_plan_refuses_the_nodes_that_a_service_would(services, tiny, tiny_model,
     headers.write_bytes(tiny.gguf.read_bytes()[:start].ljust(tiny.gguf.stat().st_size, b"\0"))
 
     def ask(path, node):
-        plan.run(str(path), None, [Address.parse(node.address)], 1 << 30, "f16", 1, None, "auto")
+        plan.run(
+            str(path), None, [Address.parse(node.address)], 1 << 30, "f16", None, 1, None, "auto"
+        )
 
     with pytest.raises(MoesplitError, match="no expert node has layer 2"):
         ask(tiny.gguf, nodes[0])
@@ -147,7 +149,7 @@ def test_plan_refuses_the_nodes_that_a_service_would(services, tiny, tiny_model,
 
 def planned(capsys, path, experts_of_each, device=1 << 30, replicas=1, split=None):
     nodes = [(2 * count * EXPERT_BYTES, 1.0) for count in experts_of_each]
-    plan.run(str(path), nodes, None, device, "f16", replicas, split, "auto")
+    plan.run(str(path), nodes, None, device, "f16", None, replicas, split, "auto")
     return capsys.readouterr().out
 
 
