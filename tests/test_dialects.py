@@ -135,6 +135,8 @@ def test_responses_translates_custom_tools_and_namespaces(model):
 
     assert (patch.type, patch.input) == ("custom_tool_call", "*** x")
     assert (read.name, read.namespace) == ("read", "fs")
+    with pytest.raises(openai.BadRequestError, match="with its namespace"):
+        model.openai.responses.create(model="", input=[], tools=[space | {"name": "x" * 125}])
 
 
 def test_one_history_gives_one_prompt_in_every_dialect(model):

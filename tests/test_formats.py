@@ -10,6 +10,7 @@ from gateway import formats
 from gateway.conversation import Call, Text, Thought, Tool
 from gateway.formats.calls import CallFormat
 from gateway.formats.readers import reader_for
+from moesplit.errors import UnenforceableConstraint
 from tests.support.formats import ARGS, CALL, DSML, OBJECT, THOUGHTS, TOOLS, WRITTEN, allows, read
 
 every_format = pytest.mark.parametrize("name", WRITTEN)
@@ -198,6 +199,42 @@ def test_tagged_arguments_follow_references():
             allows("QWEN_CODER", formats.QWEN_CODER.write([("f", arguments)]), tools=tools)
             == allowed
         )
+
+
+def tagged(parameters, arguments, name="QWEN_CODER", strict=False):
+    """Whether the grammar allows the call, which must read back as it was written if so."""
+    tools = [Tool("f", "", parameters, strict)]
+    written = getattr(formats, name).write([("f", arguments)])
+    if is_allowed := allows(name, written, tools=tools):
+        assert json.loads(read(name, written, tools=tools)[0].arguments) == arguments
+    return is_allowed
+
+
+@pytest.mark.parametrize("path", ["a/anyOf/0", "b~1c", "d", "e%20f"])
+def test_a_tagged_string_stays_one_behind_any_local_reference(path):
+    text = {"type": "string"}
+    others = {"a": {"anyOf": [text]}, "b/c": text, "d": {"$ref": "#/properties/b~1c"}, "e f": text}
+
+    assert tagged({"properties": {"x": {"$ref": f"#/properties/{path}"}, **others}}, {"x": "123"})
+
+
+def test_a_tagged_object_may_refer_to_another_argument():
+    place = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+    parameters = {"properties": {"from": place, "to": {"$ref": "#/properties/from"}}}
+
+    assert tagged(parameters, {"to": {"x": 1}}, strict=True)
+    assert not tagged(parameters, {"to": {"y": 1}}, strict=True)
+
+
+@pytest.mark.parametrize("name", ["QWEN_CODER", "GLM", "DEEPSEEK_V3_2"])
+def test_tagged_arguments_need_not_be_listed_at_the_top(name):
+    either = {"anyOf": [{"properties": {key: {"type": "string"}}} for key in "ab"]}
+    counts = {"additionalProperties": {"type": "integer"}}
+
+    assert tagged(either, {"b": "1"}, name) and not tagged(either, {"c": "1"}, name)
+    assert tagged(counts, {"a b": 1, "c": 2}, name) and not tagged(counts, {"a": "x"}, name)
+    with pytest.raises(UnenforceableConstraint, match="anyOf"):
+        tagged(either, {}, name, strict=True)
 
 
 def test_dsml_says_itself_which_values_are_strings():

@@ -1,6 +1,7 @@
 """Chat templates: against transformers, on awkward conversations, and within their limits."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -98,6 +99,19 @@ def check_nothing_is_dropped(source):
     assert {word: prompt.count(word) for word in words} == dict.fromkeys(words, 1)
     assert prompt.index("delta") < prompt.index("late rule") < prompt.index("further")
     assert "None" not in prompt
+
+
+def test_results_without_ids_answer_the_calls_in_order(shared):
+    calls = tuple(Call(name, "{}", "") for name in ("first", "second"))
+    results = [Message("tool", text) for text in ("one", "two")]
+    messages = [Message("user", "a"), Message("assistant", calls=calls), *results]
+
+    prompt = prompt_of(source_of("Kimi-K2-Instruct", shared), messages, tools=[TOOL])
+
+    assert re.findall(r"Return of (\S+)\s+(one|two)", prompt) == [
+        ("functions.first:0", "one"),
+        ("functions.second:1", "two"),
+    ]
 
 
 def test_a_schema_that_the_template_cannot_write_still_reaches_the_prompt(source):

@@ -1,6 +1,7 @@
 """The request of OpenAI's Responses. Nothing is stored, so it has the whole conversation."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -20,6 +21,7 @@ from gateway.dialects.common import (
     text_of,
 )
 from gateway.dialects.openai import ResponseFormat
+from gateway.formats.calls import TOOL_NAME
 from moesplit.errors import InvalidRequest
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
@@ -160,7 +162,10 @@ class ResponsesRequest(Options):
                 if tool.type in _CALLABLE_TYPES:
                     if not tool.name:
                         raise InvalidRequest("a function in tools has no name")
-                    yield (outer.name or "") if is_space else "", tool
+                    namespace = (outer.name or "") if is_space else ""
+                    if not re.fullmatch(TOOL_NAME, name := _flat_name(namespace, tool.name)):
+                        raise InvalidRequest(f"with its namespace, the name {name} is too long")
+                    yield namespace, tool
 
     def to_conversation(self) -> Conversation:
         if self.previous_response_id or self.conversation or self.background:

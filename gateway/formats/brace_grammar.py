@@ -3,14 +3,13 @@
 from gateway.conversation import Json, Tool
 from gateway.formats.braces import QUOTE, Braces, in_order
 from gateway.formats.lark import Rules, plain
-from gateway.formats.schemas import members_of, resolved, target_of
-from moesplit.errors import UnenforceableConstraint
+from gateway.formats.schemas import COMBINING, members_of, refuse_if_strict, resolved, target_of
 
 _ANY: Json = {}
 _ANY_KEY = r'/[^\s:,{}\[\]<"][^\n:,{}\[\]<"]*:/'
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_INDIRECT = ("$ref", "anyOf", "oneOf", "allOf")
+_INDIRECT = ("$ref", *COMBINING)
 _SHAPING = ("properties", "required", "items", "minItems", "maxItems", *_BOUNDS)
 _UNHELD = (
     *("not", "if", "dependentRequired", "dependentSchemas", "patternProperties", "propertyNames"),
@@ -28,7 +27,7 @@ class _Compiler:
 
     def arguments(self) -> str:
         schema = resolved(self._tool.parameters, self._tool)
-        self._skip(schema, (*_UNHELD, *_INDIRECT[1:]))
+        self._skip(schema, (*_UNHELD, *COMBINING))
         start = self._object(schema)
         while self._waiting:
             schema = self._waiting.pop()
@@ -36,12 +35,7 @@ class _Compiler:
         return start
 
     def _skip(self, schema: Json, keywords: tuple[str, ...]) -> None:
-        found = [key for key in keywords if schema.get(key, False) is not False]
-        if found and self._tool.strict:
-            raise UnenforceableConstraint(
-                f"the schema of {self._tool.name} cannot be enforced: this model's calls cannot "
-                f"be held to its {found[0]}; leave that out, or strict"
-            )
+        refuse_if_strict(self._tool, schema, keywords)
 
     def _value(self, schema: object) -> str:
         own = schema if isinstance(schema, dict) and schema else _ANY
@@ -65,7 +59,7 @@ class _Compiler:
         return [self._of_type(kind, schema) for kind in types or implied]
 
     def _alternatives(self, keyword: str, value: object) -> list[object]:
-        """None, if the keyword cannot be followed."""
+        """Empty, if the keyword cannot be followed."""
         if keyword == "$ref":
             is_local = isinstance(value, str) and value.partition("/")[0] == "#"
             target = target_of(str(value), self._tool) if is_local else None

@@ -8,10 +8,18 @@ from gateway.formats.braces import Braces
 from gateway.formats.calls import CallFormat
 from gateway.formats.lark import Rules, plain
 from gateway.formats.readers import CHANNEL, END, MESSAGE, START, Stage
-from gateway.formats.schemas import members_of, properties_of, resolved, types_of
+from gateway.formats.schemas import (
+    COMBINING,
+    members_of,
+    properties_of,
+    refuse_if_strict,
+    resolved,
+    types_of,
+)
 from gateway.formats.tags import Tags
 
 _BLANKS = r"/[ \n]{1,4}/?"
+_ANY_KEY = r'/[^<>"\n]+/'
 
 
 class _Writer(Rules):
@@ -35,22 +43,27 @@ class _Writer(Rules):
         )
         exact = tool.strict or not self._loose
         if isinstance(notation := self._form.notation, Tags):
-            arguments = " ".join(
-                self._argument(notation, tool, key, exact) for key in properties_of(tool)
-            )
+            arguments = self._arguments(notation, tool, exact)
         elif isinstance(notation, Braces):
             arguments = braced_arguments(self, tool if exact else Tool(tool.name))
         else:
             arguments = self.json((tool.parameters if exact else {}) | {"type": "object"})
         return f"{head} {arguments} {self.literal(self._form.tail)}"
 
-    def _argument(self, tags: Tags, tool: Tool, key: str, exact: bool) -> str:
-        schema, required = properties_of(tool)[key], resolved(tool.parameters, tool).get("required")
-        pair = (
-            f"({self.literal(tags.before_key)} {plain(key)}"
-            f" ({self._tagged(tags, tool, schema, exact)}) {self.literal(tags.gap)})"
+    def _arguments(self, tags: Tags, tool: Tool, exact: bool) -> str:
+        def pair(key: str, schema: object) -> str:
+            value = self._tagged(tags, tool, schema, exact)
+            return f"({self.literal(tags.before_key)} {key} ({value}) {self.literal(tags.gap)})"
+
+        own, properties = resolved(tool.parameters, tool), properties_of(tool)
+        refuse_if_strict(tool, own, COMBINING)
+        required = own["required"] if isinstance(own.get("required"), list) else []
+        if not properties and (others := own.get("additionalProperties")):
+            return f"{pair(_ANY_KEY, others)}*"
+        return " ".join(
+            pair(plain(key), schema) + "?" * (key not in required)
+            for key, schema in properties.items()
         )
-        return pair if isinstance(required, list) and key in required else f"{pair}?"
 
     def _tagged(self, tags: Tags, tool: Tool, schema: object, exact: bool) -> str:
         """From the end of the key to the end of the closing tag."""
@@ -73,7 +86,7 @@ def grammar_for(
     form: CallFormat,
     control_ids: Mapping[str, int],
     stage: Stage,
-    loose: bool = False,
+    loose: bool,
 ) -> str:
     """With `loose`, only tools marked strict are held to their parameters."""
     writer, answers = _Writer(form, control_ids, loose), []

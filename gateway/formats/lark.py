@@ -1,11 +1,15 @@
 """The rules of a grammar in llguidance's Lark, as they are collected."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from gateway.conversation import Json
 from moesplit.json_grammar import JSON_WHITESPACE
 from moesplit.spellings import any_of
+
+_LOCAL_REFERENCE = re.compile(r'"\$ref": "#(?=["/])')
+_BEYOND_DEFINITIONS = re.compile(_LOCAL_REFERENCE.pattern + r"(?!/\$defs/|/definitions/)")
 
 
 def plain(text: str) -> str:
@@ -57,4 +61,8 @@ class Rules:
         shared = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
         own = schema if isinstance(schema, dict) else {}
         options = {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
-        return self.rule(f"%json {json.dumps(shared | own | options)}")
+        text = json.dumps(shared | own | options)
+        if root and _BEYOND_DEFINITIONS.search(text):  # only then, since each rule gets a copy
+            whole = {"$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
+            text = _LOCAL_REFERENCE.sub(r"\g<0>/$defs/root", json.dumps(own | whole | options))
+        return self.rule(f"%json {text}")

@@ -1,9 +1,14 @@
 """What a tool's JSON Schema says of its arguments. Any part of it may be malformed."""
 
+from collections import defaultdict
 from typing import Any
+from urllib.parse import unquote
 
 from gateway.conversation import Json, Tool
+from moesplit.errors import UnenforceableConstraint
 
+COMBINING = ("anyOf", "oneOf", "allOf")
+_MOST_CASES, _MOST_REFERENCES = 16, 4  # that are followed
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -20,18 +25,39 @@ def type_of(value: object) -> str:
 
 def target_of(reference: str, tool: Tool) -> object:
     target: object = tool.parameters
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
+    for part in unquote(reference).split("/")[1:]:
+        if isinstance(target, dict):
+            target = target.get(part.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and part.isdecimal() and int(part[:9]) < len(target):
+            target = target[int(part[:9])]
+        else:
+            return None
     return target
 
 
 def resolved(schema: object, tool: Tool | None) -> Json:
-    """With what its $ref names merged in."""
-    own = schema if isinstance(schema, dict) else {}
-    if not (tool and isinstance(reference := own.get("$ref"), str)):
-        return own
-    target = target_of(reference, tool)
-    return (target if isinstance(target, dict) else {}) | own
+    """With what its $ref names merged in, and what that one's does."""
+    merged = last = schema if isinstance(schema, dict) else {}
+    for _ in range(_MOST_REFERENCES):
+        if not (tool and isinstance(reference := last.get("$ref"), str)):
+            break
+        last = target if isinstance(target := target_of(reference, tool), dict) else {}
+        merged = last | merged
+    return merged
+
+
+def refuse_if_strict(tool: Tool, schema: Json, unheld: tuple[str, ...]) -> None:
+    found = [key for key in unheld if schema.get(key, False) is not False]
+    if found and tool.strict:
+        raise UnenforceableConstraint(
+            f"the schema of {tool.name} cannot be enforced: this model's calls cannot be held to "
+            f"its {found[0]}; leave that out, or strict"
+        )
+
+
+def _cases_of(schema: Json) -> list[object]:
+    lists = [schema[key] for key in COMBINING if isinstance(schema.get(key), list)]
+    return [case for cases in lists for case in cases[:_MOST_CASES]]
 
 
 def members_of(schema: Json) -> list[Any]:
@@ -40,8 +66,22 @@ def members_of(schema: Json) -> list[Any]:
 
 
 def properties_of(tool: Tool | None) -> Json:
-    properties = resolved(tool and tool.parameters, tool).get("properties")
-    return properties if isinstance(properties, dict) else {}
+    """Also those that only a case of its anyOf, oneOf or allOf has."""
+
+    def listed(schema: object) -> Json:
+        properties = resolved(schema, tool).get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+    own, others = resolved(tool and tool.parameters, tool), defaultdict(list)
+    for case in _cases_of(own):
+        for key, schema in listed(case).items():
+            others[key].append(schema)
+    properties = listed(own)
+    return properties | {
+        key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+        for key, schemas in others.items()
+        if key not in properties
+    }
 
 
 def types_of(schema: object, tool: Tool | None, depth: int = 0) -> set[str]:
@@ -50,5 +90,4 @@ def types_of(schema: object, tool: Tool | None, depth: int = 0) -> set[str]:
     named = own["type"] if isinstance(own.get("type"), list) else [own.get("type")]
     types = {kind for kind in named if isinstance(kind, str)}
     types |= set(map(type_of, members_of(own)))
-    lists = [own[key][:16] for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)]
-    return types.union(*(types_of(case, tool, depth + 1) for cases in lists for case in cases))
+    return types.union(*(types_of(case, tool, depth + 1) for case in _cases_of(own)))

@@ -53,17 +53,21 @@ def fit_tool(tool: Tool, habits: Habits) -> Json:
 
 
 def _with_own_ids(messages: list[Message], form: CallFormat) -> Iterator[Message]:
-    renamed: dict[str, str] = {}
+    # By the id that the client gave. Calls that share one, or have none, are answered in order.
+    renamed: dict[str, list[str]] = {}
     count = 0
     for message in messages:
         calls = []
+        renamed |= {call.id: [] for call in message.calls}
         for call in message.calls:
             nine = hashlib.sha256(f"{count}".encode()).hexdigest()[:9]
             names = {"any": call.id, "nine": nine, "numbered": f"functions.{call.name}:{count}"}
-            renamed[call.id], count = names[form.ids], count + 1
-            calls.append(replace(call, id=renamed[call.id]))
-        fallback = "0" * 9 if form.ids == "nine" else message.call_id
-        yield replace(message, calls=tuple(calls), call_id=renamed.get(message.call_id, fallback))
+            renamed[call.id].append(names[form.ids])
+            calls.append(replace(call, id=names[form.ids]))
+            count += 1
+        ids = renamed.get(message.call_id) or ["0" * 9 if form.ids == "nine" else message.call_id]
+        is_answered = message.role == "tool" and len(ids) > 1
+        yield replace(message, calls=tuple(calls), call_id=ids.pop(0) if is_answered else ids[0])
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
