@@ -7,8 +7,7 @@ from moesplit.v1 import inference_pb2 as pb
 
 
 def _use_of(pool: PagePool | StatePool) -> pb.CacheUse:
-    used = max(0, pool.count - pool.available)  # the engine may change the pool while it is counted
-    return pb.CacheUse(capacity=pool.count, used=used, cached=pool.cached)
+    return pb.CacheUse(capacity=pool.count, used=pool.used, cached=pool.cached)
 
 
 def activity_of(engine: Engine, instance_id: str, uptime_s: float) -> pb.Activity:

@@ -73,7 +73,7 @@ class Engine:
         scheduler: Scheduler,
         outage: Callable[[], str | None],
         recovery_wait_s: float,
-        spent_ns: Callable[[], tuple[int, int]] = lambda: (0, 0),
+        spent_ns: Callable[[], tuple[int, int]],
     ) -> None:
         """While there is an `outage`, each request waits for so long, and then fails with it.
 

@@ -41,6 +41,7 @@ from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
 from moesplit.probes import Probes, serving_probes
+from moesplit.request_limits import MAX_REQUEST_BYTES
 from moesplit.rpc_server import Server
 from moesplit.security import Security
 from moesplit.sizes import show_size
@@ -121,7 +122,7 @@ def run(
     security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
     main = Server(
-        addresses, server.SERVICE, security, MAX_REQUESTS, server.MAX_REQUEST_BYTES, idle_s=_IDLE_S
+        addresses, server.SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S
     )
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)

@@ -31,10 +31,10 @@ def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
         "preemptions_total", "Times that a request gave up its pages", scheduler.preemptions
     )
     yield metric("kv_pages", "Pages in the KV cache", pool.count)
-    yield metric("kv_pages_used", "Pages that requests hold", pool.count - pool.available)
+    yield metric("kv_pages_used", "Pages that requests hold", pool.used)
     yield metric("kv_pages_cached", "Pages that only the prefix cache keeps", pool.cached)
     if (states := scheduler.states).count:
         yield metric("states", "Recurrent states that there is memory for", states.count)
-        yield metric("states_used", "States that requests hold", states.count - states.available)
+        yield metric("states_used", "States that requests hold", states.used)
         yield metric("states_cached", "Snapshots that only the prefix cache keeps", states.cached)
     yield from fleet_metrics(fleet)

@@ -13,8 +13,8 @@ from attention_service.fleet.membership import Membership
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
 from attention_service.scheduling.snapshots import places
-from attention_service.sizing import Room, alternatives, costs_of
-from moesplit import _kernels, budget, exchange, system
+from attention_service.sizing import Room, alternatives, costs_of, expert_bytes, host_bytes
+from moesplit import _kernels, budget, exchange
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import ExpertClient
@@ -74,12 +74,17 @@ def _ask(
 
 
 def _show_attention(
-    checkpoint: Checkpoint, gpu_memory: int | None, kv_type: str, state_memory: int | None
+    checkpoint: Checkpoint,
+    gpu_memory: int | None,
+    kv_type: str,
+    state_memory: int | None,
+    beside_nodes: bool,
 ) -> int:
     """Returns what it takes besides the KV cache."""
     survey, trained = check_model(checkpoint), checkpoint.size("context_length")
     weights = survey.gpu_weight_bytes if gpu_memory else survey.weight_bytes
-    room = Room(gpu_memory or system.memory_limit(), weights, survey, not gpu_memory, state_memory)
+    memory = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
+    room = Room(memory, weights, survey, not gpu_memory, state_memory)
     device = "a GPU" if gpu_memory else "this host"
     costs, token_bytes = costs_of(checkpoint, survey, bool(gpu_memory)), survey.token_bytes(kv_type)
     step_tokens = room.step_tokens(costs.full_chunk)
@@ -212,7 +217,10 @@ def run(
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         if experts:
             members, sizes = _ask(experts, security, checkpoint)
-        attention_bytes = _show_attention(checkpoint, device_memory, kv_type, state_memory)
+        beside_nodes = Membership(experts).names_this_host() if experts else not nodes
+        attention_bytes = _show_attention(
+            checkpoint, device_memory, kv_type, state_memory, beside_nodes
+        )
         if not experts:
             here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
             named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {

@@ -29,13 +29,19 @@ _BYTES_PER_256 = {
 _SLAB_VALUES = 1 << 22  # converted at a time, which bounds the host's memory
 
 
+def transposed_type(tensor: Tensor) -> str:
+    if tensor.type in ("F32", "F16", "BF16"):
+        return tensor.type
+    return "F16" if tensor.shape[-2] % 32 else "Q8_0"  # blocks cannot be turned, so are made anew
+
+
 def device_type(tensor: Tensor, transposed: bool = False) -> str:
     if "ffn_gate_inp" in tensor.name:  # rounding a router would change which experts are used
         return "F32"
     if tensor.type in ("F32", "F16", "BF16"):
         return "BF16" if tensor.type == "BF16" else "F16"
-    if transposed:  # blocks cannot be turned, so they are made anew
-        return "F16" if tensor.shape[-2] % 32 else "Q8_0"
+    if transposed:
+        return transposed_type(tensor)
     return tensor.type if tensor.type in _BYTES_PER_256 else "Q8_0"
 
 

@@ -19,14 +19,13 @@ from attention_service.shared_call import SharedCall, compile_and_submit
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.failures import to_trailers
+from moesplit.request_limits import MAX_DETOKENIZE_IDS
 from moesplit.rpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-MAX_REQUEST_BYTES = 64 << 20
 _MAX_TOKENIZE_BYTES = 4 << 20
-_MAX_DETOKENIZE_IDS = 1 << 20
 
 
 def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetModelInfoResponse:
@@ -111,8 +110,8 @@ class InferenceService(InferenceServicer):
         self, request: pb.DetokenizeRequest, context: grpc.ServicerContext
     ) -> pb.DetokenizeResponse:
         with reporting(context):
-            if len(request.ids) > _MAX_DETOKENIZE_IDS:
-                raise InvalidRequest(f"Detokenize takes at most {_MAX_DETOKENIZE_IDS} ids")
+            if len(request.ids) > MAX_DETOKENIZE_IDS:
+                raise InvalidRequest(f"Detokenize takes at most {MAX_DETOKENIZE_IDS} ids")
             text = self._tokenizer.decode(request.ids, request.skip_control_tokens)
             return pb.DetokenizeResponse(text=text)
 

@@ -6,7 +6,8 @@ from statistics import median
 
 from benchmarks.running import await_warm, service, status_mb
 from moesplit.client import InferenceClient
-from moesplit.speed import CASES, Stopwatch
+from moesplit.speed_cases import CASES
+from moesplit.stopwatch import Stopwatch
 
 
 def measure(model: Path, budget: str) -> str:

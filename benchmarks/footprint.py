@@ -14,7 +14,8 @@ from benchmarks.running import status_mb
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
 from moesplit.sources import resolve_model
-from moesplit.speed import CASES, Stopwatch
+from moesplit.speed_cases import CASES
+from moesplit.stopwatch import Stopwatch
 
 _READY = re.compile(r"at (\S+), and for gRPC at (\S+)\. ")
 

@@ -15,10 +15,11 @@ from typing import Any
 from benchmarks.running import summary
 from moesplit.address import LOOPBACK, Address
 from moesplit.client import InferenceClient
+from moesplit.speed_cases import FLAT_TEMPERATURE
 from moesplit.supervisor import Supervisor
 from moesplit.v1 import inference_pb2 as pb
 
-_STREAMS, _TOKENS, _TEMPERATURE = 32, 32, 1000.0
+_STREAMS, _TOKENS = 32, 32
 _MESSAGES = [{"role": "user", "content": "Go on."}]
 
 
@@ -31,7 +32,7 @@ def _post(address: Address, path: str, body: object) -> socket.socket:
 
 
 def _through_gateway(address: Address) -> None:
-    body = {"messages": _MESSAGES, "max_tokens": _TOKENS, "temperature": _TEMPERATURE}
+    body = {"messages": _MESSAGES, "max_tokens": _TOKENS, "temperature": FLAT_TEMPERATURE}
     body |= {"ignore_eos": True, "stream": True}
     with selectors.DefaultSelector() as streams:
         for _ in range(_STREAMS):
@@ -50,14 +51,19 @@ def _through_gateway(address: Address) -> None:
 
 def _call_each(client: InferenceClient, ids: list[int]) -> None:
     def call(_: int) -> None:
-        list(client.generate(ids, max_tokens=_TOKENS, temperature=_TEMPERATURE, ignore_eos=True))
+        list(
+            client.generate(ids, max_tokens=_TOKENS, temperature=FLAT_TEMPERATURE, ignore_eos=True)
+        )
 
     with ThreadPoolExecutor(_STREAMS) as pool:
         list(pool.map(call, range(_STREAMS)))
 
 
 def _call_once(client: InferenceClient, ids: list[int]) -> None:
-    prompt, sampling = [pb.Piece(ids=pb.TokenIds(ids=ids))], pb.Sampling(temperature=_TEMPERATURE)
+    prompt, sampling = (
+        [pb.Piece(ids=pb.TokenIds(ids=ids))],
+        pb.Sampling(temperature=FLAT_TEMPERATURE),
+    )
     request = pb.GenerateRequest(
         prompt=prompt, sampling=sampling, max_tokens=_TOKENS, ignore_eos=True
     )

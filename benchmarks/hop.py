@@ -17,7 +17,7 @@ from moesplit.cpu import Cpu
 def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
     """Takes each layer in turn with random experts, so that caches are as cold as in decode."""
     rng, [node] = np.random.default_rng(), fleet.nodes
-    layers, experts = checkpoint.size("block_count"), checkpoint.size("expert_count")
+    layers, experts = checkpoint.moe_layers, checkpoint.size("expert_count")
     top_k = checkpoint.size("expert_used_count")
     hidden = rng.standard_normal((1, checkpoint.size("embedding_length")), np.float32)
     weights, sums = np.full((1, top_k), 1 / top_k, np.float32), np.empty_like(hidden)
@@ -25,7 +25,7 @@ def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
     hops = []
     for index, ids in enumerate(choices):
         computed_ns, start_ns = node.timings.compute_ns, time.perf_counter_ns()
-        fleet.send(index % layers, hidden, ids, weights)
+        fleet.send(layers[index % len(layers)], hidden, ids, weights)
         fleet.collect(sums)
         hops.append(
             (time.perf_counter_ns() - start_ns - (node.timings.compute_ns - computed_ns)) / 1000

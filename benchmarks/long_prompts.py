@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.running import all_services, summary
 from moesplit.client import InferenceClient
+from moesplit.speed_cases import FLAT_TEMPERATURE
 
 _PROMPT_TOKENS, _ANSWER_TOKENS, _REPLY_TOKENS = 4000, 40, 24
 
@@ -30,7 +31,7 @@ def _beside_a_stream(client: InferenceClient, prompt: list[int]) -> tuple[float,
     streaming, done = threading.Event(), threading.Event()
 
     def stream() -> None:
-        for response in client.generate([5, 6], temperature=1000, ignore_eos=True):
+        for response in client.generate([5, 6], temperature=FLAT_TEMPERATURE, ignore_eos=True):
             if response.tokens:
                 arrivals.append(time.perf_counter())
                 streaming.set()

@@ -1,8 +1,10 @@
 """Starts the services that a benchmark measures, and reads and shows their figures."""
 
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -35,6 +37,13 @@ class Process:
     popen: subprocess.Popen[bytes]
 
 
+def _stop_if_it_fails(popen: subprocess.Popen[bytes], log: Path) -> None:
+    """Or else the benchmark would wait for it for ever. One that is killed has not failed."""
+    if popen.wait() > 0:
+        print(log.read_text(), file=sys.stderr)
+        signal.raise_signal(signal.SIGINT)
+
+
 @contextmanager
 def service(
     arguments: Sequence[object], wrapper: Sequence[str] = (), listen: Address | None = None
@@ -43,7 +52,11 @@ def service(
     with tempfile.TemporaryDirectory() as folder:
         address = listen or Address(path=f"{folder}/socket")
         command = [*wrapper, sys.executable, "-m", "moesplit", *arguments, "--listen", address]
-        with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as popen:
+        with (
+            (log := Path(folder, "log")).open("w") as file,
+            subprocess.Popen(list(map(str, command)), stderr=file) as popen,
+        ):
+            threading.Thread(target=_stop_if_it_fails, args=(popen, log), daemon=True).start()
             try:
                 yield Process(address, popen)
             finally:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -15,12 +14,13 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.fleet.fleet import Fleet, Spread
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
-from benchmarks.running import await_warm, fleet_of, service
+from benchmarks.running import await_warm, fleet_of, service, summary
 from moesplit.arrays import Floats, Ints
 from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
 from moesplit.cpu import Cpu
-from moesplit.speed import CASES, Stopwatch
+from moesplit.speed_cases import CASES
+from moesplit.stopwatch import Stopwatch
 
 _ONE_CORE_EACH = [["taskset", "-c", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2]]
 
@@ -41,9 +41,9 @@ class _Timed:
 
 
 def _report(title: str, unit: str, figures: dict[str, list[float]]) -> None:
-    print(title)
+    print(f"{title}, in {unit}")
     for name, values in figures.items():
-        print(f"  {name:<32}{median(values):7.1f} {unit} ({min(values):.0f} to {max(values):.0f})")
+        print(f"  {name:<32}{summary(values, 0)}")
 
 
 def prefill(checkpoint: Checkpoint, rounds: int) -> None:

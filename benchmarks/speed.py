@@ -13,7 +13,8 @@ from benchmarks.running import all_services, summary
 from moesplit.ceilings import Ceilings, Workload
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
-from moesplit.speed import CASES, Case, Stopwatch
+from moesplit.speed_cases import CASES, Case
+from moesplit.stopwatch import Stopwatch
 
 PEER_HELP = "run as `PEER MODEL --cases A,B`; prints {case: tokens per second} as JSON"
 

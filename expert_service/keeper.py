@@ -176,7 +176,7 @@ class Keeper:
         )
 
     def _advance(self) -> bool:
-        """Does a little of the work, evicting before it loads. Says whether there was any."""
+        """Does a little of the work, evicting before it loads. Says whether it loaded any."""
         caches = self._store.caches
         with self._changed:
             if reset := self._strip != self._wanted_strip:

@@ -42,7 +42,7 @@ def _bind(numa_node: int) -> int:
 
 
 def _budget(memory: int | None, machine_bytes: int | None) -> int:
-    limit = min(machine_bytes or 1 << 60, system.memory_limit())
+    limit = budget.most_memory(machine_bytes)
     if memory and memory > limit:
         log.warning(
             "--memory is more than the %s that this process may use, so it is lowered",

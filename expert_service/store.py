@@ -75,7 +75,7 @@ class Responder:
         self._sums = memoryview(b"")
         self._file_reads = store.native.experts_from_file
         self._row_bytes = {
-            kind: _kernels.row_bytes(kind, store.hidden_size) for kind in range(1, 5)
+            kind: _kernels.row_bytes(kind, store.hidden_size) for kind in exchange.DTYPES
         }
 
     def __call__(self, message: memoryview) -> tuple[Bytes, ...]:

@@ -49,13 +49,10 @@ def _explained(error: Exception) -> tuple[str, str | None]:
     return f"{param}: {problem}" if param else problem, param or None
 
 
-# Clients look for the words about the context to know that they should shorten the conversation.
-
-
 def openai_body(error: Exception) -> Json:
     (message, param), status = _explained(error), status_of(error)
     code = "invalid_api_key" if status == 401 else None
-    if isinstance(error, ContextOverflow):
+    if isinstance(error, ContextOverflow):  # by these words, clients know to shorten the chat
         limit = f"{error.context_tokens} tokens" if error.context_tokens else "exceeded"
         message = f"This model's maximum context length is {limit}: {error}"
         code = "context_length_exceeded"
@@ -65,7 +62,7 @@ def openai_body(error: Exception) -> Json:
 
 def anthropic_body(error: Exception) -> Json:
     message = _explained(error)[0]
-    if isinstance(error, ContextOverflow):
+    if isinstance(error, ContextOverflow):  # likewise
         tokens, context = error.prompt_tokens, error.context_tokens
         counts = f"{tokens} tokens > {context - (tokens == context)} maximum"
         message = f"prompt is too long: {counts if context else message}"

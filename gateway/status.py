@@ -66,7 +66,7 @@ class ExpertLoad(TypedDict):
 
 
 class ServiceStatus(TypedDict):
-    """GetStatusResponse, which inference.proto explains. Old releases lack the last two."""
+    """GetStatusResponse, which inference.proto explains."""
 
     ready: bool
     problem: str

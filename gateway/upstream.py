@@ -14,13 +14,14 @@ from moesplit import rpc
 from moesplit.address import Address
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
 from moesplit.failures import from_failure
+from moesplit.request_limits import MAX_REQUEST_BYTES
 from moesplit.security import Security
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 
 BEAT_S = 3.0
 _TIMEOUT_S, _CALL_TIMEOUT_S = 3.0, 60.0
-_MAX_UNREAD, _MAX_MESSAGE_BYTES = 1 << 16, 60 << 20
+_MAX_UNREAD, _MAX_MESSAGE_BYTES = 1 << 16, MAX_REQUEST_BYTES * 15 // 16
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 # A response with the index of its request. None is a beat, for keeping a silent connection alive.

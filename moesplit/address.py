@@ -27,7 +27,7 @@ class Address:
         if text.startswith("unix:") and (path := text.removeprefix("unix:").removeprefix("//")):
             return cls(path=str(Path(path).absolute()))
         host, colon, port = text.rpartition(":")
-        if not (colon and port.isdecimal() and int(port) < 65536) or "/" in host:
+        if not (colon and port.isdecimal() and int(port) < 65536) or {"/", ","} & set(host):
             raise MoesplitError(f"{text!r} is not an address; write HOST:PORT or unix:PATH")
         return cls(host.strip("[]") or default_host, int(port))
 

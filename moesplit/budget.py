@@ -17,9 +17,13 @@ def working_bytes(hidden_size: int) -> int:
     return _PROCESS_BYTES + 4 * min(PIECE_BYTES, MAX_TOKENS * 4 * hidden_size)
 
 
+def most_memory(machine_bytes: int | None = None) -> int:
+    return min(machine_bytes or 1 << 60, system.memory_limit())
+
+
 def usual_budget(machine_bytes: int | None = None) -> int:
     """It goes by all memory, not by what is free, so that placement does not change with that."""
-    return int(0.9 * min(machine_bytes or 1 << 60, system.memory_limit()))
+    return int(0.9 * most_memory(machine_bytes))
 
 
 def room_for_experts(budget: int, hidden_size: int) -> int:

@@ -8,7 +8,7 @@ from statistics import median
 
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
-from moesplit.speed import Case
+from moesplit.speed_cases import Case
 
 _PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES = 32 << 20, 512 << 20  # well beyond the caches
 

@@ -15,8 +15,8 @@ from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailab
 from moesplit.v1 import experts_pb2 as pb
 
 METHOD = "/moesplit.v1.Experts/Exchange"
-F32, F64, BF16, INT8_BLOCKS = map(
-    int, (pb.D_TYPE_F32, pb.D_TYPE_F64, pb.D_TYPE_BF16, pb.D_TYPE_INT8_BLOCKS)
+DTYPES = F32, F64, BF16, INT8_BLOCKS = tuple(
+    map(int, (pb.D_TYPE_F32, pb.D_TYPE_F64, pb.D_TYPE_BF16, pb.D_TYPE_INT8_BLOCKS))
 )
 
 _VARINT, _FIXED64, _BYTES = 0, 1, 2

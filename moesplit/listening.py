@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from moesplit.seats import Seat, Seats
@@ -32,10 +32,13 @@ def accepting(
     def accept() -> None:
         while not closed.is_set():
             try:
-                connection, _ = listener.accept()
-                twin = connection.dup()  # starting TLS takes the descriptor from the original
-                arguments = connection, twin, seats.take(partial(hang_up, twin))
-                threading.Thread(target=run, args=arguments, daemon=True).start()
+                with ExitStack() as held:
+                    connection = held.enter_context(listener.accept()[0])
+                    # Starting TLS takes the descriptor from the original.
+                    twin = held.enter_context(connection.dup())
+                    seat = held.enter_context(seats.take(partial(hang_up, twin)))
+                    threading.Thread(target=run, args=(connection, twin, seat), daemon=True).start()
+                    held.pop_all()
             except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
                 if not closed.is_set():
                     log.warning("cannot accept a connection: %s", error)

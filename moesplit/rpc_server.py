@@ -72,7 +72,7 @@ class _Doorman(grpc.ServerInterceptor):
             if not handler.request_streaming:
                 yield from handler.unary_stream(request, context)
             elif request is not None:
-                if details.method.startswith("/grpc."):  # reflection has no seats of its own
+                if details.method.startswith("/grpc."):  # reflection waits for each request
                     requests = iter(partial(receive, requests, context), None)
                 yield from handler.stream_stream(chain([request], requests), context)
 

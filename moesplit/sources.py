@@ -1,27 +1,25 @@
 """Turns the MODEL argument into a GGUF file, downloading and converting it if need be."""
 
-import glob
-import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from moesplit.conversion.cache import (
+    CACHED_TYPE,
+    cache_folder,
+    cached,
+    converted,
+    converted_folder,
+    folder_target,
+)
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.flags import FILE_TYPES
 from moesplit.gguf_names import how_to_join, models_among
 
 log = logging.getLogger(__name__)
-
-_CACHED_TYPE = "Q8_0"
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("MOESPLIT_CACHE"):
-        return Path(folder).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moesplit"
 
 
 def _is_hub_name(model: str) -> bool:
@@ -50,7 +48,7 @@ def resolve_model(model: str, holds_experts: bool = True, layers: range | None =
     """
     if (path := local_path(model)) is None:
         return _from_hub(*model.partition(":")[::2], holds_experts, layers)
-    return (_gguf_in(path) or _converted_folder(path)) if path.is_dir() else path
+    return (_gguf_in(path) or converted_folder(path)) if path.is_dir() else path
 
 
 @contextmanager
@@ -68,7 +66,7 @@ def headers_of(model: str) -> Iterator[Path]:
                 yield first
             return
     elif path.is_dir():
-        path = _gguf_in(path) or _folder_target(path)[1]
+        path = _gguf_in(path) or folder_target(path)[1]
     if not (path and path.exists()):
         raise MoesplitError(
             f"{model} has no GGUF file; run `moesplit convert`, or name a GGUF file of it"
@@ -77,8 +75,8 @@ def headers_of(model: str) -> Iterator[Path]:
 
 
 def _fetched_before(name: str, quant: str) -> Path | None:
-    kind = quant.upper() or _CACHED_TYPE
-    if kind in FILE_TYPES and (target := _cached(name.replace("/", "--"), kind)).exists():
+    kind = quant.upper() or CACHED_TYPE
+    if kind in FILE_TYPES and (target := cached(name.replace("/", "--"), kind)).exists():
         log.info("using %s, converted to %s, from %s", name, kind, target)
         return target
 
@@ -95,7 +93,7 @@ def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) 
     from moesplit.hub import Repository
     from moesplit.quantizations import download_quantization, find_downloaded
 
-    stem, kind = name.replace("/", "--"), quant.upper() or _CACHED_TYPE
+    stem, kind = name.replace("/", "--"), quant.upper() or CACHED_TYPE
     try:
         repository = Repository.open(name)
     except Unavailable:
@@ -114,8 +112,8 @@ def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) 
             f"{name} has no GGUF files, and its checkpoint converts only to "
             f"{', '.join(FILE_TYPES)}; name one of those, or a repository that has {quant}"
         )
-    return _converted(
-        _cached(stem, kind),
+    return converted(
+        cached(stem, kind),
         kind,
         name,
         lambda: download_checkpoint(repository, kind, cache_folder(), holds_experts),
@@ -138,57 +136,3 @@ def _gguf_in(path: Path) -> Path | None:
             + f"; {joining}" * bool(joining)
         )
     return None
-
-
-def _folder_target(path: Path) -> tuple[str, Path]:
-    """What all conversions of a folder start with, and the file for its present contents."""
-    stamps = [
-        (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in path.iterdir() if f.is_file()
-    ]
-    stem = f"{path.name[:40]}-{_digest(path.resolve())}"
-    return stem, _cached(f"{stem}-{_digest(sorted(stamps))}", _CACHED_TYPE)
-
-
-def _converted_folder(path: Path) -> Path:
-    """A changed checkpoint gets a new name, and so is converted again in place of the old one."""
-    stem, current = _folder_target(path)
-    _converted(current, _CACHED_TYPE, path.name, lambda: path)
-    for older in current.parent.glob(f"{glob.escape(stem)}-*"):
-        if older.stem != current.stem:
-            older.unlink(missing_ok=True)
-    return current
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:10]
-
-
-def _cached(stem: str, kind: str) -> Path:
-    return cache_folder() / f"{stem}-{kind}.gguf"
-
-
-def _converted(target: Path, kind: str, name: str, find_folder: Callable[[], Path]) -> Path:
-    if not target.exists():
-        from filelock import FileLock, Timeout
-
-        from moesplit.conversion.writer import convert
-
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(target.with_suffix(".lock"))
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                log.info("waiting for another process to convert %s", name)
-                lock.acquire()
-        except OSError as error:
-            raise MoesplitError(
-                f"cannot write to {target.parent}: {error.strerror}; set MOESPLIT_CACHE"
-            ) from None
-        try:
-            if not target.exists():
-                convert(find_folder(), target, kind, name.rpartition("/")[2])
-        finally:
-            lock.release()
-    log.info("using %s, converted to %s, from %s", name, kind, target)
-    return target

@@ -81,8 +81,7 @@ class Supervisor:
                 if end := next(filter(None, (child.end() for child in self._children)), None):
                     raise MoesplitError(end)
                 time.sleep(0.05)
-            for child in self._children:
-                child.is_ready = True
+            self._mark_ready()
             yield
         finally:
             try:
@@ -95,6 +94,8 @@ class Supervisor:
         stopping: list[bool] = []
         process.drain_on_sigterm(lambda: stopping.append(True))
         while not stopping:
+            if not all(child.is_ready for child in self._children) and self._is_healthy():
+                self._mark_ready()
             for child in self._children:
                 if end := child.end():
                     self._restart(child, end)
@@ -104,6 +105,10 @@ class Supervisor:
         )
         attention.send_signal(process.SUPERVISOR_SIGTERM)
         attention.wait()
+
+    def _mark_ready(self) -> None:
+        for child in self._children:
+            child.is_ready = True
 
     def _restart(self, child: _Child, end: str) -> None:
         now = time.monotonic()
@@ -139,7 +144,8 @@ class Supervisor:
         self._start(folder, ["gateway"], {**settings, **own})
 
     def _start(self, folder: str, arguments: list[str], settings: Mapping[str, object]) -> None:
-        others = {flag.variable for flag in (*flags.NODE, flags.LAYERS)}  # meant for other nodes
+        # Meant for other nodes, or for one process alone. What counts here is in `settings`.
+        others = {flag.variable for flag in (*flags.NODE, flags.LAYERS, *flags.OPERATION)}
         inherited = {name: value for name, value in os.environ.items() if name not in others}
         # Variables, unlike arguments, keep the secrets out of the list of processes.
         own = to_environment(settings) | {process.SUPERVISOR_VARIABLE: folder}

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shutil
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -139,3 +140,7 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
         if unnamed is not None:
             os.close(unnamed)
+
+
+def has_gpu_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None

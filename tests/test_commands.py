@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.rewrite import rewrite
 from moesplit import InferenceClient
+from moesplit.address import Address
 from tests.support.families import HIDDEN
 from tests.support.generating import complete
 from tests.support.marks import long
@@ -134,7 +135,10 @@ def test_the_instruction_set_can_be_chosen_and_is_logged(services, tiny):
 
 
 def test_bench_times_the_cases_that_fit(tiny):
-    result = run("bench", tiny.gguf, "--rounds", 2, "--cases", "short,batch8,long")
+    flags = "--rounds", 2, "--cases", "short,batch8,long"
+    with Address("127.0.0.1").listen() as taken:  # as the images set one port for every service
+        probes = f"127.0.0.1:{taken.getsockname()[1]}"
+        result = run("bench", tiny.gguf, *flags, MOESPLIT_METRICS_LISTEN=probes)
 
     assert re.search(
         r"short .* \d+\.\d to .*\nbatch8 .* \d+\.\d to .*\nlong .* does not fit", result.stdout
@@ -230,6 +234,7 @@ def test_a_model_that_cannot_be_run_as_written_is_refused(
         (["attention", "--listen", ":0", "--experts", "@/no/such"], {}, "cannot read /no/such"),
         (["serve", "--experts", "unix:none", "--weight", "2"], {}, "--weight is for a local node"),
         (["serve", "--metrics-listen", ":65535"], {}, "--metrics-listen, so it can be at most"),
+        (["expert", "--listen", "a:1,b:2"], {}, "'a:1,b:2' is not an address"),
         (["serve", "--host", ""], {}, "--host: it is empty"),
         (["serve", "--api-key", " "], {}, "--api-key: it is empty"),
         (["serve", "--context", "5000"], {}, "more than the model's own 1024"),

@@ -144,7 +144,7 @@ def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_
 
     outputs = []
     for model in (NAME, str(tiny.gguf)):
-        plan.run(model, [(1 << 30, 1.0)] * 2, None, 1 << 30, "f16", 1, None, "auto")
+        plan.run(model, [(1 << 30, 1.0)] * 2, None, 1 << 30, "f16", None, 1, None, "auto")
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1] != "" and not hub.fetched
 

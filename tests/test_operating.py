@@ -13,7 +13,7 @@ from attention_service import plan
 from attention_service.fleet.link import Link
 from expert_service import keeper
 from expert_service.store import ExpertStore
-from moesplit import InferenceClient, InvalidRequest, MoesplitError
+from moesplit import InferenceClient, InvalidRequest, MoesplitError, system
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
@@ -170,6 +170,18 @@ def test_plan_gives_the_context_and_the_losses_that_fit(tiny, capsys):
     assert "lack 288.0 KiB, so 17%" in planned(capsys, tiny.gguf, [10, 10])
     assert "even without the 2 largest" in planned(capsys, tiny.gguf, [12] * 4)
     assert "UNAVAILABLE" in planned(capsys, tiny.gguf, [12, 12], split="width")
+
+
+def test_plan_leaves_room_for_experts_that_share_the_host(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(system, "memory_limit", lambda: 1 << 20)
+
+    def attention_bytes(nodes):
+        plan.run(str(tiny.gguf), nodes, None, None, "f16", None, 1, None, "auto")
+        number, unit = re.search(r"this host with (\S+) (\w)", capsys.readouterr().out).groups()
+        return parse_size(number + unit)
+
+    assert attention_bytes([(1 << 30, 1.0)]) == pytest.approx(0.9 * 2**20, rel=0.01)
+    assert attention_bytes(None) < 0.8 * 2**20
 
 
 def test_plan_comes_close_to_the_bytes_that_are_really_sent(

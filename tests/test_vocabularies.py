@@ -158,7 +158,7 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(pre, trained, llama, tmp_pa
 def test_each_pre_tokenizer_splits_as_its_published_patterns_do(pre, shared):
     notes = (shared / "gguf-facts.md").read_text()
     if not (found := re.search(f"`{pre}`[^\n]*:\n\n```\n(.*?)\n```", notes, re.S)):
-        pytest.skip("the notes no longer list it")
+        pytest.skip("gguf-facts.md does not list it")
     patterns = found[1].splitlines()
     published = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]

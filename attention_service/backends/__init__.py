@@ -1,18 +1,18 @@
 """Chooses the backend that `--backend` and `--device` ask for."""
 
 import logging
-import shutil
 from importlib.util import find_spec
 
 from attention_service.backends.base import INSTALL_GPU_EXTRA, Device
 from attention_service.backends.native import NativeDevice
+from moesplit import system
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
 
 
 def _best_device() -> str:
-    if not shutil.which("nvidia-smi"):  # importing torch takes seconds, so look for a driver first
+    if not system.has_gpu_driver():  # importing torch takes seconds, so look for a driver first
         return "cpu"
     if find_spec("torch") is None:
         log.warning("using the CPU, though there is an NVIDIA driver; %s", INSTALL_GPU_EXTRA)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
 from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing
+from attention_service.planes import transposed_type
 from attention_service.survey import Survey
 from moesplit import _kernels, tensors
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
@@ -40,9 +41,7 @@ class NativeOps:
             return self._cpu.repack(tensor)
         values = np.ascontiguousarray(tensor.floats().swapaxes(-1, -2))
         tensor.release()
-        kind = tensor.type
-        if kind not in ("F32", "F16", "BF16"):  # blocks cannot be turned, so they are made anew
-            kind = "F16" if values.shape[-1] % 32 else "Q8_0"
+        kind = transposed_type(tensor)
         data = gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)
         return self._cpu.matrix(kind, data, *values.shape)
 

@@ -11,7 +11,7 @@ from attention_service.batch import Q8_BLOCK
 from moesplit._kernels import PAGE_TOKENS
 
 F16_MAX = 65504.0
-_DTYPES = {"f32": "float32", "f16": "float16", "q8": "int8"}
+_DTYPES = {"f32": "float32", "f16": "float16"}
 
 
 def zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:

@@ -11,13 +11,12 @@ import numpy as np
 
 from attention_service.fleet.link import Link, Lost
 from attention_service.fleet.routes import Routes, Table
+from attention_service.scheduling.costs import ENOUGH_TOKENS
 from moesplit import _kernels, budget
 from moesplit.arrays import Floats, Ints, bytes_of
 from moesplit.errors import Unavailable
 from moesplit.exchange import BF16, F32, F64, INT8_BLOCKS, Request
 
-# With this many tokens for each expert, a node is bound by arithmetic and not by reading weights.
-_PLENTY_OF_TOKENS = 16
 _SPARE_ATTEMPTS = 4  # beyond one for each node
 
 
@@ -179,7 +178,7 @@ class Dispatcher:
                 for p in self._cut(link, rows, ids, False, (index, count))
             ]
         table = routes.table(self._layer)
-        enough = ids.size >= _PLENTY_OF_TOKENS * len(table.whole) * len(table.first)
+        enough = ids.size >= ENOUGH_TOKENS * len(table.whole) * len(table.first)
         if table.sole or (table.whole and whole and enough):
             return self._by_tokens(table, rows, ids, whole)
         owners = np.where(ids < 0, -1, table.owners(ids)[ids])

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # A frozen node is noticed within the sum of these two.
 BEAT_S, ANSWER_TIMEOUT_S = 0.4, 2.0
-_EAGER_BEAT_S = 0.05  # while it is loading, or away
+_EAGER_BEAT_S = 0.05  # while it is loading, or before its first connection
 # For an exchange without a reply: while the node says that it computes nothing, and at all.
 IDLE_TIMEOUT_S, EXCHANGE_TIMEOUT_S = 30.0, 600.0
 _FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refused, or thrown out

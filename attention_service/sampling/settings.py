@@ -8,20 +8,11 @@ from typing import Any
 
 from moesplit.errors import InvalidRequest
 from moesplit.metadata import Metadata
+from moesplit.request_limits import BIAS_RANGE, SAMPLING_RANGES
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_RANGES = {
-    "temperature": (0, math.inf),
-    "top_k": (0, 2**32 - 1),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (1e-3, 100),
-}
-_MOST_BIAS = 100
 _FILE_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -29,7 +20,7 @@ _FILE_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-DEFAULTED = tuple(_RANGES)  # the fields that a server can have its own default for
+DEFAULTED = tuple(SAMPLING_RANGES)  # the fields that a server can have its own default for
 
 
 def _check(name: str, value: float, low: float, high: float) -> None:
@@ -51,10 +42,10 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
+        for name, (low, high) in SAMPLING_RANGES.items():
             _check(name, getattr(self, name), low, high)
         for token, bias in self.logit_bias.items():
-            _check(f"logit_bias of token {token}", bias, -_MOST_BIAS, _MOST_BIAS)
+            _check(f"logit_bias of token {token}", bias, *BIAS_RANGE)
 
     @classmethod
     def defaults(cls, file: Metadata, flags: Mapping[str, Any]) -> "Sampling":

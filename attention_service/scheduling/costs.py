@@ -8,7 +8,7 @@ from moesplit._kernels import MAX_TOKENS
 
 # An expert is bound by arithmetic from about the first count of tokens, and gains nothing beyond
 # the second.
-_ENOUGH_TOKENS, _AMPLE_TOKENS = 16, 128
+ENOUGH_TOKENS, _AMPLE_TOKENS = 16, 128
 _ARITHMETIC = 0.06  # of one more token, where a step of one token costs 1
 # Attention over this many positions costs a token about as much as the rest of the model.
 _DOUBLING_POSITION = 3000
@@ -27,7 +27,7 @@ class Costs:
     @property
     def least_chunk(self) -> int:
         """A smaller one would take nearly as long, since it reads the same experts."""
-        return round(_ENOUGH_TOKENS / self.sparsity)
+        return round(ENOUGH_TOKENS / self.sparsity)
 
     def of_decoding(self, tokens: int) -> float:
         """Relative to one token. Each further one wakes more experts, until all are awake."""

@@ -54,6 +54,10 @@ class PagePool:
         return self.count - self._touched + len(self._blank) + len(self._idle)
 
     @property
+    def used(self) -> int:
+        return max(0, self.count - self.available)  # other threads count while it changes
+
+    @property
     def cached(self) -> int:
         """Pages that only the prefix cache keeps."""
         return len(self._idle)

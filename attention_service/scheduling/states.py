@@ -59,6 +59,10 @@ class StatePool:
         return len(self._blank) + self.cached
 
     @property
+    def used(self) -> int:
+        return max(0, self.count - self.available)  # other threads count while it changes
+
+    @property
     def cached(self) -> int:
         return len(self._idle)
 

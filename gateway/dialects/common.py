@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 from gateway.answering import Started
 from gateway.conversation import MEDIA_NOTE, Json
 from gateway.formats.calls import TOOL_NAME
+from moesplit.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 from moesplit.v1 import inference_pb2 as pb
 
 MAX_MESSAGES, MAX_TOOLS = 16384, 1024
@@ -18,17 +19,21 @@ _Item = TypeVar("_Item")
 # Otherwise a long list of wrong items makes an error of each, which takes seconds.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
-Candidates = Annotated[int, Field(ge=0, le=20)]
+Candidates = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenId = Annotated[StrictInt, Field(ge=0, le=_MAX_UINT32)]
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 Stops = Annotated[
     Items[str], BeforeValidator(lambda s: [s] if isinstance(s, str) else s, str | list[str])
 ]
-_Fraction = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=BIAS_RANGE[0], le=BIAS_RANGE[1])]
 
 # An event of a stream. A beat becomes one only if nothing else has been sent since the last.
 Event: TypeAlias = Json | None
+
+
+def _range_of(name: str) -> Any:
+    low, high = SAMPLING_RANGES[name]
+    return Field(ge=low, le=high)
 
 
 class Body(BaseModel):
@@ -46,14 +51,14 @@ class Options(Body):
     model: str = Field("", description="Ignored: a gateway has one model")
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
-    top_p: _Fraction | None = None
+    top_p: Annotated[float, _range_of("top_p")] | None = None
     top_k: Annotated[int, Field(ge=-1, description="-1 and 0 keep all")] | None = None
-    min_p: _Fraction | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=100)] | None = None
+    min_p: Annotated[float, _range_of("min_p")] | None = None
+    presence_penalty: Annotated[float, _range_of("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, _range_of("frequency_penalty")] | None = None
+    repetition_penalty: Annotated[float, _range_of("repetition_penalty")] | None = None
     logit_bias: Annotated[
-        dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], Annotated[float, Field(ge=-100, le=100)]],
+        dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], _Bias],
         Field(fail_fast=True),
     ] = {}
     seed: int | None = None

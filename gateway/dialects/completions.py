@@ -24,6 +24,7 @@ from gateway.dialects.openai import (
 )
 from gateway.upstream import Link
 from moesplit.errors import InvalidRequest
+from moesplit.request_limits import MAX_REQUEST_BYTES
 from moesplit.v1 import inference_pb2 as pb
 
 _MAX_COMPLETIONS = 512
@@ -183,7 +184,7 @@ async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
         if request.grammar:
             raise InvalidRequest(GRAMMAR_CONFLICT)
         options.constraint.json_schema = json.dumps(schema)
-    if options.ByteSize() * len(prompts) > 32 << 20:
+    if options.ByteSize() * len(prompts) > MAX_REQUEST_BYTES // 2:
         raise InvalidRequest("the options are too large for so many prompts")
     requests = []
     for prompt in prompts:

@@ -15,6 +15,7 @@ from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
 from gateway.upstream import Link
+from moesplit.request_limits import MAX_DETOKENIZE_IDS
 from moesplit.v1 import inference_pb2 as pb
 
 _STARTED = int(time.time())
@@ -58,7 +59,7 @@ class Tokens(TypedDict):
 
 
 class DetokenizeRequest(Body):
-    tokens: Annotated[Items[TokenId], Field(max_length=1 << 20)]
+    tokens: Annotated[Items[TokenId], Field(max_length=MAX_DETOKENIZE_IDS)]
 
 
 class Detokenized(TypedDict):

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from gateway.conversation import Json, new_id
 from gateway.dialects.common import Body, Options, Stops
+from moesplit.request_limits import MAX_CHOICES
 from moesplit.v1 import inference_pb2 as pb
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -74,7 +75,7 @@ class ResponseFormat(JsonSchema):
 
 
 class OpenAiOptions(Options):
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = []
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")

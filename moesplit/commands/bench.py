@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from moesplit import system
 from moesplit.address import LOOPBACK, Address
 from moesplit.ceilings import Ceilings, Workload
 from moesplit.checkpoint import Checkpoint
@@ -10,8 +11,13 @@ from moesplit.client import InferenceClient
 from moesplit.cpu import Cpu
 from moesplit.security import Security
 from moesplit.sources import resolve_model
-from moesplit.speed import CASES, Case, Stopwatch
+from moesplit.speed_cases import CASES, Case
+from moesplit.stopwatch import Stopwatch
 from moesplit.supervisor import Supervisor
+
+
+def _may_use_gpu(device: str, backend: str) -> bool:
+    return backend != "native" and system.has_gpu_driver() if device == "auto" else device != "cpu"
 
 
 def run(model: str, cases: list[str], rounds: int, threads: int | None, **settings: Any) -> None:
@@ -20,7 +26,7 @@ def run(model: str, cases: list[str], rounds: int, threads: int | None, **settin
     cpu = Cpu.start(threads)
     ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it
     # Work on other machines or on a GPU says nothing about this CPU's limits.
-    all_here = not settings["experts"] and settings["device"] in ("auto", "cpu")
+    all_here = not (settings["experts"] or _may_use_gpu(settings["device"], settings["backend"]))
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     with (
         supervisor.running(str(path), settings | {"threads": threads}),

@@ -20,7 +20,7 @@ def _greeting(supervisor: Supervisor, has_key: bool) -> str:
     return (
         f"\nmoesplit is ready at {url}/v1, and for gRPC at {supervisor.grpc}. Try:\n\n"
         f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n"
-        f"  {chat} chat{f' --url {url}' * (url != flags.CHAT[0].default)}\n"
+        f"  {chat} chat{f' --url {url}' * (url != flags.URL.default)}\n"
     )
 
 

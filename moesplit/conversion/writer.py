@@ -23,6 +23,7 @@ from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 from moesplit.conversion.vocabulary import write_vocabulary
 from moesplit.errors import MoesplitError
+from moesplit.sizes import show_size
 from moesplit.system import whole_or_nothing
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
     try:
         if (free := shutil.disk_usage(target.parent).free) < total:
             raise MoesplitError(
-                f"{target} needs {total / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free"
+                f"{target} needs {show_size(total)}, but {show_size(free)} are free"
             )
         log.info("converting %s to %s", name, type_name)
         with (

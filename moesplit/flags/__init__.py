@@ -3,11 +3,11 @@
 from moesplit.address import LOOPBACK, Address
 from moesplit.flags import parse
 from moesplit.flags.flag import Flag
+from moesplit.request_limits import SAMPLING_RANGES
 from moesplit.sizes import parse_size
+from moesplit.speed_cases import CASES
 
 FILE_TYPES = ("Q8_0", "Q4_0", "BF16", "F16", "F32")
-BENCH_CASES = ("prefill", "short", "decode", "batch8", "batch32", "long", "deep")
-
 
 _PORT, _TOKENS = parse.whole(0, 65535), parse.whole(2, 1 << 26)
 
@@ -153,7 +153,13 @@ PLAN = (
     ),
 )
 STATUS = (
-    Flag("attention", "ADDR", Address.parse, "the attention service", f"{LOOPBACK}:50051"),
+    Flag(
+        "attention",
+        "ADDR",
+        Address.parse,
+        "the attention service",
+        f"{LOOPBACK}:{GRPC_PORT.default}",
+    ),
     Flag("json", "", parse.switch, "print JSON"),
 )
 LAYERS = Flag("layers", "A-B", parse.layers, "hold only these layers, counted from 0")
@@ -202,14 +208,20 @@ _UNSET = "for requests that set none; by default the file's"
 SAMPLING = (
     Flag("temperature", "T", parse.from_zero, _UNSET),
     Flag("top-k", "K", parse.whole(0, 2**32 - 1), _UNSET),
-    Flag("top-p", "P", parse.number(0, 1), _UNSET),
-    Flag("min-p", "P", parse.number(0, 1), _UNSET),
-    Flag("repetition-penalty", "X", parse.number(0.001, 100), _UNSET),
-    Flag("presence-penalty", "X", parse.number(-2, 2), "for requests that set none"),
-    Flag("frequency-penalty", "X", parse.number(-2, 2), "for requests that set none"),
+    *(
+        Flag(name.replace("_", "-"), metavar, parse.number(*SAMPLING_RANGES[name]), text)
+        for name, metavar, text in (
+            ("top_p", "P", _UNSET),
+            ("min_p", "P", _UNSET),
+            ("repetition_penalty", "X", _UNSET),
+            ("presence_penalty", "X", "for requests that set none"),
+            ("frequency_penalty", "X", "for requests that set none"),
+        )
+    ),
 )
+URL = Flag("url", "URL", str.strip, "the gateway", f"http://{LOOPBACK}:{PORT.default}")
 CHAT = (
-    Flag("url", "URL", str.strip, "the gateway", f"http://{LOOPBACK}:8000"),
+    URL,
     API_KEY,
     Flag("system", "TEXT", str, "a system message"),
     Flag("temperature", "T", parse.from_zero, "0 always takes the likeliest token", "0.7"),
@@ -219,9 +231,9 @@ BENCH = (
     Flag(
         "cases",
         "CASE,…",
-        parse.list_of(parse.one_of(*BENCH_CASES)),
+        parse.list_of(parse.one_of(*CASES)),
         "what to time",
-        ",".join(BENCH_CASES),
+        ",".join(CASES),
     ),
     Flag("rounds", "N", parse.whole(1, 1000), "runs of each case, whose median counts", "3"),
 )

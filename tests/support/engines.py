@@ -25,7 +25,7 @@ def local_engine(path):
     runner = make_runner(path, LocalExperts(path), ISAS[0], limits, threads=1)
     scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
     engine, terms = (
-        Engine(runner, scheduler, lambda: None, 0),
+        Engine(runner, scheduler, lambda: None, 0, lambda: (0, 0)),
         Terms(tokenizer, 1024, Sampling(), Grammars(tokenizer), 0),
     )
 

@@ -1,40 +1,17 @@
-"""The speed cases, timed through the Inference service."""
+"""Times a speed case through the Inference service."""
 
 import random
 import time
-from dataclasses import dataclass
 
 from moesplit.client import InferenceClient
+from moesplit.speed_cases import FLAT_TEMPERATURE, Case
 from moesplit.v1 import inference_pb2 as pb
-
-# Nearly uniform, so that every sequence goes on with random tokens of its own and routes to as many
-# experts as real text does. Sampling still costs what it always does.
-_TEMPERATURE = 1000.0
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    description: str
-    prompt_tokens: int
-    steps: int = 0  # of decoding. With none, the prompt is what is timed
-    sequences: int = 1
-
-
-CASES = {
-    "prefill": Case("512 prompt tokens", 512),
-    "short": Case("64 prompt tokens", 64),
-    "decode": Case("64 tokens, one at a time", 16, 64),
-    "batch8": Case("8 sequences decoding together", 16, 32, 8),
-    "batch32": Case("32 sequences decoding together", 16, 16, 32),
-    "long": Case("4,096 prompt tokens", 4096),
-    "deep": Case("decoding after 4,096 tokens", 4096, 32),
-}
 
 
 class Stopwatch:
-    def __init__(self, client: InferenceClient, seed: int = 0) -> None:
+    def __init__(self, client: InferenceClient) -> None:
         self._client = client
-        self._random = random.Random(seed)
+        self._random = random.Random(0)
         self._vocabulary = client.model_info().vocabulary_size
 
     def tokens_per_second(self, case: Case) -> float:
@@ -52,13 +29,13 @@ class Stopwatch:
     def _arrivals(self, prompts: list[list[int]], tokens: int) -> list[float]:
         if len(prompts) == 1:
             responses = self._client.generate(
-                prompts[0], max_tokens=tokens, temperature=_TEMPERATURE, ignore_eos=True
+                prompts[0], max_tokens=tokens, temperature=FLAT_TEMPERATURE, ignore_eos=True
             )
         else:
             requests = [
                 pb.GenerateRequest(
                     prompt=[pb.Piece(ids=pb.TokenIds(ids=prompt))],
-                    sampling=pb.Sampling(temperature=_TEMPERATURE),
+                    sampling=pb.Sampling(temperature=FLAT_TEMPERATURE),
                     max_tokens=tokens,
                     ignore_eos=True,
                 )
