@@ -106,12 +106,10 @@ def test_results_without_ids_answer_the_calls_in_order(shared):
     results = [Message("tool", text) for text in ("one", "two")]
     messages = [Message("user", "a"), Message("assistant", calls=calls), *results]
 
-    prompt = prompt_of(source_of("Kimi-K2-Instruct", shared), messages, tools=[TOOL])
+    prompt = prompt_of(source_of("mistralai-Mistral-Nemo-Instruct-2407", shared), messages)
 
-    assert re.findall(r"Return of (\S+)\s+(one|two)", prompt) == [
-        ("functions.first:0", "one"),
-        ("functions.second:1", "two"),
-    ]
+    first, second, *answered = re.findall(r'id": "(\w{9})"', prompt)
+    assert first != second and answered == [first, second]
 
 
 def test_a_schema_that_the_template_cannot_write_still_reaches_the_prompt(source):
