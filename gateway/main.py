@@ -51,7 +51,7 @@ async def _serve(
 
 
 def _read_template(path: str) -> str:
-    source = read_template(Path(path))
+    source = read_template(Path(path), keep_line_numbers=True)
     try:
         sandbox.render(source, None)
     except MoesplitError as error:

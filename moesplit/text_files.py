@@ -23,12 +23,13 @@ def read_text(path: Path, errors: str = "strict", most_bytes: int = -1) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_template(path: Path) -> str:
+def read_template(path: Path, keep_line_numbers: bool = False) -> str:
     """Without the blanks around all tags or after a line's last, which would enter every prompt.
 
     Blank lines further in are kept, since templates use them on purpose.
     """
     source = re.sub(r"(?<=[%#]\})[ \t]+(?=\n)", "", read_text(path))
     if source.lstrip().startswith(("{%", "{{", "{#")):
-        source = source.lstrip()
+        lines = source[: -len(source.lstrip())].count("\n") * keep_line_numbers
+        source = ("{#" + "\n" * lines + "#}" if lines else "") + source.lstrip()
     return source.rstrip() if source.rstrip().endswith(("%}", "}}", "#}")) else source

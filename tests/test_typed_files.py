@@ -32,7 +32,8 @@ def test_a_chat_template(save, tmp_path):
     source = "{% for m in messages %}\n{{ m }}\n\n{% endfor %}\n{% if true %}A: {% endif %}\n"
     (path := tmp_path / "template.jinja").write_bytes(save(source))
 
-    assert sandbox.render(read_template(path), {"messages": ["a", "b"]}) == "a\n\nb\n\nA: "
+    for read in read_template(path), read_template(path, keep_line_numbers=True):
+        assert sandbox.render(read, {"messages": ["a", "b"]}) == "a\n\nb\n\nA: "
 
 
 def test_blanks_that_a_template_ends_its_own_text_with_are_kept(tmp_path):
