@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from attention_service.batch import Chunk, Limits, StepBatch
@@ -36,14 +37,11 @@ class Paged:
         """Each part is a sequence's rows, the range of them to feed, and its pages."""
         batch = StepBatch.pack([Chunk([0] * (b - a), a, pages, 0) for _, a, b, pages in parts])
         x = np.concatenate([rows[a:b] for rows, a, b, _ in parts])
-        out = run_columns(
-            self.backend,
-            batch,
-            x,
-            self.widths,
-            lambda *inputs: self.attend(self.backend.ops, inputs),
-        )
-        return np.split(out, batch.seq_starts[1:-1])
+        return np.split(self.run(batch, x), batch.seq_starts[1:-1])
+
+    def run(self, batch, x):
+        ops = self.backend.ops
+        return run_columns(self.backend, batch, x, self.widths, lambda *xs: self.attend(ops, xs))
 
     def attend(self, ops, inputs):
         sinks = None if self.sinks is None else ops.load_vector(self.sinks)
@@ -183,6 +181,25 @@ def test_the_bits_depend_on_neither_chunks_nor_threads(isa, make, rng):
     parts = [chunked.step((rows, a, b, pages[::-1]))[0] for a, b in pairwise(edges)]
 
     np.testing.assert_array_equal(np.concatenate(parts), expected)
+
+
+def test_a_short_turn_on_a_long_context_takes_little_memory_and_keeps_its_bits(rng):
+    """With nine threads, every span of every token is a task, whose sums take 270 kB."""
+    one, nine = (Latent(ISAS[0], 128, 512, 8, threads) for threads in (1, 9))
+    rows = one.random(rng, 64)
+    # The long context has the same two pages over and over, and the short one ends sooner.
+    turns = [Chunk([0] * 30, 6400, [0, 1] * 100 + [2], 0), Chunk([0] * 2, 320, [1] * 10 + [3], 0)]
+
+    def run(latent):
+        latent.step((rows, 0, 64, [0, 1]))
+        before = psutil.Process().memory_info().rss
+        out = latent.run(StepBatch.pack(turns), rows[:32])
+        return out, psutil.Process().memory_info().rss - before
+
+    (expected, _), (actual, growth) = run(one), run(nine)
+
+    np.testing.assert_array_equal(actual, expected)
+    assert growth < 120e6  # all of those sums at once are 212 MB
 
 
 @pytest.mark.parametrize("name", BACKENDS)
