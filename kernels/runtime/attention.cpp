@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 namespace moesplit {
 namespace {
 
 // Rows of queries in a tile. Latents take more, to share the cost of laying them out as values.
 constexpr int kTileRows = 48, kLatentTileRows = Attention::kMaxGroup;
+// For the partial sums of spans that wait to be merged, unless the threads need more to keep busy.
+constexpr size_t kWaitingBytes = size_t{32} << 20;
 
 int FirstKey(int position, int window) {
   return window > 0 ? std::max(0, position + 1 - window) : 0;
@@ -30,9 +33,12 @@ int GroupParts(int group, int tasks, int threads) {
 // KV head, or one of `parts` equal parts of them.
 class Attention::Job {
  public:
-  Job(const Kernels& kernels, const Step& step, const AttentionCall& call, int parts)
-      : group_heads(call.heads / call.cache.kv_heads() / parts),
+  Job(const Kernels& kernels, const Step& step, const AttentionCall& call, int parts, int widest)
+      : groups(call.cache.kv_heads() * parts),
+        group_heads(call.heads / groups),
         partial_bytes(sizeof(PartialAttention) + call.cache.padded_dim() * sizeof(float)),
+        tile_bytes(widest * group_heads * partial_bytes),
+        spare_halves(call.cache.SpareHalves() * kSpanPages),
         kernels_(kernels),
         step_(step),
         call_(call),
@@ -109,8 +115,8 @@ class Attention::Job {
     }
   }
 
-  const int group_heads;
-  const size_t partial_bytes;
+  const int groups, group_heads;
+  const size_t partial_bytes, tile_bytes, spare_halves;
 
  private:
   int Rows(const Tile& tile) const { return tile.tokens * group_heads; }
@@ -149,8 +155,8 @@ int Attention::CutTiles(const Step& step, int tile_tokens, const AttentionCall& 
       const int tokens = std::min(tile_tokens, end - first), position = step.positions[first];
       const Tile& tile = tiles_.emplace_back(
           Tile{sequence, first, tokens, FirstKey(position, call.window) / kSpanTokens,
-               CeilDiv(call.KeyCount(position + tokens - 1), kSpanTokens), spans});
-      spans += tile.end_span - tile.first_span;
+               CeilDiv(call.KeyCount(position + tokens - 1), kSpanTokens)});
+      spans += tile.Spans();
     }
   }
   return spans;
@@ -162,49 +168,65 @@ void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
   const int rows = call.chosen ? 0 : latent ? kLatentTileRows : kTileRows;  // choices are a token's
   const int spans = CutTiles(step, std::max(1, rows / sharing), call);
   const int tiles = static_cast<int>(tiles_.size()), threads = cpu.pool.threads();
-  const int parts = GroupParts(sharing, kv_heads * spans, threads), groups = kv_heads * parts;
-  const Job job(cpu.kernels, step, call, parts);
+  const int parts = GroupParts(sharing, kv_heads * spans, threads);
+  const Job job(cpu.kernels, step, call, parts, std::ranges::max(tiles_, {}, &Tile::tokens).tokens);
 
   // Few long sequences would leave threads idle, so their spans become tasks of their own.
-  const bool split = groups * tiles < 4 * threads && spans > tiles && threads > 1;
+  const bool split = job.groups * tiles < 4 * threads && spans > tiles && threads > 1;
   // A task that is alone with its keys reads nothing that another writes.
   const bool stores_own = !split && parts == 1 && tiles == step.sequences();
   if (!stores_own) {
     cpu.pool.Run(kv_heads * tiles,
                  [&](int task, int) { job.Store(tiles_[task % tiles], task / tiles); });
   }
+  if (split) return RunBySpan(cpu.pool, job);
 
-  const int widest = std::ranges::max(tiles_, {}, &Tile::tokens).tokens;
-  const size_t tile_bytes = widest * job.group_heads * job.partial_bytes;
-  std::byte* own = partials_.Fit(tile_bytes * (2 * threads + (split ? groups * spans : 0)));
-  std::byte* shared = own + tile_bytes * 2 * threads;  // [group][span of a tile]
-  const size_t spare_halves = call.cache.SpareHalves() * kSpanPages;
-  Half* spares = spares_.Fit(spare_halves * threads);
+  std::byte* own = partials_.Fit(job.tile_bytes * 2 * threads);
+  Half* spares = spares_.Fit(job.spare_halves * threads);
   // Tasks run group by group, which keeps a thread on the same keys.
-  if (split) {
-    cpu.pool.Run(groups * spans, [&](int task, int thread) {
-      const Tile& tile = *--std::ranges::upper_bound(tiles_, task % spans, {}, &Tile::first_task);
-      job.Attend(tile, task / spans, tile.first_span + task % spans - tile.first_task,
-                 spares + spare_halves * thread, shared + task * tile_bytes);
-    });
-  }
-  cpu.pool.Run(groups * tiles, [&](int task, int thread) {
+  cpu.pool.Run(job.groups * tiles, [&](int task, int thread) {
     const Tile& tile = tiles_[task % tiles];
     const int group = task / tiles;
     if (stores_own) job.Store(tile, group);
-    std::byte* totals = own + tile_bytes * 2 * thread;
+    std::byte *totals = own + job.tile_bytes * 2 * thread, *partials = totals + job.tile_bytes;
     job.Start(tile, group, totals);
     for (int span = tile.first_span; span < tile.end_span; ++span) {
-      std::byte* partials = totals + tile_bytes;
-      if (split) {
-        partials = shared + (group * spans + tile.first_task + span - tile.first_span) * tile_bytes;
-      } else {
-        job.Attend(tile, group, span, spares + spare_halves * thread, partials);
-      }
+      job.Attend(tile, group, span, spares + job.spare_halves * thread, partials);
       job.Merge(tile, totals, partials);
     }
     job.Finish(tile, group, totals);
   });
+}
+
+// In waves of a few spans of every tile, so that memory does not grow with the context.
+void Attention::RunBySpan(Pool& pool, const Job& job) {
+  const int tiles = static_cast<int>(tiles_.size()), sums = job.groups * tiles;
+  const int longest = std::ranges::max(tiles_, {}, &Tile::Spans).Spans();
+  const int fitting = static_cast<int>(kWaitingBytes / job.tile_bytes);
+  const int wave = std::min(longest, CeilDiv(std::max(fitting, 8 * pool.threads()), sums));
+  std::byte* totals = partials_.Fit(job.tile_bytes * sums * (1 + wave));  // [group][tile]
+  std::byte* waiting = totals + job.tile_bytes * sums;                    // [group][span of a tile]
+  Half* spares = spares_.Fit(job.spare_halves * pool.threads());
+  for (int done = 0; done < longest; done += wave) {
+    const auto share = [&](const Tile& tile) { return std::clamp(tile.Spans() - done, 0, wave); };
+    int spans = 0;
+    for (Tile& tile : tiles_) tile.first_task = std::exchange(spans, spans + share(tile));
+    pool.Run(job.groups * spans, [&](int task, int thread) {
+      const Tile& tile = *--std::ranges::upper_bound(tiles_, task % spans, {}, &Tile::first_task);
+      job.Attend(tile, task / spans, tile.first_span + done + task % spans - tile.first_task,
+                 spares + job.spare_halves * thread, waiting + task * job.tile_bytes);
+    });
+    pool.Run(sums, [&](int task, int) {
+      const Tile& tile = tiles_[task % tiles];
+      const int group = task / tiles, first = group * spans + tile.first_task;
+      std::byte* total = totals + task * job.tile_bytes;
+      if (done == 0) job.Start(tile, group, total);
+      for (int span = first; span < first + share(tile); ++span) {
+        job.Merge(tile, total, waiting + span * job.tile_bytes);
+      }
+      if (done + wave >= longest) job.Finish(tile, group, total);
+    });
+  }
 }
 
 }  // namespace moesplit

@@ -47,13 +47,16 @@ class Attention {
   struct Tile {
     int sequence, first_token, tokens;
     int first_span, end_span;
-    int first_task;  // when each of its spans is a task
+    int first_task = 0;  // when each of its spans is a task
+
+    int Spans() const { return end_span - first_span; }
   };
 
   class Job;
 
   // Returns how many spans they have together.
   int CutTiles(const Step& step, int tile_tokens, const AttentionCall& call);
+  void RunBySpan(Pool& pool, const Job& job);
 
   std::vector<Tile> tiles_;
   Scratch<std::byte> partials_;
