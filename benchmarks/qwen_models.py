@@ -73,7 +73,8 @@ _FAMILIES = {
             "expert_count": 128,
             "expert_feed_forward_length": 768,
         },
-        [_attention(4096, 128) | {"ffn_norm.weight": (_HIDDEN,)} | _mlp("exps", 768, 128)] * _LAYERS,
+        [_attention(4096, 128) | {"ffn_norm.weight": (_HIDDEN,)} | _mlp("exps", 768, 128)]
+        * _LAYERS,
     ),
     "qwen35moe": Family(
         "qwen35",

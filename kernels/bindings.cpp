@@ -93,7 +93,9 @@ void BindWeights(nb::module_& module) {
                                   Buffer(grid).bytes());
            })
       .def("read", [](const RowReader& self, const Ints& ids, float scale, nb::handle out) {
-        self.Read(SpanOf(ids), scale, Buffer(out, PyBUF_WRITABLE).bytes());
+        const Buffer rows(out, PyBUF_WRITABLE);
+        nb::gil_scoped_release unlocked;  // the file may be on a slow mount
+        self.Read(SpanOf(ids), scale, rows.bytes());
       });
 }
 

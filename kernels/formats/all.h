@@ -1,7 +1,8 @@
 // The list of GGUF types. A type named here gets kernels for every instruction set.
 //
 // A format is a struct with the bytes of one block in the file, a `kName`, a `Layout` from
-// layouts.h, and a `Repack` that moves the block into one row of that layout without loss.
+// layouts.h or grid_layout.h, and a `Repack` that moves the block into one row of that layout
+// without loss.
 #pragma once
 
 #include "formats/blocks32.h"

@@ -50,7 +50,6 @@ class ExpertLayer {
 
   int experts() const { return static_cast<int>(places_.size()); }
   int hidden() const { return hidden_; }
-  int width() const { return width_; }
   Activation activation() const { return activation_; }
   const Packing& packing(Role role) const { return packings_[role]; }
 
@@ -64,8 +63,9 @@ class ExpertLayer {
   void Load(const std::vector<int>& experts);
   void Evict(int expert);
 
-  // The others need the Cpu's lock held.
+  // Needs the Cpu's lock held for as long as the slice is used.
   Slice SliceOf(int expert, Strip strip) const;
+
   int Rows(const Slice& slice, Role role) const { return role == kDown ? hidden_ : slice.width; }
   int Columns(const Slice& slice, Role role) const { return role == kDown ? slice.width : hidden_; }
   int Panels(const Slice& slice, Role role) const { return CeilDiv(Rows(slice, role), kPanelRows); }

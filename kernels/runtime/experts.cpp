@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <stdexcept>
 #include <utility>
 
@@ -13,13 +12,6 @@ namespace {
 constexpr int kRunPanels = 8, kRunRows = kRunPanels * kPanelRows;
 
 enum InputState : uint8_t { kRaw, kClaimed, kQuantized };
-
-template <class T>
-T At(std::span<const std::byte> bytes, size_t index) {
-  T value;
-  std::memcpy(&value, bytes.data() + index * sizeof(T), sizeof(T));
-  return value;
-}
 
 struct Counted {
   explicit Counted(std::atomic<int>& counter) : count(counter) { ++count; }
@@ -69,7 +61,7 @@ void Experts::GroupByExpert(const ExpertRequest& request, Entry& entry) {
   const int slots = static_cast<int>(request.ids.size() / 4), experts = layer_->experts();
   cursors_.assign(experts, 0);
   for (int slot = 0; slot < slots; ++slot) {
-    const int32_t id = At<int32_t>(request.ids, slot);
+    const int32_t id = At<int32_t>(request.ids.data(), slot);
     Require(id >= -1 && id < experts, "expert ", id, " does not exist (0-", experts - 1, " do)");
     if (id >= 0) ++cursors_[id];
   }
@@ -94,11 +86,11 @@ void Experts::GroupByExpert(const ExpertRequest& request, Entry& entry) {
   tokens_.resize(pairs);
   weights_.resize(pairs);
   for (int slot = 0; slot < slots; ++slot) {
-    const int32_t id = At<int32_t>(request.ids, slot);
+    const int32_t id = At<int32_t>(request.ids.data(), slot);
     if (id < 0) continue;
     const int pair = cursors_[id]++;
     tokens_[pair] = slot / static_cast<int>(request.top_k);
-    weights_[pair] = At<float>(request.weights, slot);
+    weights_[pair] = At<float>(request.weights.data(), slot);
   }
   counting_.Fit(pairs);
 }

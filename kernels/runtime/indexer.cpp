@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "runtime/projection.h"
+#include "runtime/pool.h"
 
 namespace moesplit {
 namespace {

@@ -38,8 +38,7 @@ const Half* KvCache::Widen(const Kernels& kernels, const std::byte* page, Half* 
   if (!quantized_) return reinterpret_cast<const Half*>(page);
   const auto* tiles = reinterpret_cast<const ByteTile*>(page);
   kernels.widen_bytes(tiles, sparse_ ? padded_dim() : head_dim_, !sparse_, spare);
-  kernels.widen_bytes(tiles + KeyTiles(),
-                      RestIsKey() ? rotary_dim_ : (Tiles() - KeyTiles()) * kPanelRows, RestIsKey(),
+  kernels.widen_bytes(tiles + KeyTiles(), RestIsKey() ? rotary_dim_ : PaddedRestDim(), RestIsKey(),
                       spare + RestOffset());
   return spare;
 }
@@ -50,8 +49,7 @@ KvCache::View KvCache::Read(const Kernels& kernels, const std::byte* page, Half*
   spare += quantized_ * PageHalves();
   kernels.transpose_page(stored, padded_dim(), spare);
   if (!sparse_) return {stored, spare};
-  kernels.transpose_page(stored + RestOffset(), (Tiles() - KeyTiles()) * kPanelRows,
-                         spare + head_dim_ * kPageTokens);
+  kernels.transpose_page(stored + RestOffset(), PaddedRestDim(), spare + head_dim_ * kPageTokens);
   return {spare, stored};
 }
 

@@ -54,11 +54,12 @@ class KvCache {
   int KeyTiles() const { return CeilDiv(head_dim_, kPanelRows); }
   int RestDim() const { return latent() ? rotary_dim_ : head_dim_; }
   int Tiles() const { return KeyTiles() + CeilDiv(RestDim(), kPanelRows); }
+  int PaddedRestDim() const { return (Tiles() - KeyTiles()) * kPanelRows; }
   // Where the second part starts in f16, and whether that is laid out as keys.
   size_t RestOffset() const { return (sparse_ ? padded_dim() : head_dim_) * kPageTokens; }
   bool RestIsKey() const { return latent() && !sparse_; }
   size_t PageHalves() const {
-    const int rest = RestIsKey() ? rotary_dim_ : (Tiles() - KeyTiles()) * kPanelRows;
+    const int rest = RestIsKey() ? rotary_dim_ : PaddedRestDim();
     return std::max<size_t>(RestOffset() + rest * kPageTokens, padded_dim() * kPageTokens);
   }
   size_t PageBytes() const {

@@ -1,6 +1,7 @@
 // The persistent threads.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/check.h"
 #include "runtime/platform.h"
 
 namespace moesplit {
@@ -62,6 +64,16 @@ class Pool {
   std::condition_variable wake_;
   std::vector<std::thread> workers_;
 };
+
+// Calls body(row) for every row, in tasks large enough to be worth handing out.
+template <class Body>
+void ForEachRow(Pool& pool, int rows, int cost_per_row, const Body& body) {
+  const int task_rows = CeilDiv(8192, cost_per_row);
+  pool.Run(CeilDiv(rows, task_rows), [&](int task, int) {
+    const int end = std::min(rows, (task + 1) * task_rows);
+    for (int row = task * task_rows; row < end; ++row) body(static_cast<size_t>(row));
+  });
+}
 
 // Waits for another thread's work in progress, giving up the core if that takes long.
 template <class Condition>

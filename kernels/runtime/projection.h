@@ -33,14 +33,4 @@ class Projection {
   Scratch<float> last_panels_;
 };
 
-// Calls body(row) for every row, in tasks large enough to be worth handing out.
-template <class Body>
-void ForEachRow(Pool& pool, int rows, int cost_per_row, const Body& body) {
-  const int task_rows = CeilDiv(8192, cost_per_row);
-  pool.Run(CeilDiv(rows, task_rows), [&](int task, int) {
-    const int end = std::min(rows, (task + 1) * task_rows);
-    for (int row = task * task_rows; row < end; ++row) body(static_cast<size_t>(row));
-  });
-}
-
 }  // namespace moesplit

@@ -16,13 +16,6 @@ struct Block {
   int8_t values[kBlockValues];
 };
 
-template <class T>
-T At(const std::byte* bytes, size_t index) {
-  T value;
-  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
-  return value;
-}
-
 template <class T, class Convert>
 void WriteEach(const double* sums, int count, std::byte* out, Convert convert) {
   for (int i = 0; i < count; ++i) {
@@ -63,6 +56,8 @@ size_t RowBytes(DType type, int width) {
   Refuse("there is no dtype ", static_cast<int>(type));
 }
 
+// Rounds as QuantizeBlock in simd/quantize.h does, which only an instruction set's file may
+// include.
 void PackBlocks(const float* values, size_t rows, int width, std::byte* out) {
   for (size_t row = 0; row < rows; ++row, values += width) {
     for (int first = 0; first < width; first += kBlockValues, out += sizeof(Block)) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,14 @@ namespace moesplit {
 
 // The values of DType in experts.proto.
 enum class DType { kF32 = 1, kF64 = 2, kBf16 = 3, kInt8Blocks = 4 };
+
+// An element of an array in a message, which need not be aligned.
+template <class T>
+T At(const std::byte* bytes, size_t index) {
+  T value;
+  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
+  return value;
+}
 
 size_t RowBytes(DType type, int width);
 

@@ -120,7 +120,7 @@ void RunExperts(const std::shared_ptr<Cpu>& cpu) {
   Write(out.data(), out.size());
 }
 
-// Every op of the graph on one sequence. For each chunk, both attentions' outputs and the routing.
+// The graph's other ops on one sequence. For each chunk, both attentions' outputs and the routing.
 void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const auto sizes = Read<int32_t>();
   const int kv_heads = sizes[0], head_dim = sizes[1], window = sizes[2], top_k = sizes[3];
