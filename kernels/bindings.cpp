@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "runtime/ceilings.h"
 #include "runtime/cpu.h"
@@ -27,7 +28,26 @@ namespace {
 
 using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Releases the GIL. Python ends a daemon thread that wants it back during shutdown by unwinding its
+// stack, which in a destructor aborts the process. Such a thread sleeps here until the exit
+// instead.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+using WithoutGil = nb::call_guard<Unlocked>;
 
 std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
 
@@ -79,7 +99,7 @@ void BindWeights(nb::module_& module) {
           [](Matrix* self, Cpu& cpu, const std::string& type, nb::handle data, int count, int rows,
              int columns, nb::handle grid) {
             const Buffer buffer(data), table(grid);
-            nb::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             new (self) Matrix(cpu, type, buffer.bytes(), count, rows, columns, table.bytes());
           },
           "cpu"_a, "type"_a, "data"_a, "count"_a, "rows"_a, "columns"_a, "grid"_a)
@@ -94,7 +114,7 @@ void BindWeights(nb::module_& module) {
            })
       .def("read", [](const RowReader& self, const Ints& ids, float scale, nb::handle out) {
         const Buffer rows(out, PyBUF_WRITABLE);
-        nb::gil_scoped_release unlocked;  // the file may be on a slow mount
+        const Unlocked unlocked;  // the file may be on a slow mount
         self.Read(SpanOf(ids), scale, rows.bytes());
       });
 }
@@ -141,7 +161,7 @@ void BindExperts(nb::module_& module) {
               nb::handle weights, nb::handle hidden, int dtype, int sum_dtype, int strip,
               int strips) {
              const Buffer h(hidden), i(ids), w(weights), o(out, PyBUF_WRITABLE);
-             nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              return self.Run({layer,
                               top_k,
                               h.bytes(),

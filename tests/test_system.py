@@ -1,5 +1,7 @@
 import math
 import os
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -77,6 +79,29 @@ def test_the_pool_follows_affinity_and_quota(quota, threads, pinned, monkeypatch
 
 
 @needs_affinity
+def test_a_process_exits_quietly_while_a_thread_is_in_native_code():
+    """As a node does that is stopped while it loads."""
+    code = """
+import sys, threading, time
+from moesplit.cpu import Cpu
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)  # so that the thread returns while Python is shutting down
+
+def work(cpu):
+    while True:
+        cpu.native.measure_dots()
+
+threading.Thread(target=work, args=[Cpu.start(1)], daemon=True).start()
+time.sleep(0.05)
+sys.slow = Slow()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_an_idle_service_sleeps(services, tiny):
     serve, address = services.serve(tiny.gguf, "--threads", 3, "--device", "cpu")
     with InferenceClient(address) as client:
