@@ -6,6 +6,7 @@ import sys
 from openai import OpenAI
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+url = url.rstrip("/").removesuffix("/v1")
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("MOESPLIT_API_KEY") or "unused")
 model = client.models.list().data[0].id
 

@@ -81,7 +81,7 @@ def run(
         )
     with ExitStack() as cleanup:
         with listen.listen():  # so that the two cannot be given the same free port
-            listener = cleanup.enter_context(stream_listen.listen())
+            listener = cleanup.enter_context(stream_listen.listen("--stream-listen"))
         stream_listen = stream_listen.bound_to(listener)
         if stream_listen.path:
             cleanup.callback(Path(stream_listen.path).unlink, missing_ok=True)

@@ -47,9 +47,10 @@ class Access:
         if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):
             return HTTPException(403, "this Origin is not allowed; add it to --cors-origins")
         if self.api_key and path not in OPEN_PATHS and not self._has_key(headers, self.api_key):
+            fault = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
             return HTTPException(
                 401,
-                "send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+                f"the API key is {fault}; send `Authorization: Bearer KEY` or `x-api-key: KEY`",
                 {"WWW-Authenticate": "Bearer"},
             )
         return None

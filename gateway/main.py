@@ -74,7 +74,7 @@ def run(
     address, security = Address(host, port), Security(**secrets)
     template = _read_template(chat_template) if chat_template else None
     access = Access(api_key, cors_origins or (), allowed_hosts or (), address.is_loopback)
-    with address.listen() as listener:
+    with address.listen("--port") as listener:
         # Connections inherit this. Without it, a short reply waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         log.info("listening on http://%s", address.bound_to(listener))

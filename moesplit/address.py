@@ -81,7 +81,7 @@ class Address:
             raise
         return connection
 
-    def listen(self) -> socket.socket:
+    def listen(self, flag: str = "") -> socket.socket:
         try:
             if self.path:
                 self._remove_stale_socket()
@@ -91,6 +91,7 @@ class Address:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 cause = "it is already in use; stop what is using it, or choose another"
+                cause += f" with {flag}" if flag else ""
             else:
                 cause = (error.strerror or str(error)).partition(" (while")[0]
             raise MoesplitError(f"cannot listen on {self}: {cause}") from None
@@ -99,7 +100,7 @@ class Address:
 
     def claim(self) -> "Address":
         """Checks that nobody listens here, and picks the port if it is 0."""
-        with self.listen() as listener:
+        with self.listen("--listen") as listener:
             return self.bound_to(listener)
 
     def _remove_stale_socket(self) -> None:

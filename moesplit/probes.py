@@ -87,6 +87,9 @@ def serving_probes(address: Address | None, probes: Probes) -> Iterator[None]:
     def serve(connection: socket.socket, _: object) -> None:
         handler(connection, ("", 0), None)
 
-    with address.listen() as listener, accepting(listener, Seats(_CONNECTIONS), serve):
+    with (
+        address.listen("--metrics-listen") as listener,
+        accepting(listener, Seats(_CONNECTIONS), serve),
+    ):
         log.info("health and metrics are at http://%s", address.bound_to(listener))
         yield

@@ -78,6 +78,8 @@ def translate(error: Any, address: Address) -> MoesplitError:
         return Unavailable(f"{address} did not answer in time")
     if details.startswith(("failed to connect", "errors resolving", "DNS resolution")):
         return Unavailable(f"cannot connect to {address}{_connection_hint(details)}")
+    if details in ("Method not found!", "NOT_FOUND"):  # from grpcio, and from its health service
+        return MoesplitError(f"{address} is another kind of service; check the port")
     return from_trailers(error.code().value[0], details, error.trailing_metadata() or ())
 
 

@@ -65,7 +65,7 @@ class _Child:
 class Supervisor:
     def __init__(self, http: Address, grpc: Address) -> None:
         """Checks the addresses, so that a port in use is found before a long download."""
-        with http.listen() as first, grpc.listen() as second:
+        with http.listen("--port") as first, grpc.listen("--grpc-port") as second:
             self._http, self._grpc = http.bound_to(first), grpc.bound_to(second)
         self.http, self.grpc = _reachable(self._http), _reachable(self._grpc)
         self._children: list[_Child] = []

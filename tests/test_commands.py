@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -149,18 +150,33 @@ def test_a_port_in_use_is_named(services, tiny):
     node = services.expert(tiny.gguf)
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
-        for arguments in [
-            ("serve", tiny.gguf, "--port", port, "--grpc-port", 0),
+        for *arguments, flag, value in [
+            ("serve", tiny.gguf, "--grpc-port", 0, "--port", port),
             ("serve", tiny.gguf, "--port", 0, "--grpc-port", port),
             ("expert", tiny.gguf, "--listen", f"127.0.0.1:{port}"),
             ("expert", tiny.gguf, "--listen", ":0", "--stream-listen", f":{port}"),
-            ("attention", tiny.gguf, "--listen", f":{port}", "--experts", node.address),
+            ("attention", tiny.gguf, "--experts", node.address, "--listen", f":{port}"),
             ("gateway", "--attention", node.address, "--port", port),
         ]:
             assert_refused(
-                run(*arguments), f"cannot listen on 127.0.0.1:{port}: it is already in use"
+                run(*arguments, flag, value),
+                f"cannot listen on 127.0.0.1:{port}: it is already in use.* with {flag}",
             )
     assert_refused(run("expert", tiny.gguf, "--listen", node.address), "already in use")
+
+
+def test_a_nodes_port_is_not_taken_for_an_attention_services(services, tiny):
+    node = services.expert(tiny.gguf).address
+    url = services.gateway(node).address
+
+    assert_refused(run("status", "--attention", node), "is another kind of service")
+    wait_until(lambda: "is another kind of service" in httpx.get(f"{url}/health").text)
+
+
+def test_a_missing_template_is_found_before_the_model_is_looked_for():
+    ports = "--port", 0, "--grpc-port", 0
+
+    assert_refused(run("serve", "no.gguf", *ports, "--chat-template", "no.j2"), "cannot read no.j2")
 
 
 @pytest.mark.parametrize("command", ["expert", "serve"])

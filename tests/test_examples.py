@@ -41,7 +41,7 @@ def run(name, address, *interpreter, **variables):
 
 
 def test_the_openai_client(guarded):
-    printed = run("openai_client.py", guarded.url)
+    printed = run("openai_client.py", f"{guarded.url}/v1")
 
     chat, answer = re.fullmatch(r'(?s)(.*)\n(\{\s*"color".*)', printed).groups()
     assert chat
@@ -49,7 +49,6 @@ def test_the_openai_client(guarded):
 
 
 def test_the_grpc_client_needs_only_the_protos(guarded):
-    pytest.importorskip("grpc_tools")
     without_moesplit = (
         "import runpy, sys; sys.modules['moesplit'] = None; del sys.argv[0]; "
         "runpy.run_path(sys.argv[0])"

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from tests.support.rest import connect
-from tests.support.services import health, wait_until
+from tests.support.services import health, run, wait_until
 
 
 def test_keys_hosts_and_origins_guard_the_api(server, services):
@@ -28,6 +28,10 @@ def test_keys_hosts_and_origins_guard_the_api(server, services):
     wait_until(lambda: health(url) == 200)
     assert ask({}, "POST", "/v1/messages").json()["error"]["type"] == "authentication_error"
     assert ask({}, path="/tokenizer_info").status_code == 401
+    assert "key is missing" in ask({}).text
+    assert "key is wrong" in ask({"x-api-key": "sesam"}).text
+    assert "wants an API key; give --api-key" in run("chat", "--url", url, input="").stderr
+    assert "wants another" in run("chat", "--url", url, "--api-key", "sesam", input="").stderr
     for host, status in (
         ("localhost:1", 200),
         ("[::1]:1", 200),

@@ -16,8 +16,8 @@ random_variable() {
 certificate() {
   name=$1
   shift
-  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -config /dev/null \
-    -keyout "$name.key" -out "$name.crt" "$@"
+  openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:P-256 -out "$name.key"
+  openssl req -x509 -config /dev/null -key "$name.key" -out "$name.crt" "$@"
 }
 
 random_variable MOESPLIT_TOKEN token.env

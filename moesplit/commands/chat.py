@@ -16,6 +16,9 @@ _HELP = "Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D or /e
 def _check(response: httpx.Response) -> None:
     if response.is_success:
         return
+    if response.status_code == 401:
+        fault = "another" if "Authorization" in response.request.headers else "an"
+        raise MoesplitError(f"the server wants {fault} API key; give --api-key or MOESPLIT_API_KEY")
     try:
         message = json.loads(response.read())["error"]["message"]
     except (ValueError, KeyError, TypeError):

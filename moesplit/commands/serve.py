@@ -9,6 +9,7 @@ from moesplit import flags
 from moesplit.address import LOOPBACK, Address
 from moesplit.sources import resolve_model
 from moesplit.supervisor import Supervisor
+from moesplit.text_files import read_text
 
 
 def _greeting(supervisor: Supervisor, has_key: bool) -> str:
@@ -18,7 +19,8 @@ def _greeting(supervisor: Supervisor, has_key: bool) -> str:
     program = Path(sys.executable).with_name("moesplit")
     chat = shlex.quote(str(program)) if program.exists() else "moesplit"
     return (
-        f"\nmoesplit is ready at {url}/v1, and for gRPC at {supervisor.grpc}. Try:\n\n"
+        f"\nmoesplit is ready at {url}/v1, and for gRPC at {supervisor.grpc}. "
+        f"Open {url}/ for its status, or try{', with the key in MOESPLIT_API_KEY' * has_key}:\n\n"
         f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n"
         f"  {chat} chat{f' --url {url}' * (url != flags.URL.default)}\n"
     )
@@ -30,6 +32,8 @@ def run(model: str, host: str, port: int, grpc_port: int, **settings: object) ->
     supervisor = Supervisor(
         Address(host, port), Address(LOOPBACK if has_key and not guarded else host, grpc_port)
     )
+    if template := settings["chat_template"]:
+        read_text(Path(str(template)))  # so that a wrong path is found before a long download
     holds_experts = not (settings["experts"] or settings["memory"])
     with supervisor.running(str(resolve_model(model, holds_experts)), settings):
         print(_greeting(supervisor, has_key), flush=True)
