@@ -14,6 +14,7 @@ from moesplit.errors import (
     Overloaded,
     Unauthenticated,
     Unavailable,
+    UnenforceableConstraint,
 )
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "Security",
     "Unauthenticated",
     "Unavailable",
+    "UnenforceableConstraint",
 ]
 
 

@@ -10,8 +10,7 @@ import jsonschema
 import psutil
 import pytest
 
-from moesplit import InvalidRequest
-from moesplit.errors import UnenforceableConstraint
+from moesplit import InvalidRequest, UnenforceableConstraint
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.generating import complete, request_for
