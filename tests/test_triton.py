@@ -216,8 +216,10 @@ def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
         errors = token_errors(replayed, eager)  # the splits differ, which in bf16 can tip a router
         assert errors.min() < 0.02 if ON_GPU else errors.max() < 2e-3
 
-    for pages in runners[1]._backend.ops.pages:
-        assert pages.view(5, 32, -1).any(2).sum(1).tolist() == [2, 2, 1, 0, 0]
+    written = [p.view(5, 32, -1).any(2).sum(1).tolist() for p in runners[1]._backend.ops.pages]
+    assert all(slots[:4] == [2, 2, 1, 0] for slots in written)
+    # Each layer's indexer stores its keys with the plain op, whose padding goes to the extra page.
+    assert sum(slots[4] for slots in written) == (2 if family == "deepseek-v3.2" else 0)
 
 
 @pytest.mark.full
