@@ -40,6 +40,7 @@ from moesplit._kernels import PAGE_TOKENS
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
+from moesplit.pre_tokenizers import pre_tokenizer_of
 from moesplit.probes import Probes, serving_probes
 from moesplit.request_limits import MAX_REQUEST_BYTES
 from moesplit.rpc_server import Server
@@ -126,6 +127,7 @@ def run(
     )
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)
+    pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
     sampling = Sampling.defaults(checkpoint, defaults)
     target, wishes = (
         choose_device(backend, device, threads),
