@@ -76,14 +76,19 @@ def test_a_grammar_whose_forced_text_has_no_end_still_gives_tokens(server):
 
 
 def test_a_worker_that_dies_fails_only_its_request_and_is_replaced(server):
+    serve = psutil.Process(server.process.process.pid)
+    [node] = (child for child in serve.children() if "expert" in child.cmdline())
     doomed = server.client.generate("the", regex="[a-z]{5000}")
     next(doomed), next(doomed)
-    processes = psutil.Process(server.process.process.pid).children(recursive=True)
 
-    for worker in processes:
-        with suppress(psutil.NoSuchProcess):
-            if "grammar_worker.py" in " ".join(worker.cmdline()):
-                worker.kill()
+    node.suspend()  # or the request could fill its context while the workers are looked for
+    try:
+        for worker in serve.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "grammar_worker.py" in " ".join(worker.cmdline()):
+                    worker.kill()
+    finally:
+        node.resume()
 
     with pytest.raises(InvalidRequest, match="cannot be enforced"):
         list(doomed)
