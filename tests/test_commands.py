@@ -167,10 +167,10 @@ def test_a_port_in_use_is_named(services, tiny):
 
 def test_a_nodes_port_is_not_taken_for_an_attention_services(services, tiny):
     node = services.expert(tiny.gguf).address
-    url = services.gateway(node).address
+    url = f"{services.gateway(node).address}/health"
 
     assert_refused(run("status", "--attention", node), "is another kind of service")
-    wait_until(lambda: "is another kind of service" in httpx.get(f"{url}/health").text)
+    wait_until(lambda: "is another kind of service" in httpx.get(url, trust_env=False).text)
 
 
 def test_a_missing_template_is_found_before_the_model_is_looked_for():

@@ -78,7 +78,6 @@ def test_the_pool_follows_affinity_and_quota(quota, threads, pinned, monkeypatch
     assert (cpu.threads, len(cpu.cores)) == (threads, pinned)
 
 
-@needs_affinity
 def test_a_process_exits_quietly_while_a_thread_is_in_native_code():
     """As a node does that is stopped while it loads."""
     code = """
@@ -102,6 +101,7 @@ sys.slow = Slow()
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@needs_affinity
 def test_an_idle_service_sleeps(services, tiny):
     serve, address = services.serve(tiny.gguf, "--threads", 3, "--device", "cpu")
     with InferenceClient(address) as client:
