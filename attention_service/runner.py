@@ -14,17 +14,20 @@ from moesplit.arrays import Floats, Ints
 log = logging.getLogger(__name__)
 
 
-class Exchanger(Protocol):
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None: ...
+class Pending(Protocol):
+    def receive(self, sums: Floats) -> None: ...
 
-    def collect(self, sums: Floats) -> None:
-        """Writes the answer to the last `send`."""
+
+class Exchanger(Protocol):
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...
 
 
 @dataclass(slots=True)
 class _Current:
     """The step being run. Only so many rows are real, and padding reaches no expert."""
 
+    fleet: Exchanger
+    pending: Pending | None = None
     tokens: int = 0
     outputs: int = 0
     between_layers: Action = lambda: None
@@ -36,15 +39,14 @@ class _Pass:
     def __init__(
         self,
         backend: Backend,
-        fleet: Exchanger,
         current: _Current,
         on_host: Callable[[Action], None],
     ) -> None:
-        self._backend, self._fleet, self._current, self._on_host = backend, fleet, current, on_host
+        self._backend, self._current, self._on_host = backend, current, on_host
         self._sent: tuple[Tensor, Routing, bool] | None = None
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
-        backend, fleet, current = self._backend, self._fleet, self._current
+        backend, current = self._backend, self._current
         states, ids, weights = backend.to_host("exchange", hidden, routing.ids, routing.weights)
         # Held until `receive`, so that no op takes their buffers: a failover sends them again.
         self._sent = hidden, routing, outputs_only
@@ -52,19 +54,21 @@ class _Pass:
         def send() -> None:
             if count := current.outputs if outputs_only else current.tokens:
                 backend.wait()
-                fleet.send(layer, states[:count], ids[:count], weights[:count])
+                rows = states[:count], ids[:count], weights[:count]
+                current.pending = current.fleet.send(layer, *rows)
 
         self._on_host(send)
 
     def receive(self) -> Tensor:
         assert self._sent is not None
-        fleet, current, (hidden, _, outputs_only) = self._fleet, self._current, self._sent
+        current, (hidden, _, outputs_only) = self._current, self._sent
         sums, upload = self._backend.from_host(hidden)
         self._sent = None
 
         def collect() -> None:
             if count := current.outputs if outputs_only else current.tokens:
-                fleet.collect(sums[:count])
+                assert current.pending
+                current.pending.receive(sums[:count])
             current.between_layers()
 
         self._on_host(collect)
@@ -81,15 +85,15 @@ class GraphRunner:
     """Owns the model and the backend. Closing it frees both."""
 
     def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
-        self._model, self._backend, self._fleet = model, backend, fleet
-        self._current = _Current()
+        self._model, self._backend = model, backend
+        self._current = _Current(fleet)
+        self.eager_reason: str | None = None
         self._graphs: dict[int | None, _Graph] = {}
         try:
             for bucket in backend.buckets:
                 self._graphs[bucket] = self._capture(bucket)
         except CaptureError as error:
-            log.warning("cannot capture graphs, so steps run eagerly and more slowly: %s", error)
-            self._graphs.clear()
+            self.drop_graphs(f"they cannot be captured: {error}")
         if backend.rehearsal_tokens:  # last, so that it meets the memory that is really left
             self._run_eagerly(backend.padding(backend.rehearsal_tokens))
         backend.wait()
@@ -99,13 +103,14 @@ class GraphRunner:
         batch: StepBatch,
         on_start: Action = lambda: None,
         between_layers: Action = lambda: None,
+        eagerly: bool = False,
     ) -> Floats:
         """Logits [outputs, vocabulary], which are valid until the next step.
 
         `on_start` is called when the step is loaded, and native code is about to free the GIL.
         `between_layers` is called with no exchange in flight, and may raise to drop the step.
         """
-        bucket = self._backend.bucket_for(batch) if self._graphs else None
+        bucket = self._backend.bucket_for(batch) if self._graphs and not eagerly else None
         embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
         self._current.tokens, self._current.outputs = len(batch.token_ids), len(batch.output_rows)
         self._current.between_layers = between_layers
@@ -119,6 +124,14 @@ class GraphRunner:
         self._backend.wait()
         return logits[: self._current.outputs]
 
+    def use_fleet(self, fleet: Exchanger) -> None:
+        self._current.fleet = fleet
+
+    def drop_graphs(self, reason: str) -> None:
+        log.warning("steps run without graphs, and more slowly: %s", reason)
+        self.eager_reason = reason
+        self._graphs.clear()
+
     def copy_page(self, source: int, target: int) -> None:
         self._backend.copy_page(source, target)
 
@@ -128,7 +141,7 @@ class GraphRunner:
         self._backend.close()
 
     def _forward(self, embedded: Tensor, on_host: Callable[[Action], None]) -> Floats:
-        experts = _Pass(self._backend, self._fleet, self._current, on_host)
+        experts = _Pass(self._backend, self._current, on_host)
         return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
 
     def _run_eagerly(self, embedded: Tensor) -> Floats:

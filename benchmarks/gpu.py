@@ -34,10 +34,10 @@ _SHAPES = {"Qwen3-30B": (32, 4, 128), "gpt-oss": (64, 8, 64), "DeepSeek-V3": (12
 
 
 class _NoExperts:
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None:
-        """Nothing leaves."""
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> "_NoExperts":
+        return self
 
-    def collect(self, sums: Floats) -> None:
+    def receive(self, sums: Floats) -> None:
         sums[:] = 0
 
 

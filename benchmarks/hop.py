@@ -25,8 +25,7 @@ def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
     hops = []
     for index, ids in enumerate(choices):
         computed_ns, start_ns = node.timings.compute_ns, time.perf_counter_ns()
-        fleet.send(layers[index % len(layers)], hidden, ids, weights)
-        fleet.collect(sums)
+        fleet.send(layers[index % len(layers)], hidden, ids, weights).receive(sums)
         hops.append(
             (time.perf_counter_ns() - start_ns - (node.timings.compute_ns - computed_ns)) / 1000
         )

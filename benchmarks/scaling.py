@@ -31,12 +31,13 @@ class _Timed:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.seconds = fleet, 0.0
 
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None:
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> "_Timed":
         self.seconds -= time.perf_counter()
-        self.fleet.send(layer, hidden, ids, weights)
+        self._pending = self.fleet.send(layer, hidden, ids, weights)
+        return self
 
-    def collect(self, sums: Floats) -> None:
-        self.fleet.collect(sums)
+    def receive(self, sums: Floats) -> None:
+        self._pending.receive(sums)
         self.seconds += time.perf_counter()
 
 

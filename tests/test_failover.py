@@ -62,7 +62,7 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
 
 
 def test_work_sent_again_after_the_shared_expert_gives_the_same_logits(services, tiny_model):
-    """The shared expert runs between send and collect, and must not take the buffers sent."""
+    """The shared expert runs between send and receive, and must not take the buffers sent."""
     # Buffers are reused by size, and with one expert a token the routing has that of its gate.
     path = tiny_model("qwen2moe", num_experts_per_tok=1).gguf
     # Only work that all goes to one node is sent again from the routing itself, not from a copy.
@@ -72,12 +72,13 @@ def test_work_sent_again_after_the_shared_expert_gives_the_same_logits(services,
     with connected(path, nodes) as fleet:
         victims = []
 
-        def collect(sums):
+        def send(*request):
+            pending = fleet.send(*request)
             while victims:
                 victims.pop().kill()
-            fleet.collect(sums)
+            return pending
 
-        runner = make_runner(path, SimpleNamespace(send=fleet.send, collect=collect), ISAS[0])
+        runner = make_runner(path, SimpleNamespace(send=send), ISAS[0])
         expected = runner.step(batch).copy()
         victims.append(nodes[0].process)
         nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
@@ -155,8 +156,7 @@ def test_a_long_exchange_is_not_taken_for_a_dead_node(services, tiny_model, monk
         top_k = 2
         while not fleet.nodes[0].timings.recent or fleet.nodes[0].timings.recent[-1][0] < 1.5e9:
             ids = rng.integers(0, 8, (4096, top_k := min(32, 2 * top_k)), np.int32)
-            fleet.send(0, hidden, ids, np.ones(ids.shape, np.float32))
-            fleet.collect(np.empty_like(hidden))
+            fleet.send(0, hidden, ids, np.ones(ids.shape, np.float32)).receive(np.empty_like(hidden))
 
         assert fleet.nodes[0].losses == 0
 

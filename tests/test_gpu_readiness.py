@@ -26,7 +26,7 @@ from tests.support.services import environment, run
 pytest.importorskip("triton")
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one block
-NO_FLEET = SimpleNamespace(send=lambda *_: None, collect=lambda _: None)
+NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: None))
 
 
 @pytest.mark.timeout(1800)

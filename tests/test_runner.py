@@ -22,11 +22,11 @@ LIMITS = Limits(pages=48, step_tokens=64, sequences=8)
 
 class CountingFleet:
     def __init__(self, fleet):
-        self.rows, self._fleet, self.collect = [], fleet, fleet.collect
+        self.rows, self._fleet = [], fleet
 
     def send(self, layer, hidden, ids, weights):
         self.rows.append(len(hidden))
-        self._fleet.send(layer, hidden, ids, weights)
+        return self._fleet.send(layer, hidden, ids, weights)
 
 
 def uneven_sequences(rng):
@@ -57,16 +57,15 @@ def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
 
 def test_the_shared_expert_is_computed_while_the_exchange_is_in_flight(tiny_model):
     path, events = tiny_model("qwen2moe").gguf, []
-    fleet = SimpleNamespace(
-        send=lambda *_: events.append("send"), collect=lambda _: events.append("collect")
-    )
+    pending = SimpleNamespace(receive=lambda _: events.append("receive"))
+    fleet = SimpleNamespace(send=lambda *_: events.append("send") or pending)
     runner = make_runner(path, fleet, "torch", LIMITS)
     activate = runner._backend.ops.activate
     runner._backend.ops.activate = lambda *x: events.append("shared") or activate(*x)
 
     runner.step(StepBatch.pack([Chunk([1, 2], 0, [0], 1)]))
 
-    assert events == ["send", "shared", "collect"] * LAYERS
+    assert events == ["send", "shared", "receive"] * LAYERS
 
 
 def test_replayed_decode_and_eager_prefill_share_the_cache(tiny, fleet_for, rng):

@@ -44,7 +44,7 @@ def test_parallel_nodes_count_once_and_a_shared_expert_is_no_hop(
 
     dispatcher.send(0, states, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
     clock[0] += shared_expert_ns
-    dispatcher.collect(states)
+    dispatcher.receive(states)
 
     assert dispatcher.spent_ns() == (300, hop_ns)
 

@@ -77,7 +77,7 @@ class Dispatcher:
         """On the experts and on the hop, in all the exchanges that were answered."""
         return self._experts_ns, self._hop_ns
 
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> None:
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> "Dispatcher":
         began_ns = perf_counter_ns()
         self._layer, self._hidden, self._ids, self._weights = layer, hidden, ids, weights
         self._packed, routes = None, self.routes
@@ -94,8 +94,9 @@ class Dispatcher:
         else:
             self._launch(self._pieces(routes, np.arange(len(ids), dtype=np.int32), ids, True))
         self._sending_ns = perf_counter_ns() - began_ns
+        return self
 
-    def collect(self, sums: Floats) -> None:
+    def receive(self, sums: Floats) -> None:
         """Raises Unavailable, with no reply left owing."""
         began_ns, self._losses = perf_counter_ns(), 0
         if sole := self._sole:

@@ -83,7 +83,7 @@ class Fleet:
         self._traffic = 0, 0.0  # exchanges, and when that number last changed
         routes = Routes(layers, "the expert nodes are not connected yet")
         self._dispatcher = Dispatcher(checkpoint.size("embedding_length"), routes, self._reroute)
-        self.send, self.collect = self._dispatcher.send, self._dispatcher.collect
+        self.send = self._dispatcher.send
         self.spent_ns = self._dispatcher.spent_ns
 
     def outage(self) -> str | None:

@@ -85,8 +85,9 @@ class LocalExperts:
 
     def send(self, layer, hidden, ids, weights):
         self._request = layer, ids.shape[1], ids.copy(), weights.copy(), hidden.copy()
+        return self
 
-    def collect(self, sums):
+    def receive(self, sums):
         self._store.native.run(sums, *Request(*self._request))
 
 
@@ -98,7 +99,7 @@ class Choices:
     """
 
     def __init__(self, fleet, earlier=None):
-        self.made, self.tipped, self.collect = [], [], fleet.collect
+        self.made, self.tipped = [], []
         self._fleet, self._earlier = fleet, earlier and iter(earlier.made)
 
     def send(self, layer, hidden, ids, weights):
@@ -108,7 +109,7 @@ class Choices:
             tipped = (np.sort(ids) != np.sort(their_ids)).any(axis=1)
             ids[tipped], weights[tipped] = their_ids[tipped], their_weights[tipped]
             self.tipped += tipped.tolist()
-        self._fleet.send(layer, hidden, ids, weights)
+        return self._fleet.send(layer, hidden, ids, weights)
 
 
 def file_logits(path, ids, name=ISAS[0]):

@@ -85,9 +85,9 @@ class Work:
             np.full((LAYERS, *self._inputs[0].shape), np.nan, np.float32),
         )
         for layer in range(LAYERS):
-            fleet.send(layer, *self._inputs)
+            pending = fleet.send(layer, *self._inputs)
             meanwhile()
-            fleet.collect(sums[layer])
+            pending.receive(sums[layer])
         return sums
 
     def check(self, fleet=None, **options):
