@@ -12,8 +12,7 @@ import triton.language as tl
 
 from attention_service.backends.torch_cache import Slots
 from attention_service.backends.torch_ops import StepTensors
-from attention_service.backends.triton_kernels.heads import columns_for
-from attention_service.backends.triton_kernels.matmul import spread
+from attention_service.backends.triton_kernels.tiles import columns_for, spread
 from attention_service.batch import Q8_BLOCK
 from moesplit._kernels import PAGE_TOKENS
 

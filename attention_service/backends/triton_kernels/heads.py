@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attention_service.backends.torch_cache import F16_MAX, Slots
-from attention_service.backends.triton_kernels.matmul import spread
+from attention_service.backends.triton_kernels.tiles import columns_for, spread
 from attention_service.batch import Q8_BLOCK
 from attention_service.ops import Heads
 
@@ -107,12 +107,6 @@ def _finish_heads(
             _finish(k, k_norm, k_epsilon, angles, keys, key_scales, token, slot, K)
         else:
             _finish(v, v_norm, v_epsilon, angles, values, value_scales, token, slot, V)
-
-
-def columns_for(size: int) -> int:
-    """Of a tile that holds a head."""
-    columns: int = triton.next_power_of_2(max(size, Q8_BLOCK))
-    return columns
 
 
 def _form(heads: Heads) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import triton.language as tl
 from attention_service.backends.torch_cache import Slots
 from attention_service.backends.torch_ops import StepTensors
 from attention_service.backends.triton_kernels.attention import read_cache, read_queries
-from attention_service.backends.triton_kernels.heads import columns_for
+from attention_service.backends.triton_kernels.tiles import columns_for
 from moesplit._kernels import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
