@@ -10,6 +10,8 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "runtime/ceilings.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
@@ -86,7 +88,31 @@ nb::dict ProtobufFields(nb::handle message) {
   return fields;
 }
 
+// From whole rows as the file has them to panels, the last of which is padded with zeros.
+void Repack(const std::string& type, nb::handle data, int columns, nb::handle out) {
+  const Buffer from(data), to(out, PyBUF_WRITABLE);
+  const Format& format = Format::Of(type, columns);
+  const size_t row_bytes = format.FileBytes(columns), panel_bytes = format.PanelBytes(columns);
+  const size_t rows = from.bytes().size() / row_bytes;
+  const size_t out_bytes = (rows + kPanelRows - 1) / kPanelRows * panel_bytes;
+  Require(from.bytes().size() % row_bytes == 0, "the data is not whole rows of ", row_bytes,
+          " bytes");
+  Require(to.bytes().size() == out_bytes, "the panels take ", out_bytes, " bytes, not ",
+          to.bytes().size());
+  Require(reinterpret_cast<uintptr_t>(to.bytes().data()) % alignof(Line) == 0,
+          "the panels are not aligned");
+
+  const Unlocked unlocked;
+  std::ranges::fill(to.bytes(), std::byte{0});
+  for (size_t row = 0; row < rows; ++row) {
+    format.repack(&from.bytes()[row * row_bytes], columns, static_cast<int>(row % kPanelRows),
+                  &to.bytes()[row / kPanelRows * panel_bytes]);
+  }
+}
+
 void BindWeights(nb::module_& module) {
+  module.def("repack", Repack);
+
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a,
            "threads"_a, "cores"_a)
