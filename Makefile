@@ -29,7 +29,7 @@ EXTRA = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"], sep="\n")' \
 	> $(VENV)/$(1).txt && $(PIP) -r $(VENV)/$(1).txt
 
-.PHONY: serve build wheel test test-full test-gpu lint format stubs clean prerequisites
+.PHONY: serve build wheel test test-full test-gpu build-test-gpu lint format stubs clean prerequisites
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 
@@ -51,15 +51,14 @@ test-full: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP) $(PEER_STAMP)
 	$(if $(IS_DEBIAN_ROOT),@sh scripts/debian-programs.sh buildah debootstrap)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
-# With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
 test-gpu: TORCH_DEVICE ?= cuda:0
-test-gpu: build
+test-gpu: RESULTS ?= build/gpu-results
+test-gpu: build-test-gpu
 	@test -n "$(GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
-	@$(call EXTRA,test)
-	@$(BIN)/python -c 'from attention_service.backends import choose_device; \
-		choose_device("torch", "$(TORCH_DEVICE)", None)'
-	TEST_DEVICE=$(TORCH_DEVICE) $(BIN)/pytest -m kernels $(ARGS)
-	$(BIN)/python -m benchmarks.gpu --device $(TORCH_DEVICE)
+	$(BIN)/python -m benchmarks.gpu_suite --device $(TORCH_DEVICE) --results "$(RESULTS)" $(ARGS)
+
+# All that test-gpu needs the network for.
+build-test-gpu: build $(if $(GPU),$(VENV)/.gpu-test)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -98,6 +97,11 @@ $(VENV)/.built: pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP))
 $(VENV)/.gpu: pyproject.toml | $(VENV)/.built
 	@echo "Installing the gpu extra, since there is an NVIDIA GPU."
 	@$(call EXTRA,gpu)
+	@touch $@
+
+# With the gpu extra's torch, since the one that TORCH names may be built for the CPU alone.
+$(VENV)/.gpu-test: pyproject.toml | $(VENV)/.gpu
+	@test $(VENV)/.test -nt pyproject.toml || { echo "Installing the test tools."; $(call EXTRA,test); }
 	@touch $@
 
 # The name changes with TORCH, so that another value is installed.

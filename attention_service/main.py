@@ -152,7 +152,9 @@ def run(
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
         engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
-        service = server.InferenceService(engine, fleet, terms, info)
+        service = server.InferenceService(
+            engine, fleet, terms, info, lambda: server.pb.DeviceStatus(backend=str(compute))
+        )
 
         def on_change() -> None:
             main.set_healthy(not service.problem())

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import grpc
@@ -62,8 +62,14 @@ def _detailing(context: grpc.ServicerContext) -> Iterator[None]:
 
 class InferenceService(InferenceServicer):
     def __init__(
-        self, engine: Engine, fleet: Fleet, terms: Terms, info: pb.GetModelInfoResponse
+        self,
+        engine: Engine,
+        fleet: Fleet,
+        terms: Terms,
+        info: pb.GetModelInfoResponse,
+        device_status: Callable[[], pb.DeviceStatus],
     ) -> None:
+        self._device_status = device_status
         self.engine, self._fleet, self._terms, self._info = engine, fleet, terms, info
         self._tokenizer, self._census = terms.tokenizer, Census(fleet)
         self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
@@ -128,6 +134,7 @@ class InferenceService(InferenceServicer):
             time.monotonic() - self._started_at,
         )
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
+        status.device.CopyFrom(self._device_status())
         if request.expert_load:
             status.expert_load.CopyFrom(self._census.load())
         return status

@@ -1,7 +1,7 @@
-"""On a GPU: decode time for each layer, eager against graphs, and attention's share of bandwidth.
+"""On a GPU: the time of a Qwen3-30B layer outside its experts, and attention's share of bandwidth.
 
-The layers have DeepSeek-V3's shapes and weights of zero. No expert is computed, but the copies and
-the wait of each exchange are counted.
+The layers have weights of zero, and no expert is computed. On the CPU the plain ops stand in for
+the kernels, without graphs, which only tries this program out.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,39 +18,58 @@ import numpy as np
 import torch
 
 from attention_service.backends.cuda_graphs import CudaCapture
+from attention_service.backends.panels import PanelOps
+from attention_service.backends.stand_ins import DeviceExperts, HostExperts
 from attention_service.backends.torch_backend import TorchBackend
-from attention_service.backends.triton_ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.layers.decoder import Decoder
 from attention_service.models import load_model
 from attention_service.ops import Heads
 from attention_service.runner import GraphRunner
-from benchmarks.deepseek_model import write_sparse
+from benchmarks import qwen_models
+from benchmarks.random_models import leave_sparse
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.arrays import Floats, Ints
 from moesplit.checkpoint import Checkpoint
 
-_LAYERS, _SEQUENCES, _CONTEXT, _ROUNDS = 8, 8, 32768, 30
+_TARGET_US = 80
+_SEQUENCES, _ROUNDS = 8, 30
+_VOCABULARY = 512  # so that the head's time does not count
 # Heads, KV heads and their size. No KV heads means latents.
 _SHAPES = {"Qwen3-30B": (32, 4, 128), "gpt-oss": (64, 8, 64), "DeepSeek-V3": (128, 0, 512)}
 
 
-class _NoExperts:
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> "_NoExperts":
-        return self
+def _backend(device: torch.device, limits: Limits, hidden_size: int) -> TorchBackend:
+    if device.type != "cuda":
+        return TorchBackend(PanelOps(device, limits), hidden_size, None)
+    from attention_service.backends.triton_ops import TritonOps
 
-    def receive(self, sums: Floats) -> None:
-        sums[:] = 0
+    return TorchBackend(TritonOps(device, limits), hidden_size, CudaCapture(device))
 
 
 def _seconds(backend: TorchBackend, action: Callable[[], object]) -> float:
     times = []
-    for _ in range(_ROUNDS):
+    for _ in range(_ROUNDS if backend.buckets else 1):
         backend.wait()
         start = time.perf_counter()
         action()
         backend.wait()
         times.append(time.perf_counter() - start)
     return median(times)
+
+
+def _replay_seconds(backend: TorchBackend, launch: Callable[[], object]) -> float:
+    """Of these launches as one graph."""
+
+    def once() -> None:
+        launch()
+
+    if not backend.buckets:
+        return _seconds(backend, once)
+    with backend.capture(once) as cut:
+        once()
+        replay = cut()
+    assert replay
+    return _seconds(backend, replay)
 
 
 def _decoding(sequences: int, context: int) -> StepBatch:
@@ -59,27 +79,36 @@ def _decoding(sequences: int, context: int) -> StepBatch:
     )
 
 
-def time_layers(path: Path, device: torch.device, capture: Callable[[], CudaCapture]) -> None:
-    checkpoint, times = Checkpoint.open_supported(path), {}
-    for name, recorder in ("eager", None), ("graphs", capture()):
-        ops = TritonOps(device, Limits(_SEQUENCES * 1024 // PAGE_TOKENS, sequences=_SEQUENCES))
-        backend = TorchBackend(ops, checkpoint.size("embedding_length"), recorder)
-        with closing(GraphRunner(load_model(checkpoint, ops), backend, _NoExperts())) as runner:
-            for count in (1, _SEQUENCES):
-                seconds = _seconds(backend, partial(runner.step, _decoding(count, 1024)))
-                times[name, count] = seconds / len(checkpoint.layers) * 1e6
-    for count in (1, _SEQUENCES):
-        eager, graphs = times["eager", count], times["graphs", count]
-        print(
-            f"A layer, batch {count}: {eager:.0f} µs, {graphs:.0f} in graphs, {eager / graphs:.2f}x"
-        )
+def _device_seconds(model: Decoder, backend: TorchBackend, batch: StepBatch) -> float:
+    embedded = backend.load(batch, model.embed(batch.token_ids), backend.bucket_for(batch))
+    return _replay_seconds(backend, partial(model, backend.ops, DeviceExperts(), embedded))
 
 
-def time_attention(name: str, device: torch.device, capture: Callable[[], CudaCapture]) -> None:
+def time_layers(path: Path, device: torch.device, context: int) -> None:
+    checkpoint = Checkpoint.open_supported(path)
+    limits = Limits(_SEQUENCES * context // PAGE_TOKENS, _SEQUENCES, _SEQUENCES, _SEQUENCES)
+    backend = _backend(device, limits, checkpoint.size("embedding_length"))
+    model = load_model(checkpoint, backend.ops)
+    to_layer_us = 1e6 / len(checkpoint.layers)
+    print(f"A layer outside its experts, after {context} tokens; the target is {_TARGET_US} µs:")
+    with closing(GraphRunner(model, backend, HostExperts())) as runner:
+        for count in (1, _SEQUENCES):
+            batch = _decoding(count, context)
+            alone = _device_seconds(model, backend, batch) * to_layer_us
+            replayed = _seconds(backend, partial(runner.step, batch)) * to_layer_us
+            eager = _seconds(backend, partial(runner.step, batch, eagerly=True)) * to_layer_us
+            print(
+                f"  batch {count}: {alone:.0f} µs on the device; {replayed:.0f} µs with the "
+                f"copies, the wait and experts in Python; {eager:.0f} µs without graphs"
+            )
+
+
+def time_attention(name: str, device: torch.device, context: int) -> None:
     heads, kv_heads, size = _SHAPES[name]
-    ops = TritonOps(device, Limits(_SEQUENCES * _CONTEXT // PAGE_TOKENS))
-    backend = TorchBackend(ops, 1, capture())
-    backend.load(_decoding(_SEQUENCES, _CONTEXT), np.zeros((_SEQUENCES, 1), np.float32), _SEQUENCES)
+    backend = _backend(device, Limits(_SEQUENCES * context // PAGE_TOKENS), 1)
+    ops = backend.ops
+    batch = _decoding(_SEQUENCES, context)
+    backend.load(batch, np.zeros((_SEQUENCES, 1), np.float32), backend.bucket_for(batch))
 
     def some(count: int, width: int) -> Heads:
         return Heads(torch.randn(_SEQUENCES, count * width, device=device), width)
@@ -94,32 +123,28 @@ def time_attention(name: str, device: torch.device, capture: Callable[[], CudaCa
         )
         attend = partial(ops.latent_attention, some(heads, size).values, *inputs, cache, 0.1)
 
-    def once() -> None:
-        attend()
-
-    with backend.capture(once) as cut:
-        once()
-        replay = cut()
-    assert replay
-    rate = sum(pages.nbytes for pages in ops.pages) / _seconds(backend, replay)
-    probe = torch.ones(1 << 29, device=device)
+    cache_bytes = sum(pages.nbytes for pages in ops.pages)
+    rate = cache_bytes / _replay_seconds(backend, attend)
+    probe = torch.ones(context << 14, device=device)
     ceiling = probe.nbytes / _seconds(backend, probe.sum)
     print(f"{name} attention: {rate / 1e9:.0f} GB/s, {rate / ceiling:.0%} of a plain read")
-
-
-def measure(device: torch.device, capture: Callable[[], CudaCapture]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        time_layers(write_sparse(Path(folder, "layers.gguf"), 1024, _LAYERS), device, capture)
-    for name in _SHAPES:
-        time_attention(name, device, capture)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
-    torch.cuda.set_device(device := parser.parse_args().device)
-    print(f"{torch.cuda.get_device_name(device)}, with torch {torch.__version__}")
-    measure(device, partial(CudaCapture, device))
+    parser.add_argument("--shape", choices=["qwen3-30b", "qwen3-small"], default="qwen3-30b")
+    arguments = parser.parse_args()
+    device = arguments.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        print(f"{torch.cuda.get_device_name(device)}, with torch {torch.__version__}")
+    shape = replace(qwen_models.MODELS[arguments.shape], vocabulary=_VOCABULARY)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "layers.gguf")
+        time_layers(leave_sparse(path, qwen_models.start_file(path, shape)), device, 1024)
+    for name in _SHAPES:
+        time_attention(name, device, 32768 if arguments.shape == "qwen3-30b" else 256)
 
 
 if __name__ == "__main__":

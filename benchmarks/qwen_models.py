@@ -1,20 +1,23 @@
-"""Writes 8 layers of Qwen3-30B-A3B or Qwen3.5-35B-A3B in random Q4_K_M, for benchmarks.speed."""
+"""Writes Qwen3-30B-A3B, or 8 layers of it or of Qwen3.5-35B-A3B, in random Q4_K_M."""
 
 import argparse
+import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import gguf
+
 from benchmarks.random_models import Plan, fill_randomly, plain_vocabulary, write_header
+from moesplit.sizes import show_size
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _LAYERS, _HIDDEN = 8, 2048
 _VOCABULARY = 248_320 // 5  # so that Qwen3.5's head keeps its share of a step
-# The layers and tensors that llama-quantize gives Q6_K.
-_FINER_LAYERS, _FINER = (0, 3, 6, 7), ("attn_qkv", "attn_v", "ffn_down")
+_FINER = ("attn_qkv", "attn_v", "ffn_down")  # what llama-quantize gives Q6_K in some layers
 _KEYS = {
-    "block_count": _LAYERS,
     "context_length": 32768,
     "embedding_length": _HIDDEN,
     "attention.layer_norm_rms_epsilon": 1e-6,
@@ -34,10 +37,12 @@ _RECURRENT = {
 
 
 @dataclass(frozen=True, slots=True)
-class Family:
+class Model:
+    architecture: str
     pre_tokenizer: str
     keys: dict[str, Any]
     layers: list[Shapes]
+    vocabulary: int = _VOCABULARY
 
 
 def _attention(queries: int, head: int) -> Shapes:
@@ -60,23 +65,27 @@ def _mlp(suffix: str, width: int, *count: int) -> Shapes:
     }
 
 
-_FAMILIES = {
-    "qwen3moe": Family(
-        "qwen2",
-        {
-            "attention.head_count": 32,
-            "attention.head_count_kv": 4,
-            "attention.key_length": 128,
-            "attention.value_length": 128,
-            "rope.freq_base": 1e6,
-            "feed_forward_length": 6144,
-            "expert_count": 128,
-            "expert_feed_forward_length": 768,
-        },
-        [_attention(4096, 128) | {"ffn_norm.weight": (_HIDDEN,)} | _mlp("exps", 768, 128)]
-        * _LAYERS,
-    ),
-    "qwen35moe": Family(
+def qwen3(layers: int, vocabulary: int, experts: int = 128) -> Model:
+    keys = {
+        "attention.head_count": 32,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "rope.freq_base": 1e6,
+        "feed_forward_length": 6144,
+        "expert_count": experts,
+        "expert_feed_forward_length": 768,
+    }
+    layer = _attention(4096, 128) | {"ffn_norm.weight": (_HIDDEN,)} | _mlp("exps", 768, experts)
+    return Model("qwen3moe", "qwen2", keys, [layer] * layers, vocabulary)
+
+
+MODELS = {
+    "qwen3-30b": qwen3(48, 151_936),
+    "qwen3-small": qwen3(1, 1024, experts=8),  # for trying a benchmark out
+    "qwen3moe": qwen3(_LAYERS, _VOCABULARY),
+    "qwen35moe": Model(
+        "qwen35moe",
         "qwen35",
         {
             "attention.head_count": 16,
@@ -107,29 +116,55 @@ _FAMILIES = {
 }
 
 
-def tensor_plan(family: Family) -> Plan:
+def _is_finer(layer: int, layers: int) -> bool:
+    """The first and last eighths, and every third layer between them."""
+    eighth = layers // 8
+    return layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
+
+
+def tensor_plan(model: Model) -> Plan:
     plan: Plan = {
-        "token_embd.weight": ("Q4_K", (_VOCABULARY, _HIDDEN)),
+        "token_embd.weight": ("Q4_K", (model.vocabulary, _HIDDEN)),
         "output_norm.weight": ("F32", (_HIDDEN,)),
-        "output.weight": ("Q6_K", (_VOCABULARY, _HIDDEN)),
+        "output.weight": ("Q6_K", (model.vocabulary, _HIDDEN)),
     }
-    for layer, shapes in enumerate(family.layers):
+    for layer, shapes in enumerate(model.layers):
+        is_finer = _is_finer(layer, len(model.layers))
         for name, shape in ({"attn_norm.weight": (_HIDDEN,)} | shapes).items():
-            kind = "Q6_K" if layer in _FINER_LAYERS and name.startswith(_FINER) else "Q4_K"
+            kind = "Q6_K" if is_finer and name.startswith(_FINER) else "Q4_K"
             is_exact = len(shape) == 1 or name.startswith(("ffn_gate_inp", "ssm_conv1d"))
             plan[f"blk.{layer}.{name}"] = "F32" if is_exact else kind, shape
     return plan
 
 
+def weight_bytes(model: Model) -> int:
+    return sum(
+        math.prod(gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[kind]))
+        for kind, shape in tensor_plan(model).values()
+    )
+
+
+def start_file(path: Path, model: Model) -> gguf.GGUFWriter:
+    keys = {"block_count": len(model.layers)} | _KEYS | model.keys
+    vocabulary = plain_vocabulary(model.vocabulary, model.pre_tokenizer)
+    return write_header(path, model.architecture, keys, tensor_plan(model), vocabulary)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", choices=_FAMILIES)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("target", type=Path)
     arguments = parser.parse_args()
-    family = _FAMILIES[arguments.family]
-    plan, vocabulary = tensor_plan(family), plain_vocabulary(_VOCABULARY, family.pre_tokenizer)
-    keys = _KEYS | family.keys
-    fill_randomly(write_header(arguments.target, arguments.family, keys, plan, vocabulary), plan)
+    model = MODELS[arguments.model]
+    folder = arguments.target.absolute().parent
+    if not folder.is_dir():
+        raise SystemExit(f"there is no folder {folder}")
+    needed = weight_bytes(model)
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise SystemExit(f"the file takes {show_size(needed)}, and {folder} has {show_size(free)}")
+    is_whole = len(model.layers) > _LAYERS
+    fill_randomly(start_file(arguments.target, model), tensor_plan(model), quickly=is_whole)
 
 
 if __name__ == "__main__":

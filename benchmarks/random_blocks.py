@@ -19,6 +19,7 @@ _SCALE_OFFSETS = {
 # A second scale, as a multiple of the first, that brings the mean of the values near zero.
 _CENTRING = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 _SAMPLE_BLOCKS = 256
+_POOL_BLOCKS = 4096  # few enough to stay in a core's cache
 
 
 def _set_scales(blocks: NDArray[np.uint8], kind: str, scales: NDArray[np.float64]) -> None:
@@ -54,3 +55,15 @@ def random_blocks(
     signs = rng.choice([-1, 1], len(blocks))
     _set_scales(blocks, kind, scale * signs * rng.uniform(0.5, 1.5, len(blocks)))
     return blocks.reshape(*shape[:-1], -1)
+
+
+def drawn_blocks(
+    rng: np.random.Generator, kind: str, shape: tuple[int, ...], spread: float
+) -> NDArray[np.uint8]:
+    """The same, but drawn from a pool of blocks, which is several times as fast."""
+    values, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    if values == 1:
+        return random_blocks(rng, kind, shape, spread)
+    pool = random_blocks(rng, kind, (_POOL_BLOCKS, values), spread)
+    drawn = rng.integers(_POOL_BLOCKS, size=math.prod(shape) // values)
+    return pool.take(drawn, axis=0).reshape(*shape[:-1], -1)

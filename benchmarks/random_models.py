@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import gguf
 import numpy as np
 
-from benchmarks.random_blocks import random_blocks
+from benchmarks.random_blocks import drawn_blocks, random_blocks
 from moesplit.byte_level import token_text
 
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
@@ -52,7 +52,8 @@ def leave_sparse(path: Path, writer: gguf.GGUFWriter, cut: int = 0) -> Path:
     return path
 
 
-def fill_randomly(writer: gguf.GGUFWriter, plan: Plan) -> None:
+def fill_randomly(writer: gguf.GGUFWriter, plan: Plan, quickly: bool = False) -> None:
+    blocks = drawn_blocks if quickly else random_blocks
     rng = np.random.default_rng(0)
     for name, (type_name, shape) in plan.items():
         if "norm" in name or name.endswith("ssm_a"):
@@ -60,5 +61,5 @@ def fill_randomly(writer: gguf.GGUFWriter, plan: Plan) -> None:
             continue
         # Large embeddings keep tokens distinct, so that routing is spread over all experts.
         spread = 1.0 if name == "token_embd.weight" else 0.5 if "conv1d" in name else 0.01
-        writer.write_tensor_data(random_blocks(rng, type_name, shape, spread))
+        writer.write_tensor_data(blocks(rng, type_name, shape, spread))
     writer.close()

@@ -65,6 +65,26 @@ class ExpertLoad(TypedDict):
     tokens: list[list[int]]
 
 
+class KernelCheck(TypedDict):
+    """With a `problem`, the plain path has replaced this kernel."""
+
+    name: str
+    problem: str
+    comparisons: int
+    error: float
+    tolerance: float
+
+
+class DeviceStatus(TypedDict):
+    """The reasons are empty unless the GPU's kernels, or its graphs, are not in use."""
+
+    backend: str
+    plain_reason: str
+    eager_reason: str
+    checks: list[KernelCheck]
+    check_s: float
+
+
 class ServiceStatus(TypedDict):
     """GetStatusResponse, which inference.proto explains."""
 
@@ -78,6 +98,7 @@ class ServiceStatus(TypedDict):
     nodes: list[NodeStatus]
     activity: Activity | None
     expert_load: ExpertLoad | None
+    device: DeviceStatus | None
 
 
 class AttentionService(TypedDict):

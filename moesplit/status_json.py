@@ -21,9 +21,16 @@ def _fields(message: Message) -> dict[str, Any]:
     return fields
 
 
+def device_json(status: pb.GetStatusResponse) -> dict[str, Any] | None:
+    if not status.HasField("device"):
+        return None
+    return _fields(status.device) | {"checks": [_fields(check) for check in status.device.checks]}
+
+
 def status_json(status: pb.GetStatusResponse) -> dict[str, Any]:
     fields: dict[str, Any] = {"ready": not status.problem} | _fields(status)
     fields["nodes"] = [_fields(node) | {"state": state_of(node)} for node in status.nodes]
+    fields["device"] = device_json(status)
     if load := fields["expert_load"]:
         tokens = np.frombuffer(load["tokens"], "<u8")
         load["tokens"] = tokens.reshape(-1, load["experts_per_layer"]).tolist()

@@ -4,6 +4,7 @@ import json as json_module
 
 from moesplit.address import Address
 from moesplit.client import InferenceClient
+from moesplit.device_status import describe_device
 from moesplit.errors import Unavailable
 from moesplit.process import printable
 from moesplit.security import Security
@@ -50,6 +51,8 @@ def run(attention: Address, json: bool | None, **credentials: str | None) -> Non
         print(f"Degraded: the nodes lack {show_size(missing)}, so the rest is read from disk.")
         if any(node.held_bytes and not node.experts_held for node in status.nodes):
             print("They hold another attention service's split; give both one --split and list.")
+    if status.HasField("device"):
+        print(printable("\n".join(describe_device(status.device))))
     print()
     titles = ["node", "address", "state", "experts", "memory", "load", "compute", "hop", "wire"]
     print_table(titles, [_row(node) for node in status.nodes])

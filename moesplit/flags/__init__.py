@@ -236,4 +236,5 @@ BENCH = (
         ",".join(CASES),
     ),
     Flag("rounds", "N", parse.whole(1, 1000), "runs of each case, whose median counts", "3"),
+    Flag("report", "FILE", parse.not_empty, "also write the hardware and the results, as JSON"),
 )

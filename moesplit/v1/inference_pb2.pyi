@@ -849,6 +849,7 @@ class GetStatusResponse(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why the server is not SERVING. Empty if it is."""
     missing_bytes: _builtins.int
@@ -868,6 +869,8 @@ class GetStatusResponse(_message.Message):
     def expert_load(self) -> Global___ExpertLoad:
         """Only if it was asked for."""
 
+    @_builtins.property
+    def device(self) -> Global___DeviceStatus: ...
     def __init__(
         self,
         *,
@@ -880,14 +883,92 @@ class GetStatusResponse(_message.Message):
         nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
         activity: Global___Activity | None = ...,
         expert_load: Global___ExpertLoad | None = ...,
+        device: Global___DeviceStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "expert_load", b"expert_load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "expert_load", b"expert_load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "device", b"device", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class DeviceStatus(_message.Message):
+    """What runs the server's own part of a step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    PLAIN_REASON_FIELD_NUMBER: _builtins.int
+    EAGER_REASON_FIELD_NUMBER: _builtins.int
+    CHECKS_FIELD_NUMBER: _builtins.int
+    CHECK_S_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    """The backend and its device, as the log gives them."""
+    plain_reason: _builtins.str
+    """Why none of the GPU kernels is used. Empty if they are, or if the backend needs none."""
+    eager_reason: _builtins.str
+    """Why steps are not replayed from graphs. Empty if they are, or if the backend has none."""
+    check_s: _builtins.float
+    """What those took, with the compiling of the kernels."""
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelCheck]:
+        """Made at the start, if the backend has GPU kernels."""
+
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+        plain_reason: _builtins.str = ...,
+        eager_reason: _builtins.str = ...,
+        checks: _abc.Iterable[Global___KernelCheck] | None = ...,
+        check_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "check_s", b"check_s", "checks", b"checks", "eager_reason", b"eager_reason", "plain_reason", b"plain_reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+
+@_typing.final
+class KernelCheck(_message.Message):
+    """One kernel against the plain op, or replayed steps against eager ones."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    COMPARISONS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    TOLERANCE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As `--plain-ops` takes it: an op, with the types of its matrices after a colon, or "graphs"."""
+    problem: _builtins.str
+    """Why the plain path has replaced it. Empty if it passed."""
+    comparisons: _builtins.int
+    """One for each shape that it was given."""
+    error: _builtins.float
+    """The largest relative error of those that passed, and the most that is allowed."""
+    tolerance: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        comparisons: _builtins.int = ...,
+        error: _builtins.float = ...,
+        tolerance: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["comparisons", b"comparisons", "error", b"error", "name", b"name", "problem", b"problem", "tolerance", b"tolerance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KernelCheck: _TypeAlias = KernelCheck  # noqa: Y015
 
 @_typing.final
 class Activity(_message.Message):
