@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from attention_service.batch import Q8_BLOCK
+from attention_service.matrix_types import device_bytes
 from attention_service.ops import DeltaSpec, RouterSpec
-from attention_service.planes import device_bytes
 from moesplit.arrays import Floats
 from moesplit.tensors import Tensor
 

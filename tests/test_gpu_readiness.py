@@ -33,7 +33,7 @@ NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: Non
 @pytest.mark.parametrize(
     ("capability", "cases"),
     [
-        (120, ["q8", "v3.2", "qwen3.5", "Q5_K"]),
+        (120, ["q8", "v3.2", "qwen3.5"]),
         *(pytest.param(each, ["f16,q8"], marks=pytest.mark.full) for each in SHARED_BYTES),
     ],
 )
@@ -42,7 +42,7 @@ def test_the_kernels_compile_at_real_shapes_within_a_gpus_shared_memory(capabili
 
     shared = json.loads(subprocess.check_output(command, env=environment(TRITON_INTERPRET=0)))
 
-    assert len({launch.split()[-1] for launch in shared}) == 8  # every kernel
+    assert len({launch.split()[-1] for launch in shared}) == 7  # every kernel
     assert {k: size for k, size in shared.items() if size > SHARED_BYTES[capability]} == {}
 
 

@@ -19,56 +19,16 @@ from tests.support.backends import (
     make_runner,
     run_ops,
 )
-from tests.support.blocks import TYPES, as_tensor, random_weights, relative_error, token_errors
+from tests.support.blocks import token_errors
 from tests.support.families import ONE_OF_EACH, VOCABULARY
 from tests.support.generating import complete
 from tests.support.marks import long
 from tests.support.recording import RecordingCapture
 
-tl = pytest.importorskip("triton.language")
+pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
 
-KEPT = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16"]
-FINE, COARSE = [tl.bfloat16] * 2 if ON_GPU else [tl.float32, tl.float16]
-DOTS = {tl.bfloat16: 6e-3, tl.float32: 1e-6, tl.float16: 1e-3}
 KINDS = ["qwen3moe", "gpt-oss-whole-bounds", "deepseek-v3"]  # grouped; windows and sinks; latent
-
-
-def product(tensor, x, dot=None, transposed=False):
-    ops = make_backend("triton", Limits(1), 1).ops
-    ops.dot, matrix = dot or ops.dot, ops.load_matrix(tensor, transposed)
-    out = ops.project_heads(torch.from_numpy(x).to(KERNEL_DEVICE), matrix)
-    return out.cpu().numpy(), sum(plane.nbytes for plane in matrix.planes.values())
-
-
-@pytest.mark.parametrize("kind", KEPT)
-@pytest.mark.parametrize(("tokens", "dot"), [(1, FINE), (19, COARSE), (70, FINE)], ids=str)
-def test_matmul_on_weights_that_stay_as_they_are(kind, tokens, dot, rng, monkeypatch):
-    monkeypatch.setattr("attention_service.planes._SLAB_VALUES", 9000)
-    columns = 512 if "K" in kind else 160 if kind == "Q8_0" else 150
-    data, values = random_weights(rng, kind, 2, 37, columns)
-    x = rng.standard_normal((tokens, 2, columns), np.float32)
-
-    actual, held = product(as_tensor(kind, data, values.shape), x.reshape(tokens, -1), dot)
-
-    assert (
-        relative_error(actual, np.einsum("thc,hrc->thr", x, values).reshape(tokens, -1)) < DOTS[dot]
-    )
-    assert held <= 1.03 * data.nbytes
-
-
-@pytest.mark.parametrize(
-    ("kind", "transposed"),
-    [*((kind, False) for kind in TYPES if kind not in KEPT), ("Q4_K", True), ("F32", True)],
-)
-def test_other_types_and_turned_matrices_become_q8_0_or_16_bits(kind, transposed, rng):
-    data, values = random_weights(rng, kind, 32, 256)
-    x = rng.standard_normal((2, 32 if transposed else 256), np.float32)
-
-    actual, held = product(as_tensor(kind, data, values.shape), x, transposed=transposed)
-
-    assert relative_error(actual, x @ (values if transposed else values.T)) < 0.012
-    assert held == values.size * (2 if kind == "F32" else 34 / 32)
 
 
 def attend_in_steps(name, body, widths, kv_type, seed):

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
+from attention_service.matrix_types import transposed_type
 from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing
-from attention_service.planes import transposed_type
 from attention_service.survey import Survey
 from moesplit import _kernels, tensors
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor

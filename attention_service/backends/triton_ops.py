@@ -3,61 +3,37 @@
 from collections.abc import Iterator
 
 import torch
-import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
-from attention_service import planes
+from attention_service.backends.panels import PanelOps
 from attention_service.backends.torch_cache import Slots
-from attention_service.backends.torch_ops import LoadedRouter, TorchOps
+from attention_service.backends.torch_ops import LoadedRouter
 from attention_service.backends.torch_states import Recurrence
 from attention_service.backends.triton_kernels.attention import PagedAttention
 from attention_service.backends.triton_kernels.delta import gated_delta
 from attention_service.backends.triton_kernels.heads import finish_heads
 from attention_service.backends.triton_kernels.indexer import score_keys
-from attention_service.backends.triton_kernels.matmul import Matrix, matmul
+from attention_service.backends.triton_kernels.matmul import project
 from attention_service.backends.triton_kernels.router import route
 from attention_service.batch import Limits
 from attention_service.ops import Heads, Routing, Weights
-from moesplit import tensors
 
 _MOST_SCORES = 1 << 25  # of the indexer at a time
 
 
-class TritonOps(TorchOps):
+class TritonOps(PanelOps):
     def __init__(self, device: torch.device, limits: Limits) -> None:
         super().__init__(device, limits)
         on_gpu = device.type == "cuda"
-        # Activations overflow f16, and the interpreter cannot multiply bf16.
-        self.dot = tl.float32 if device.type == "cpu" else tl.bfloat16
         self.processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
         )
 
-    def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
-        count, rows, columns = (1, *tensor.shape)[-3:]
-        shape = (count, columns, rows) if transposed else (count, rows, columns)
-        matrix, first = Matrix(planes.device_type(tensor, transposed), shape, {}), 0
-        for slab in planes.slabs(tensor, transposed):
-            for name, values in slab.items():
-                part = torch.from_numpy(values)
-                part = part.view(torch.bfloat16) if matrix.type == "BF16" else part
-                if not first:
-                    matrix.planes[name] = part.new_empty(
-                        count * shape[1], part.shape[1], device=self.device
-                    )
-                matrix.planes[name][first : first + len(part)].copy_(part)
-            first += len(slab["codes"])
-        tensor.release()
-        return matrix
-
     def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
-        return [self.project_heads(x, matrix) for matrix in matrices]
+        return project(x, matrices)
 
     def project_heads(self, x: Tensor, stack: Weights) -> Tensor:
-        if stack.type == "F32":
-            return functional.linear(x, stack.planes["codes"])
-        return matmul(x, stack, self.dot)
+        return project(x, [stack])[0]
 
     def attention(
         self,

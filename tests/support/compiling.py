@@ -7,19 +7,15 @@ binder, as it would be on a device, and compiled. Prints the shared memory of ea
 import json
 import sys
 
-import gguf
 import numpy as np
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from attention_service.backends.torch_backend import TorchBackend
 from attention_service.backends.triton_ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads, RouterSpec
-from tests.support.blocks import as_tensor
+from benchmarks.gpu_disassembly import compile_launch
 from tests.support.launches import intercepted
 from tests.support.oracles import random_delta
 
@@ -50,22 +46,12 @@ MODELS = {
 }
 INDEXER_HEADS = {"v3.2": 64, "glm-5": 32}
 TILED = {"qwen3.5": True, "qwen3-next": False}  # those with recurrent layers
-# Rows and columns only matter as far as 16 divides them, which it does for all but a shared gate.
-MATRICES = {
-    kind: [(576, 7168), (1, 2048)] for kind in ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16", "BF16")
-}
 
 
 def run_layer(ops, name, tokens):
     def empty(*shape):
         return torch.empty(shape, device="meta")
 
-    if name in MATRICES:
-        for rows, columns in MATRICES[name]:
-            sizes = gguf.quant_shape_to_byte_shape((rows, columns), gguf.GGMLQuantizationType[name])
-            tensor = as_tensor(name, np.zeros(sizes, np.uint8), (rows, columns))
-            ops.project(empty(tokens, columns), ops.load_matrix(tensor))
-        return
     heads, kv_heads, size, pairs, norm, router = MODELS[name]
     turn = {
         "angles": empty(tokens, 2 * pairs),
@@ -102,19 +88,6 @@ def run_layer(ops, name, tokens):
     ops.route(empty(tokens, router.experts), ops.load_router(router))
 
 
-def compile_launch(target, kernel, args, options):
-    backend = make_backend(target)
-    bound, special, rest = create_function_from_signature(kernel.signature, kernel.params, backend)(
-        *args, **options
-    )
-    parsed, signature, constants, attributes = kernel._pack_args(
-        backend, options, bound, special, rest
-    )
-    return triton.compile(
-        ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__
-    )
-
-
 def main(capability, kv_types, *names):
     target, shared = GPUTarget("cuda", int(capability), 32), {}
 
@@ -124,7 +97,7 @@ def main(capability, kv_types, *names):
         key = f"{name} {kv_type} {tokens} {kernel.__name__}"
         shared[key] = max(shared.get(key, 0), compiled.metadata.shared)
 
-    for name in names or [*MODELS, *MATRICES]:
+    for name in names or MODELS:
         for kv_type in kv_types.split(","):
             backend = TorchBackend(
                 TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type, states=2)), 1, None

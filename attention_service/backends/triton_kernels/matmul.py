@@ -1,123 +1,176 @@
-"""Matmul on weights that stay quantised. planes.py gives their layout."""
+"""Products with matrices that stay in their panels. docs/gpu-kernels.md describes the kernels."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from attention_service.planes import RUN
+from attention_service.backends.panels import PanelMatrix, slabs
+from attention_service.backends.tiles import (
+    MATVEC_TOKENS,
+    Tiles,
+    cell_shape,
+    default_tiles,
+    interpreter_tiles,
+    is_f32,
+    token_class,
+)
+from attention_service.backends.triton_kernels import panel_products
 
-_FIELDS = ("codes", "high_codes", "scales", "sub_scales", "min_scales", "sub_mins")
-_RUN = tl.constexpr(RUN)
-_FEW_TOKENS = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    type: str
-    shape: tuple[int, int, int]  # matrices, rows and columns
-    planes: dict[str, torch.Tensor]
-
-
-@triton.jit
-def _bits(plane: tl.tensor, runs: tl.tensor, BITS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """[ROWS, RUN] codes. `runs` counts each row's run from the start of the plane."""
-    WIDTH: tl.constexpr = _RUN * BITS // 8
-    packed = tl.load(plane + runs[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]).to(tl.int32)
-    shifts = tl.arange(0, 8 // BITS) * BITS
-    return tl.reshape((packed[:, None, :] >> shifts[None, :, None]) & ((1 << BITS) - 1), ROWS, _RUN)
+_SCRATCH_BYTES = 64 << 20  # of expanded weights
+_EXPANDED_TILES = Tiles(rows=32, columns=256, warps=4, stages=1)
+_META_PROCESSORS = 132  # kernels that are only compiled get the tiles of an H100
+_DOT_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-@triton.jit
-def spread(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    """Repeats each column."""
-    wide = tl.broadcast_to(values[:, :, None], values.shape[0], values.shape[1], TIMES)
-    return tl.reshape(wide, values.shape[0], values.shape[1] * TIMES)
+def project(x: Tensor, matrices: Sequence[PanelMatrix]) -> list[Tensor]:
+    """Each head of x times the transpose of its own matrix, in each of the stacks.
+
+    x is f32 [tokens, count * columns], and each result a contiguous [tokens, count * rows].
+    """
+    heads = x.unflatten(1, (matrices[0].count, matrices[0].columns))
+    return [out.flatten(1) for out in multiply(heads, matrices)]
 
 
-@triton.jit
-def _group_scales(
-    scales: tl.tensor, subs: tl.tensor, runs: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
-    COUNT: tl.constexpr = _RUN // GROUP
-    sub = tl.load(subs + runs[:, None] * COUNT + tl.arange(0, COUNT)[None, :]).to(tl.float32)
-    return spread(sub * tl.load(scales + runs // 2).to(tl.float32)[:, None], GROUP)
+def multiply(
+    x: Tensor,
+    matrices: Sequence[PanelMatrix],
+    index: Tensor | None = None,
+    dot: torch.dtype | None = None,
+) -> list[Tensor]:
+    """For each stack, out[:, job] = x[:, job] @ stack[index[job]].T, or zeros for a negative index.
 
+    x is f32 [tokens, jobs, columns], and may be expanded along its jobs. `index` is int32 [jobs] on
+    the device; without it, each matrix of a stack is a job. Each result is a contiguous f32
+    [tokens, jobs, rows]. Beyond a few tokens both factors are rounded to `dot`, unless the matrix
+    is F32. Short of a prompt's tokens, the stacks of one type take one launch.
+    """
+    tokens, jobs, columns = x.shape
+    assert all(matrix.columns == columns for matrix in matrices)
+    assert all(jobs == (matrix.count if index is None else len(index)) for matrix in matrices)
+    outs = [x.new_empty(tokens, jobs, matrix.rows) for matrix in matrices]
+    if not tokens or not jobs:
+        return outs
+    if x.stride(2) != 1:
+        x = x.contiguous()
+    dot = dot or dot_type(x.device)
 
-@triton.jit(do_not_specialize=["tokens"])
-def _matmul(
-    x: tl.tensor,
-    out: tl.tensor,
-    codes: tl.tensor,
-    high_codes: tl.tensor,
-    scales: tl.tensor,
-    sub_scales: tl.tensor,
-    min_scales: tl.tensor,
-    sub_mins: tl.tensor,
-    tokens: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    TYPE: tl.constexpr,
-    DOT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """x: [tokens, matrices, columns]. out: [tokens, matrices, rows]."""
-    matrix, matrices = tl.program_id(2), tl.num_programs(2)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    vector = (token * matrices + matrix).to(tl.int64)
-    # Rows beyond the last read that one again, so that no load of a K-quant needs a mask.
-    stored = (matrix * rows + tl.minimum(row, rows - 1)).to(tl.int64)
-    total = tl.zeros((TOKENS, ROWS), tl.float32)
-    for first in range(0, columns, _RUN):
-        column = first + tl.arange(0, _RUN)
-        inside = (column < columns)[None, :]
-        if TYPE == "Q4_K" or (TYPE == "Q5_K" or TYPE == "Q6_K"):
-            runs = stored * (columns // _RUN) + first // _RUN
-            code = _bits(codes, runs, 4, ROWS)
-            if TYPE == "Q6_K":
-                code += (_bits(high_codes, runs, 2, ROWS) << 4) - 32
-                w = code.to(tl.float32) * _group_scales(scales, sub_scales, runs, 16)
-            else:
-                if TYPE == "Q5_K":
-                    code += _bits(high_codes, runs, 1, ROWS) << 4
-                w = code.to(tl.float32) * _group_scales(scales, sub_scales, runs, 32)
-                w -= _group_scales(min_scales, sub_mins, runs, 32)
+    for kind in dict.fromkeys(matrix.type for matrix in matrices):
+        joined = [pair for pair in zip(matrices, outs, strict=True) if pair[0].type == kind]
+        most_tokens = token_class(joined[0][0].layout, tokens)
+        if most_tokens is None:
+            for matrix, out in joined:
+                _multiply_expanded(x, matrix, index, dot, out)
         else:
-            w = tl.load(codes + stored[:, None] * columns + column[None, :], inside, 0).to(
-                tl.float32
-            )
-            if TYPE == "Q8_0":
-                block = (first // 32 + tl.arange(0, _RUN // 32))[None, :]
-                scale = tl.load(
-                    scales + stored[:, None] * (columns // 32) + block, block < columns // 32, 0
-                )
-                w *= spread(scale.to(tl.float32), 32)
-        present = (token < tokens)[:, None] & inside
-        values = tl.load(x + vector[:, None] * columns + column[None, :], present, 0)
-        total = tl.dot(values.to(DOT), tl.trans(w.to(DOT)), total)
-    present = (token < tokens)[:, None] & (row < rows)[None, :]
-    tl.store(out + vector[:, None] * rows + row[None, :], total, present)
+            _multiply_in_panels(x, joined, index, dot, most_tokens)
+    return outs
 
 
-def matmul(x: torch.Tensor, matrix: Matrix, dot: tl.dtype) -> torch.Tensor:
-    """Each head of x times the transpose of its matrix, with both rounded to `dot`."""
-    (count, rows, columns), tokens = matrix.shape, len(x)
-    out = x.new_empty(tokens, count * rows)
-    # A few tokens are bound by reading the weights, which takes many small programs.
-    tile_tokens, tile_rows, warps = (16, 16, 2) if tokens <= _FEW_TOKENS else (64, 64, 8)
-    grid = triton.cdiv(tokens, tile_tokens), triton.cdiv(rows, tile_rows), count
-    planes = [matrix.planes.get(field) for field in _FIELDS]
-    if tokens:
-        _matmul[grid](
-            *(x.contiguous(), out, *planes, tokens, rows, columns),
-            TYPE=matrix.type,
-            DOT=dot,
-            TOKENS=tile_tokens,
-            ROWS=tile_rows,
-            num_warps=warps,
-            num_stages=3 if tokens <= _FEW_TOKENS else 2,
-        )
+def dot_type(device: torch.device) -> torch.dtype:
+    """Activations overflow f16, and the interpreter cannot multiply bf16."""
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _META_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def untuned_tiles(matrix: PanelMatrix, jobs: int, most_tokens: int) -> Tiles:
+    device = matrix.panels.device
+    if device.type == "cpu":
+        return interpreter_tiles(matrix.rows, matrix.columns)
+    rows = jobs * matrix.rows
+    return default_tiles(matrix.layout, rows, matrix.columns, most_tokens, _processors(device))
+
+
+def _multiply_in_panels(
+    x: Tensor,
+    joined: list[tuple[PanelMatrix, Tensor]],
+    index: Tensor | None,
+    dot: torch.dtype,
+    most_tokens: int,
+) -> None:
+    tokens, jobs, columns = x.shape
+    matrices, outs = zip(*joined, strict=True)
+    tallest = max(matrices, key=lambda matrix: matrix.rows)
+    tiles = tallest.tiles.get(most_tokens) or untuned_tiles(tallest, jobs, most_tokens)
+    heights = tuple(matrix.rows for matrix in matrices)
+    row_tiles = sum(triton.cdiv(rows, tiles.rows) for rows in heights)
+    if most_tokens <= MATVEC_TOKENS:
+        kernel = panel_products.matvec
+        cell_rows, cell_columns = cell_shape(tallest.layout)
+        options = {"LANES": cell_rows, "WIDTH": cell_columns}
+    else:
+        kernel = panel_products.tiled_matmul
+        options = {"DOT": _DOT_TYPES[dot]}
+    kernel[row_tiles, jobs, triton.cdiv(tokens, most_tokens)](
+        x,
+        tuple(matrix.panels for matrix in matrices),
+        outs,
+        heights,
+        tallest.table,
+        index,
+        tokens,
+        x.stride(0),
+        x.stride(1),
+        COLUMNS=columns,
+        L=tallest.layout,
+        TOKENS=most_tokens,
+        ROWS=tiles.rows,
+        STEP=tiles.columns,
+        num_warps=tiles.warps,
+        enable_fp_fusion=True,
+        num_stages=tiles.stages,
+        **options,
+    )
+
+
+def _multiply_expanded(
+    x: Tensor, matrix: PanelMatrix, index: Tensor | None, dot: torch.dtype, out: Tensor
+) -> None:
+    dtype = torch.float32 if is_f32(matrix.layout) else dot
+    inputs = x.transpose(0, 1).to(dtype)
+    most_values = _SCRATCH_BYTES // dtype.itemsize
+    for jobs, rows in slabs(len(inputs), matrix.rows, matrix.columns, most_values):
+        products = _f32_bmm(inputs[jobs], expand(matrix, index, jobs, rows, dtype).mT)
+        out[:, jobs, rows].copy_(products.transpose(0, 1))
+
+
+def _f32_bmm(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.bmm(a, b, out_dtype=torch.float32)  # which torch has only there
+    return torch.bmm(a.float(), b.float())
+
+
+def expand(
+    matrix: PanelMatrix, index: Tensor | None, jobs: slice, rows: slice, dtype: torch.dtype
+) -> Tensor:
+    """The values of these jobs' matrices, as [jobs, rows, columns]. The rows start at a panel."""
+    job_count = jobs.stop - jobs.start
+    row_count = rows.stop - rows.start
+    out = matrix.panels.new_empty(job_count, row_count, matrix.columns, dtype=dtype)
+    tiles = interpreter_tiles(row_count, matrix.columns) if out.is_cpu else _EXPANDED_TILES
+    grid = triton.cdiv(row_count, tiles.rows), triton.cdiv(matrix.columns, tiles.columns), job_count
+    panel_products.expand[grid](
+        matrix.panels,
+        out,
+        matrix.table,
+        index,
+        matrix.rows,
+        jobs.start,
+        rows.start,
+        row_count,
+        COLUMNS=matrix.columns,
+        L=matrix.layout,
+        ROWS=tiles.rows,
+        STEP=tiles.columns,
+        num_warps=tiles.warps,
+        enable_fp_fusion=True,
+    )
     return out
