@@ -2,8 +2,12 @@
 
 Tensors are f32 [rows, width], with a row for each token of the step. They are opaque: no op reads a
 value on the host, which is what lets the runner record a step once and replay it.
+
+A GPU pays for every launch, so some ops do several things at once. Their arguments, such as `Heads`
+and `Update`, say in terms of the simple ops what those are. A backend may run them just so.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -50,8 +54,17 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True)
+class Norm:
+    vector: Weights
+    epsilon: float
+
+    def __call__(self, ops: "Ops", x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.vector, self.epsilon)
+
+
+@dataclass(frozen=True, slots=True)
 class Heads:
-    """Heads with their norm and their rotation still to come, so that a backend can fuse those."""
+    """Heads with their bias, their norm and their rotation still to come."""
 
     values: Tensor
     size: int
@@ -59,10 +72,50 @@ class Heads:
     epsilon: float = 0.0
     angles: Tensor | None = None
     adjacent: bool = False
+    bias: Weights | None = None
+    norm_bias: Weights | None = None  # makes the norm a LayerNorm, for a single head
 
     def finished(self, ops: "Ops") -> Tensor:
-        x = self.values if self.norm is None else ops.rms_norm(self.values, self.norm, self.epsilon)
+        x = self.values if self.bias is None else ops.add_bias(self.values, self.bias)
+        if self.norm_bias is not None:
+            x = ops.add_bias(ops.rms_norm(ops.center(x), self.norm, self.epsilon), self.norm_bias)
+        elif self.norm is not None:
+            x = ops.rms_norm(x, self.norm, self.epsilon)
         return x if self.angles is None else ops.rope(x, self.angles, self.size, self.adjacent)
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A network's output, with its bias, its gate and its norm still to come."""
+
+    values: Tensor
+    bias: Weights | None = None
+    gate: Tensor | None = None  # one logit for each row
+    norm: Norm | None = None
+
+    def finished(self, ops: "Ops") -> Tensor:
+        y = self.values if self.bias is None else ops.add_bias(self.values, self.bias)
+        if self.gate is not None:
+            y = ops.gate(y, self.gate)
+        return self.norm(ops, y) if self.norm else y
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What half of a block adds to the residual stream: one branch, or the sum of two."""
+
+    first: Branch
+    second: Branch | None = None
+    norm: Norm | None = None  # of the sum
+
+    def added_to(self, ops: "Ops", x: Tensor, scale: float, stream_scale: float) -> Tensor:
+        y = self.first.finished(ops)
+        if self.second:
+            y = ops.add(y, self.second.finished(ops), 1.0)
+        if self.norm:
+            y = self.norm(ops, y)
+        x = ops.add(x, y, scale)
+        return x if stream_scale == 1 else ops.scale(x, stream_scale)
 
 
 class Loading(Protocol):
@@ -89,6 +142,14 @@ class Loading(Protocol):
 class Ops(Loading, Protocol):
     def rms_norm(self, x: Tensor, vector: Weights, epsilon: float) -> Tensor:
         """Normalises each run of as many values as the vector has: a whole row, or each head."""
+
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        """The norm of x, times SiLU(gate)."""
+
+    def add_norm(
+        self, x: Tensor, update: Update, norms: Sequence[Norm], scale: float, stream_scale: float
+    ) -> tuple[Tensor, list[Tensor]]:
+        """(x + scale * update) * stream_scale, and each norm of that. All are of whole rows."""
 
     def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
         """x times the transpose of each matrix."""
@@ -133,11 +194,13 @@ class Ops(Loading, Protocol):
         scale: float,
         window: int,
         sinks: Weights | None,
+        gate: Tensor | None = None,
     ) -> Tensor:
         """Stores k and v in their pages, then attends causally within each sequence.
 
         A token sees `window` positions, its own included, or all if that is 0. A head's sink is one
-        more logit in its softmax, which is not scaled and has no value.
+        more logit in its softmax, which is not scaled and has no value. The result is multiplied
+        by sigmoid(gate).
         """
 
     def latent_attention(
@@ -156,11 +219,12 @@ class Ops(Loading, Protocol):
         """
 
     def choose_keys(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: Weights, top_k: int
+        self, q: Heads, k: Heads, weights: Tensor, cache: Weights, top_k: int
     ) -> Tensor:
         """Stores k, then gives each token's best positions up to its own, before any filler.
 
-        A key's score is the sum, over the heads of q, of weight * max(0, head · key).
+        A key's score is the sum, over the heads of q, of weight * max(0, head · key). Ties go to
+        the earlier key.
         """
 
     def gated_delta(
@@ -175,7 +239,14 @@ class Ops(Loading, Protocol):
         and the result is q · state.
         """
 
-    def route(self, logits: Tensor, router: Weights) -> Routing: ...
+    def route(
+        self, hidden: Tensor, logits: Tensor, router: Weights, logit_bias: Weights | None = None
+    ) -> tuple[Tensor, Routing]:
+        """What the experts are sent: `hidden` as it is, and the choice that the logits give.
+
+        A backend may return a copy of `hidden` that lies just before the ids and the weights, so
+        that one transfer takes all three.
+        """
 
 
 class Experts(Protocol):

@@ -136,7 +136,7 @@ def check_layer(command, isa, rng, kv_type):
         q, k, v = ops.project(h, *map(torch.tensor, qkv))
         q, k = ops.rope(q, angles, head_dim, False), ops.rope(k, angles, head_dim, True)
         router = ops.load_router(RouterSpec(12, 3, sigmoid=True, groups=4, groups_used=2))
-        routing = ops.route(ops.add(x, h, 0.5) @ torch.tensor(scores).T, router)
+        _, routing = ops.route(x, ops.add(x, h, 0.5) @ torch.tensor(scores).T, router)
         heads = ops.attention(
             *(Heads(y, head_dim) for y in (q, k, v)),
             ops.new_cache(2, head_dim),

@@ -20,7 +20,7 @@ def route(name, logits, spec):
     backend = make_backend(name, Limits(16), EXPERTS)
 
     def body(x):
-        routing = backend.ops.route(x, backend.ops.load_router(spec))
+        _, routing = backend.ops.route(x, x, backend.ops.load_router(spec))
         return {"ids": routing.ids, "weights": routing.weights}
 
     routed = run_ops(backend, one_sequence(len(logits)), logits, body)

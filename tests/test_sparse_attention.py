@@ -46,7 +46,8 @@ class Sparse:
         x, ops = np.concatenate([rows[a:b] for rows, a, b, _ in parts]), self.backend.ops
 
         def body(index_q, index_k, weights, q, *rest):
-            chosen = ops.choose_keys(index_q, index_k, weights, self.keys, self.top_k)
+            indexed = Heads(index_q, INDEX_SIZE), Heads(index_k, INDEX_SIZE)
+            chosen = ops.choose_keys(*indexed, weights, self.keys, self.top_k)
             heads = map(Heads, rest, (ROTARY, LATENT, ROTARY))
             return ops.latent_attention(q, *heads, self.latents, SCALE, chosen)
 

@@ -177,9 +177,7 @@ def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
         assert errors.min() < 0.02 if ON_GPU else errors.max() < 2e-3
 
     written = [p.view(5, 32, -1).any(2).sum(1).tolist() for p in runners[1]._backend.ops.pages]
-    assert all(slots[:4] == [2, 2, 1, 0] for slots in written)
-    # Each layer's indexer stores its keys with the plain op, whose padding goes to the extra page.
-    assert sum(slots[4] for slots in written) == (2 if family == "deepseek-v3.2" else 0)
+    assert all(slots == [2, 2, 1, 0, 0] for slots in written)
 
 
 @pytest.mark.full
@@ -259,7 +257,8 @@ def test_the_router_at_ragged_sizes(spec, rng):
     logits, results = rng.standard_normal((6, spec.experts), np.float32), []
     for backend in (make_backend(name, Limits(1), spec.experts) for name in ("triton", "torch")):
         backend.load(StepBatch.pack([Chunk([0] * 6, 0, [0], 0)]), logits, None)
-        results.append(backend.ops.route(backend._embedded[:6], backend.ops.load_router(spec)))
+        x = backend._embedded[:6]
+        results.append(backend.ops.route(x, x, backend.ops.load_router(spec))[1])
 
     assert results[0].ids.tolist() == results[1].ids.tolist()
     np.testing.assert_allclose(results[0].weights.cpu(), results[1].weights, rtol=1e-5)

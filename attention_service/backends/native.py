@@ -3,7 +3,7 @@
 Ops are only ever recorded. The token count is data, so one graph serves every step unpadded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from attention_service.backends.base import Action, Cut
 from attention_service.batch import Limits, StepBatch
 from attention_service.matrix_types import transposed_type
-from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing
+from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
 from attention_service.survey import Survey
 from moesplit import _kernels, tensors
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
@@ -74,6 +74,15 @@ class NativeOps:
     def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
         return self._graph.rms_norm(x, vector.tolist(), epsilon)
 
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        return self.activate("swiglu", gate, norm(self, x))
+
+    def add_norm(
+        self, x: Tensor, update: Update, norms: Sequence[Norm], scale: float, stream_scale: float
+    ) -> tuple[Tensor, list[Tensor]]:
+        x = update.added_to(self, x, scale, stream_scale)
+        return x, [norm(self, x) for norm in norms]
+
     def project(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         return self._graph.project(x, matrices)
 
@@ -119,11 +128,13 @@ class NativeOps:
         scale: float,
         window: int,
         sinks: Floats | None,
+        gate: Tensor | None = None,
     ) -> Tensor:
         logits = [] if sinks is None else sinks.tolist()
-        return self._graph.attend(
+        heads = self._graph.attend(
             q.finished(self), k.finished(self), v.finished(self), cache, scale, window, logits
         )
+        return heads if gate is None else self.activate("glu", gate, heads)
 
     def latent_attention(
         self,
@@ -139,17 +150,21 @@ class NativeOps:
         return self._graph.attend_latents(q, turned, latents, keys, cache, scale, chosen)
 
     def choose_keys(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: KvCache, top_k: int
+        self, q: Heads, k: Heads, weights: Tensor, cache: KvCache, top_k: int
     ) -> Tensor:
-        return self._graph.choose_keys(q, k, weights, cache, top_k)
+        return self._graph.choose_keys(q.finished(self), k.finished(self), weights, cache, top_k)
 
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: DeltaLayer
     ) -> Tensor:
         return self._graph.gated_delta(q, k, v, decays, rates, recurrence)
 
-    def route(self, logits: Tensor, router: Router) -> Routing:
-        return Routing(*self._graph.route(logits, router))
+    def route(
+        self, hidden: Tensor, logits: Tensor, router: Router, logit_bias: Floats | None = None
+    ) -> tuple[Tensor, Routing]:
+        if logit_bias is not None:
+            logits = self.add_bias(logits, logit_bias)
+        return hidden, Routing(*self._graph.route(logits, router))
 
 
 class NativeBackend:

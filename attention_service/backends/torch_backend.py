@@ -25,6 +25,18 @@ Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
 _INDEX_ROWS = 6  # positions, slots, table starts, output rows, and the states to read and write
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Flat tensors as one. That takes no launch if they already lie end to end."""
+    adjoin = all(
+        a.untyped_storage() is b.untyped_storage()
+        and a.storage_offset() + len(a) == b.storage_offset()
+        for a, b in pairwise(parts)
+    )
+    if adjoin and all(part.is_contiguous() for part in parts):
+        return parts[0].as_strided([sum(map(len, parts))], [1])
+    return torch.cat(parts)
+
+
 class TorchBackend:
     """With a capture, small steps are padded to buckets and replayed. Others run eagerly."""
 
@@ -124,8 +136,7 @@ class TorchBackend:
 
     def to_host(self, name: str, *tensors: Tensor) -> list[NDArray[Any]]:
         rows, width = len(tensors[0]), sum(x.shape[1] for x in tensors)
-        flat = [x.reshape(-1).view(torch.int32) for x in tensors]
-        packed = (torch.cat(flat) if len(flat) > 1 else flat[0]).view(rows, width)
+        packed = _joined([x.reshape(-1).view(torch.int32) for x in tensors]).view(rows, width)
         most_rows = self._limits.outputs if name == "logits" else self._limits.step_tokens
         host = self._host_rows(name, packed, most_rows).copy_(packed, non_blocking=self._is_cuda)
         parts = host.view(-1).split([x.numel() for x in tensors])

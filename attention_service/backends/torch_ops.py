@@ -1,6 +1,6 @@
 """The ops in plain torch, in f32 on any device. They are the readable reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -12,7 +12,16 @@ from torch.nn import functional
 from attention_service.backends.torch_cache import Slots
 from attention_service.backends.torch_states import Recurrence, StateIndices
 from attention_service.batch import Limits
-from attention_service.ops import Activation, DeltaSpec, Heads, RouterSpec, Routing, Weights
+from attention_service.ops import (
+    Activation,
+    DeltaSpec,
+    Heads,
+    Norm,
+    RouterSpec,
+    Routing,
+    Update,
+    Weights,
+)
 from moesplit import tensors
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
@@ -85,6 +94,15 @@ class TorchOps:
         runs = x.unflatten(1, (-1, len(vector)))
         return functional.rms_norm(runs, [len(vector)], vector, epsilon).flatten(1)
 
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        return self.activate("swiglu", gate, norm(self, x))
+
+    def add_norm(
+        self, x: Tensor, update: Update, norms: Sequence[Norm], scale: float, stream_scale: float
+    ) -> tuple[Tensor, list[Tensor]]:
+        x = update.added_to(self, x, scale, stream_scale)
+        return x, [norm(self, x) for norm in norms]
+
     def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
         return [functional.linear(x, matrix) for matrix in matrices]
 
@@ -136,12 +154,14 @@ class TorchOps:
         scale: float,
         window: int,
         sinks: Tensor | None,
+        gate: Tensor | None = None,
     ) -> Tensor:
         keys, values = cache
         keys.write(self.step.slots, k.finished(self))
         values.write(self.step.slots, v.finished(self))
         heads = q.finished(self).unflatten(1, (-1, keys.size)) * scale
-        return self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
+        heads = self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
+        return heads if gate is None else heads * gate.sigmoid()
 
     def latent_attention(
         self,
@@ -167,24 +187,21 @@ class TorchOps:
         ]
         return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None, chosen)
 
-    def choose_keys(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: Slots, top_k: int
-    ) -> Tensor:
-        cache.write(self.step.slots, k)
-        best = [
-            scores.topk(min(top_k, scores.shape[1])).indices.int()
-            for scores in self._key_scores(q, weights, cache)
-        ]
-        return torch.cat([functional.pad(part, (0, top_k - part.shape[1])) for part in best])
-
-    def _key_scores(self, q: Tensor, weights: Tensor, cache: Slots) -> Iterator[Tensor]:
-        """For some tokens at a time, with minus infinity for what they cannot see."""
+    def choose_keys(self, q: Heads, k: Heads, weights: Tensor, cache: Slots, top_k: int) -> Tensor:
+        """The positions ascend, and the filler is 0."""
+        cache.write(self.step.slots, k.finished(self))
+        heads = q.finished(self).unflatten(1, (-1, cache.size))
+        chosen = []
         for places, slots, parts in self._runs():
             [keys] = cache.read(slots)
             for rows in parts:
-                products = (q[rows].unflatten(1, (-1, cache.size)) @ keys.T).relu()
-                scores = (weights[rows, None] @ products)[:, 0].nan_to_num()
-                yield scores.masked_fill(self.step.positions[rows, None] < places, -torch.inf)
+                positions = self.step.positions[rows, None]
+                scores = (weights[rows, None] @ (heads[rows] @ keys.T).relu())[:, 0].nan_to_num()
+                scores = scores.masked_fill(places > positions, -torch.inf)
+                best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
+                best = best.masked_fill(best > positions, 0).int()
+                chosen.append(functional.pad(best, (0, top_k - best.shape[1])))
+        return torch.cat(chosen)
 
     def _runs(self) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
         """Each sequence's positions and their slots, and its rows in small parts."""
@@ -231,8 +248,12 @@ class TorchOps:
     ) -> Tensor:
         return recurrence.run(torch.cat([q, k, v], 1), decays, rates, self.step.states)
 
-    def route(self, logits: Tensor, router: LoadedRouter) -> Routing:
+    def route(
+        self, hidden: Tensor, logits: Tensor, router: LoadedRouter, logit_bias: Tensor | None = None
+    ) -> tuple[Tensor, Routing]:
         spec, bias, scales = router
+        if logit_bias is not None:
+            logits = logits + logit_bias
         scores = logits.sigmoid() if spec.sigmoid else logits.softmax(1)
         choices = scores if bias is None else scores + bias
         if spec.groups_used < spec.groups:
@@ -248,7 +269,7 @@ class TorchOps:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         if scales is not None:
             weights = weights * scales.expand_as(scores).gather(1, ids)
-        return Routing(ids.int(), weights * spec.scale)
+        return hidden, Routing(ids.int(), weights * spec.scale)
 
     def __str__(self) -> str:
         return "plain ops"

@@ -1,6 +1,6 @@
 """The torch ops, with Triton kernels in place of the hot ones. The rest are torch's own."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,16 +9,18 @@ from attention_service.backends.panels import PanelOps
 from attention_service.backends.torch_cache import Slots
 from attention_service.backends.torch_ops import LoadedRouter
 from attention_service.backends.torch_states import Recurrence
-from attention_service.backends.triton_kernels.attention import PagedAttention
+from attention_service.backends.triton_kernels.activations import activate, soft_cap
+from attention_service.backends.triton_kernels.attention import GroupedAttention
 from attention_service.backends.triton_kernels.delta import gated_delta
-from attention_service.backends.triton_kernels.heads import finish_heads
-from attention_service.backends.triton_kernels.indexer import score_keys
+from attention_service.backends.triton_kernels.heads import finish_heads, rope_angles
+from attention_service.backends.triton_kernels.indexer import choose_keys
+from attention_service.backends.triton_kernels.latent_attention import LatentAttention
 from attention_service.backends.triton_kernels.matmul import project
+from attention_service.backends.triton_kernels.norms import add_norm, rms_norm
 from attention_service.backends.triton_kernels.router import route
+from attention_service.backends.triton_kernels.splits import NO_WINDOW
 from attention_service.batch import Limits
-from attention_service.ops import Heads, Routing, Weights
-
-_MOST_SCORES = 1 << 25  # of the indexer at a time
+from attention_service.ops import Activation, Heads, Norm, Routing, Update, Weights
 
 
 class TritonOps(PanelOps):
@@ -35,6 +37,26 @@ class TritonOps(PanelOps):
     def project_heads(self, x: Tensor, stack: Weights) -> Tensor:
         return project(x, [stack])[0]
 
+    def rms_norm(self, x: Tensor, vector: Tensor, epsilon: float) -> Tensor:
+        return rms_norm(x, Norm(vector, epsilon))
+
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        return rms_norm(x, norm, gate)
+
+    def add_norm(
+        self, x: Tensor, update: Update, norms: Sequence[Norm], scale: float, stream_scale: float
+    ) -> tuple[Tensor, list[Tensor]]:
+        return add_norm(x, update, norms, scale, stream_scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return soft_cap(x, cap)
+
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        return activate(activation, gate, up)
+
+    def rope_angles(self, frequencies: Tensor, magnitude: float) -> Tensor:
+        return rope_angles(self.step.positions, frequencies, magnitude)
+
     def attention(
         self,
         q: Heads,
@@ -44,11 +66,17 @@ class TritonOps(PanelOps):
         scale: float,
         window: int,
         sinks: Tensor | None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        queries = finish_heads(q, k, v, cache, self.step.slots)
-        return PagedAttention(queries, None, cache, scale, window, sinks, self.step).run(
-            self.processors
-        )
+        return GroupedAttention(
+            q=finish_heads(q, [k, v], cache, self.step.slots),
+            cache=cache,
+            scale=scale,
+            step=self.step,
+            window=window or NO_WINDOW,
+            gate=None if gate is None else gate.contiguous(),
+            sinks=sinks,
+        ).run(self.processors)
 
     def latent_attention(
         self,
@@ -60,25 +88,29 @@ class TritonOps(PanelOps):
         scale: float,
         chosen: Tensor | None = None,
     ) -> Tensor:
-        rotary = finish_heads(rotary_q, latent, rotary_k, cache, self.step.slots)
-        return PagedAttention(q.contiguous(), rotary, cache, scale, 0, None, self.step, chosen).run(
-            self.processors
-        )
+        return LatentAttention(
+            q=q.contiguous(),
+            rotary_q=finish_heads(rotary_q, [latent, rotary_k], cache, self.step.slots),
+            cache=cache,
+            scale=scale,
+            step=self.step,
+            chosen=chosen,
+            top_k=0 if chosen is None else chosen.shape[1],
+        ).run(self.processors)
 
-    def _key_scores(self, q: Tensor, weights: Tensor, cache: Slots) -> Iterator[Tensor]:
-        longest = max(length for _, length in self.step.runs)
-        q, weights, count = q.contiguous(), weights.contiguous(), max(1, _MOST_SCORES // longest)
-        for first in range(0, len(q), count):
-            rows = range(first, min(first + count, len(q)))
-            yield score_keys(q, weights, cache, self.step, rows, longest)
+    def choose_keys(self, q: Heads, k: Heads, weights: Tensor, cache: Slots, top_k: int) -> Tensor:
+        queries = finish_heads(q, [k], [cache], self.step.slots)
+        return choose_keys(queries, weights.contiguous(), cache, self.step, top_k, self.processors)
 
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: Recurrence
     ) -> Tensor:
-        return gated_delta(recurrence, torch.cat([q, k, v], 1), decays, rates, self.step.states)
+        return gated_delta(recurrence, q, k, v, decays, rates, self.step.states)
 
-    def route(self, logits: Tensor, router: LoadedRouter) -> Routing:
-        return route(logits, *router)
+    def route(
+        self, hidden: Tensor, logits: Tensor, router: LoadedRouter, logit_bias: Tensor | None = None
+    ) -> tuple[Tensor, Routing]:
+        return route(hidden, logits, logit_bias, *router)
 
     def __str__(self) -> str:
         return "Triton kernels"

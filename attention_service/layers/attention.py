@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.basic import Linear, branches
 from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
-from attention_service.ops import Heads, Ops, Tensor, Weights
+from attention_service.ops import Branch, Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.checkpoint import Checkpoint
 
 
@@ -97,19 +97,20 @@ class Attention:
             window=min(window, 2**31 - 1),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
-        parts, angles = project(ops, self.norm(ops, x), *self.inputs), carried.angles[self.rope]
+    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
+        parts = branches(ops, h, *self.inputs)
+        angles = carried.angles[self.rope]
         heads = ops.attention(
             self._heads(parts[0], self.query_norm, angles),
             self._heads(parts[1 + self.is_gated], self.key_norm, angles),
             self._heads(parts[-1], self.value_norm, None),
             *(self.cache, self.scale, self.window, self.sinks),
+            parts[1].finished(ops) if self.is_gated else None,
         )
-        if self.is_gated:
-            heads = ops.activate("glu", parts[1], heads)
-        y = self.output(ops, ops.select_outputs(heads) if outputs_only else heads)
-        return self.output_norm(ops, y) if self.output_norm else y
+        if outputs_only:
+            heads = ops.select_outputs(heads)
+        return Update(self.output.branch(ops, heads), norm=self.output_norm)
 
-    def _heads(self, x: Tensor, norm: Norm | None, angles: Tensor | None) -> Heads:
+    def _heads(self, x: Branch, norm: Norm | None, angles: Tensor | None) -> Heads:
         vector, epsilon = (norm.vector, norm.epsilon) if norm else (None, 0.0)
-        return Heads(x, self.head_dim, vector, epsilon, angles, self.adjacent_rope)
+        return Heads(x.values, self.head_dim, vector, epsilon, angles, self.adjacent_rope, x.bias)

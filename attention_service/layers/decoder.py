@@ -1,20 +1,41 @@
 """A whole model: embeddings, blocks of attention and feed-forward layers, and the head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from attention_service.layers.attention import head_size
-from attention_service.layers.basic import Linear, Norm
+from attention_service.layers.basic import Linear
 from attention_service.layers.carried import Carried
 from attention_service.layers.embeddings import Embeddings
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope
-from attention_service.ops import Experts, Ops, Tensor, Weights
+from attention_service.ops import Experts, Norm, Ops, Tensor, Update, Weights
 
-# The last argument of each says that only the rows which need logits are wanted.
-Mixer: TypeAlias = Callable[[Ops, Tensor, Carried, bool], Tensor]
-FeedForward: TypeAlias = Callable[[Ops, Experts, Tensor, bool], Tensor]
+
+class Mixer(Protocol):
+    """The first half of a block. It is given the residual stream through its `norm`.
+
+    `outputs_only` says that only the rows which need logits are wanted.
+    """
+
+    @property
+    def norm(self) -> Norm: ...
+
+    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update: ...
+
+
+class FeedForward(Protocol):
+    """The second half, which is given the stream through each of its `norms`."""
+
+    @property
+    def norms(self) -> Sequence[Norm]: ...
+
+    def __call__(
+        self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
+    ) -> Update: ...
+
+
 Block: TypeAlias = tuple[Mixer, FeedForward]
 
 
@@ -59,13 +80,23 @@ class Decoder:
     def __call__(self, ops: Ops, experts: Experts, x: Tensor) -> Tensor:
         """x: [tokens, hidden]. Returns [outputs, vocabulary]."""
         carried = Carried([ops.rope_angles(*rope) for rope in self.ropes])
-        for index, (attention, feed_forward) in enumerate(self.blocks):
+        # Each half of a block ends with the next one's norm, so that one op adds and normalises.
+        norms = [*(mixer.norm for mixer, _ in self.blocks), self.norm]
+        inputs = [norms[0](ops, x)]
+        for index, (mixer, feed_forward) in enumerate(self.blocks):
             # Once the last layer has stored its keys, only tokens that need logits matter.
             last = index == len(self.blocks) - 1
-            attended = attention(ops, x, carried, last)
-            x = ops.add(ops.select_outputs(x) if last else x, attended, self.residual_scale)
-            x = ops.add(x, feed_forward(ops, experts, x, last), self.residual_scale)
-            if self.block_scales:
-                x = ops.scale(x, self.block_scales[index])
-        logits = self.head(ops, self.norm(ops, x))
+            update = mixer(ops, inputs[0], carried, last)
+            if last:
+                x = ops.select_outputs(x)
+            x, inputs = ops.add_norm(x, update, feed_forward.norms, self.residual_scale, 1.0)
+            del update  # so that later ops can have its memory
+
+            update = feed_forward(ops, experts, inputs, last)
+            block_scale = self.block_scales[index] if self.block_scales else 1.0
+            x, inputs = ops.add_norm(
+                x, update, [norms[index + 1]], self.residual_scale, block_scale
+            )
+            del update
+        logits = self.head(ops, inputs[0])
         return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits

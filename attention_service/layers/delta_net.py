@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.basic import Linear, project
 from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
-from attention_service.ops import DeltaSpec, Ops, Tensor, Weights
+from attention_service.ops import DeltaSpec, Norm, Ops, Tensor, Update, Weights
 
 
 def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
@@ -67,8 +67,10 @@ class DeltaNet:
             loader.linear(f"{prefix}.ssm_out", loader.hidden, spec.value_heads * spec.value_dim),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
-        q, k, v, gate, rates, decays = project(ops, self.norm(ops, x), *self.inputs)
+    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
+        q, k, v, gate, rates, decays = project(ops, h, *self.inputs)
         heads = ops.gated_delta(q, k, v, decays, rates, self.recurrence)
-        heads = ops.activate("swiglu", gate, self.head_norm(ops, heads))
-        return self.output(ops, ops.select_outputs(heads) if outputs_only else heads)
+        heads = ops.gated_norm(heads, self.head_norm, gate)
+        if outputs_only:
+            heads = ops.select_outputs(heads)
+        return Update(self.output.branch(ops, heads))

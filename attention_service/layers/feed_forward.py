@@ -1,10 +1,21 @@
 """The second half of a block: routed experts, with or without a shared one, or a dense network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.basic import Linear, project
 from attention_service.layers.loader import Loader
-from attention_service.ops import Activation, Experts, Ops, RouterSpec, Routing, Tensor, Weights
+from attention_service.ops import (
+    Activation,
+    Branch,
+    Experts,
+    Norm,
+    Ops,
+    RouterSpec,
+    Routing,
+    Tensor,
+    Update,
+    Weights,
+)
 from moesplit._kernels import MAX_TOP_K
 from moesplit.checkpoint import Checkpoint
 from moesplit.expert_layers import ExpertLayer
@@ -40,33 +51,35 @@ class Scoring:
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
-    gate_and_up: list[Linear]
+    inputs: list[Linear]  # gate, up, and perhaps the logit of how much of the result is kept
     down: Linear
-    share: Linear | None  # gives the logit of how much of the result is kept
     activation: Activation = "swiglu"
 
     @classmethod
     def load(cls, loader: Loader, layer: int, suffix: str = "", gated: bool = False) -> "Mlp":
         name, hidden = f"blk.{layer}.ffn", loader.hidden
         width = loader.tensor(f"{name}_up{suffix}.weight", None, hidden).shape[0]
-        return cls(
-            [loader.linear(f"{name}_{role}{suffix}", width, hidden) for role in ("gate", "up")],
-            loader.linear(f"{name}_down{suffix}", hidden, width),
-            loader.linear(f"{name}_gate_inp{suffix}", 1, hidden) if gated else None,
-        )
+        inputs = [loader.linear(f"{name}_{role}{suffix}", width, hidden) for role in ("gate", "up")]
+        if gated:
+            inputs.append(loader.linear(f"{name}_gate_inp{suffix}", 1, hidden))
+        return cls(inputs, loader.linear(f"{name}_down{suffix}", hidden, width))
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        y = self.down(ops, ops.activate(self.activation, *project(ops, x, *self.gate_and_up)))
-        return ops.gate(y, self.share(ops, x)) if self.share else y
+    def __call__(self, ops: Ops, h: Tensor) -> Branch:
+        gate, up, *share = project(ops, h, *self.inputs)
+        y = self.down.branch(ops, ops.activate(self.activation, gate, up))
+        return replace(y, gate=share[0]) if share else y
 
 
 @dataclass(frozen=True, slots=True)
 class Dense:
-    norm: Norm
+    norms: tuple[Norm]
     mlp: Mlp
 
-    def __call__(self, ops: Ops, experts: Experts, x: Tensor, outputs_only: bool) -> Tensor:
-        return self.mlp(ops, self.norm(ops, x))
+    def __call__(
+        self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
+    ) -> Update:
+        [h] = inputs
+        return Update(self.mlp(ops, h))
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,33 +111,35 @@ class Router:
         scores = loader.linear(f"blk.{layer}.ffn_gate_inp", experts, loader.hidden)
         return cls(scores, loader.ops.load_router(spec))
 
-    def __call__(self, ops: Ops, x: Tensor) -> Routing:
-        return ops.route(self.scores(ops, x), self.rules)
+    def __call__(self, ops: Ops, h: Tensor, for_experts: Tensor) -> tuple[Tensor, Routing]:
+        """Chooses by h. Returns what the experts are sent."""
+        logits = self.scores.branch(ops, h)
+        return ops.route(for_experts, logits.values, self.rules, logits.bias)
 
 
 @dataclass(frozen=True, slots=True)
 class Moe:
     layer: int
-    norm: Norm
+    norms: tuple[Norm]
     router: Router
     shared: Mlp | None
 
-    def __call__(self, ops: Ops, experts: Experts, x: Tensor, outputs_only: bool) -> Tensor:
-        h = self.norm(ops, x)
-        experts.send(self.layer, h, self.router(ops, h), outputs_only)
-        if not self.shared:
-            return experts.receive()
-        shared = self.shared(ops, h)  # overlaps the round trip
-        return ops.add(experts.receive(), shared, 1.0)
+    def __call__(
+        self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
+    ) -> Update:
+        [h] = inputs
+        experts.send(self.layer, *self.router(ops, h, h), outputs_only)
+        shared = self.shared(ops, h) if self.shared else None  # overlaps the round trip
+        return Update(Branch(experts.receive()), shared)
 
 
 def load_feed_forward(
     loader: Loader, layer: int, scoring: Scoring, norm: str = "ffn_norm", gated_shared: bool = False
 ) -> Dense | Moe:
     checkpoint, prefix = loader.checkpoint, f"blk.{layer}"
-    first = loader.norm(f"{prefix}.{norm}", loader.hidden)
+    norms = (loader.norm(f"{prefix}.{norm}", loader.hidden),)
     if layer not in checkpoint.moe_layers:
-        return Dense(first, Mlp.load(loader, layer))
+        return Dense(norms, Mlp.load(loader, layer))
     shared = (
         gated_shared
         or checkpoint.count("expert_shared_count")
@@ -132,7 +147,7 @@ def load_feed_forward(
     )
     return Moe(
         layer,
-        first,
+        norms,
         Router.load(loader, layer, scoring),
         Mlp.load(loader, layer, "_shexp", gated_shared) if shared else None,
     )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.basic import Linear
 from attention_service.layers.loader import Loader
-from attention_service.ops import Ops, Tensor, Weights
+from attention_service.ops import Heads, Norm, Ops, Tensor, Weights
 
 _EPSILON = 1e-6
 _MOST_KEYS = 1 << 16
@@ -45,12 +45,14 @@ class Indexer:
             adjacent_rope,
         )
 
-    def __call__(self, ops: Ops, x: Tensor, latent_q: Tensor, angles: Tensor) -> Tensor:
-        """The model's constant factors on the scores are left out, since they change no order."""
-        key, weights = project(ops, x, *self.key_and_weights)
-        key = ops.add_bias(self.key_norm(ops, ops.center(key)), self.key_bias)
-        q, k = (
-            ops.rope(y, angles, self.size, self.adjacent_rope)
-            for y in (self.queries(ops, latent_q), key)
+    def __call__(self, ops: Ops, q: Tensor, key: Tensor, weights: Tensor, angles: Tensor) -> Tensor:
+        """Takes the results of its maps, which share their inputs and their jobs with MLA's.
+
+        The model's constant factors on the scores are left out, since they change no order.
+        """
+        norm, adjacent = self.key_norm, self.adjacent_rope
+        return ops.choose_keys(
+            Heads(q, self.size, angles=angles, adjacent=adjacent),
+            Heads(key, self.size, norm.vector, norm.epsilon, angles, adjacent, None, self.key_bias),
+            *(weights, self.cache, self.top_k),
         )
-        return ops.choose_keys(q, k, weights, self.cache, self.top_k)

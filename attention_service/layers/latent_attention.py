@@ -6,11 +6,11 @@ form is used for prompts too: switching to expanded keys would change the bits w
 
 from dataclasses import dataclass
 
-from attention_service.layers.basic import Linear, Norm, project
+from attention_service.layers.basic import Linear, project
 from attention_service.layers.carried import Carried
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.loader import Loader
-from attention_service.ops import Heads, Ops, Tensor, Weights
+from attention_service.ops import Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.checkpoint import Checkpoint
 
 _LATENT_EPSILON = 1e-6  # as the models were trained, whatever their other norms use
@@ -113,17 +113,9 @@ class LatentAttention:
             indexer=indexer,
         )
 
-    def __call__(self, ops: Ops, x: Tensor, carried: Carried, outputs_only: bool) -> Tensor:
-        h, [angles] = self.norm(ops, x), carried.angles
-        if self.q_down:
-            down, norm = self.q_down
-            q, latent, rotary_k = project(ops, h, down, *self.kv_down)
-            q = norm(ops, q)
-            if self.indexer:
-                carried.chosen = self.indexer(ops, h, q, angles)
-            q, rotary_q = project(ops, q, *self.q)
-        else:
-            q, rotary_q, latent, rotary_k = project(ops, h, *self.q, *self.kv_down)
+    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
+        [angles] = carried.angles
+        q, rotary_q, latent, rotary_k = self._project(ops, h, carried)
         heads = ops.latent_attention(  # [tokens, heads * latent]
             ops.project_heads(q, self.key_up),
             Heads(rotary_q, self.sizes.rotary, angles=angles, adjacent=True),
@@ -134,4 +126,17 @@ class LatentAttention:
             carried.chosen,
         )
         heads = ops.select_outputs(heads) if outputs_only else heads
-        return self.output(ops, ops.project_heads(heads, self.value_up))
+        return Update(self.output.branch(ops, ops.project_heads(heads, self.value_up)))
+
+    def _project(self, ops: Ops, h: Tensor, carried: Carried) -> list[Tensor]:
+        """The queries' two parts, the latent and the rotary key. An indexer chooses on the way."""
+        if not self.q_down:
+            return project(ops, h, *self.q, *self.kv_down)
+        down, norm = self.q_down
+        if not self.indexer:
+            q, *keys = project(ops, h, down, *self.kv_down)
+            return [*project(ops, norm(ops, q), *self.q), *keys]
+        q, *keys, key, weights = project(ops, h, down, *self.kv_down, *self.indexer.key_and_weights)
+        *queries, index_q = project(ops, norm(ops, q), *self.q, self.indexer.queries)
+        carried.chosen = self.indexer(ops, index_q, key, weights, carried.angles[0])
+        return [*queries, *keys]

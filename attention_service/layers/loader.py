@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from attention_service.layers.basic import Linear, Norm
-from attention_service.ops import Loading
+from attention_service.layers.basic import Linear
+from attention_service.ops import Loading, Norm
 from moesplit.arrays import Floats
 from moesplit.checkpoint import Checkpoint
 from moesplit.tensors import Tensor

@@ -8,26 +8,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attention_service.layers.attention import Attention, head_size
-from attention_service.layers.basic import Norm
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.feed_forward import Mlp, Router, Scoring
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope
-from attention_service.ops import Experts, Ops, Tensor
+from attention_service.ops import Branch, Experts, Norm, Ops, Tensor, Update
 
 _USUAL_CAP = 30.0
-_NORMS = ("ffn_norm", "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2", "post_ffw_norm")
+_NORMS_BEFORE = ("pre_ffw_norm_2", "ffn_norm")
+_NORMS_AFTER = ("post_ffw_norm_1", "post_ffw_norm_2", "post_ffw_norm")
 
 
 @dataclass(frozen=True, slots=True)
 class _FeedForward:
     layer: int
-    router_norm: Norm
+    norms: list[Norm]  # before the router, the experts and the dense network
     router: Router
     mlp: Mlp
-    before_mlp: Norm
     after_mlp: Norm
-    before_experts: Norm
     after_experts: Norm
     after_both: Norm
 
@@ -35,19 +33,22 @@ class _FeedForward:
     def load(cls, loader: Loader, layer: int) -> "_FeedForward":
         hidden, prefix = loader.hidden, f"blk.{layer}"
         scale = loader.tensor(f"{prefix}.ffn_gate_inp.scale", hidden).floats()
+        router_norm = loader.norm_of(scale * np.float32(hidden**-0.5))
         return cls(
             layer,
-            loader.norm_of(scale * np.float32(hidden**-0.5)),
+            [router_norm, *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS_BEFORE)],
             Router.load(loader, layer, Scoring()),
             replace(Mlp.load(loader, layer), activation="geglu"),
-            *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS),
+            *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS_AFTER),
         )
 
-    def __call__(self, ops: Ops, experts: Experts, x: Tensor, outputs_only: bool) -> Tensor:
-        routing = self.router(ops, self.router_norm(ops, x))
-        experts.send(self.layer, self.before_experts(ops, x), routing, outputs_only)
-        dense = self.after_mlp(ops, self.mlp(ops, self.before_mlp(ops, x)))
-        return self.after_both(ops, ops.add(dense, self.after_experts(ops, experts.receive()), 1.0))
+    def __call__(
+        self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
+    ) -> Update:
+        for_router, for_experts, for_mlp = inputs
+        experts.send(self.layer, *self.router(ops, for_router, for_experts), outputs_only)
+        dense = replace(self.mlp(ops, for_mlp), norm=self.after_mlp)
+        return Update(dense, Branch(experts.receive(), norm=self.after_experts), self.after_both)
 
 
 def _attention(loader: Loader, layer: int, has_window: bool) -> Attention:

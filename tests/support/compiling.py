@@ -1,20 +1,25 @@
 """Compiles the kernels for GPUs that are not here. It must run outside the interpreter.
 
 A layer of each real shape runs on meta tensors. Each launch is then specialised by Triton's own
-binder, as it would be on a device, and compiled. Prints the shared memory of each as JSON.
+binder, as it would be on a device, and compiled. Prints, as JSON, each one's bytes of shared
+memory, its registers, and the bytes of its stack, which is where registers spill.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 from attention_service.backends.torch_backend import TorchBackend
 from attention_service.backends.triton_ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.ops import Heads, RouterSpec
+from attention_service.ops import Branch, Heads, Norm, RouterSpec, Update
 from benchmarks.gpu_disassembly import compile_launch
 from tests.support.launches import intercepted
 from tests.support.oracles import random_delta
@@ -46,12 +51,32 @@ MODELS = {
 }
 INDEXER_HEADS = {"v3.2": 64, "glm-5": 32}
 TILED = {"qwen3.5": True, "qwen3-next": False}  # those with recurrent layers
+BIASED = ("qwen1.5", "glm-4.5-air", "glm-4.5", "gpt-oss")  # their queries, keys and values
+
+
+def empty(*shape):
+    return torch.empty(shape, device="meta")
+
+
+def run_row_ops(ops, tokens):
+    """The widest stream, and one with everything that a family may add to it."""
+    for width in (7168, 2816):
+        x, norm = empty(tokens, width), Norm(empty(width), 1e-6)
+        full = Branch(x, empty(width), empty(tokens, 1), norm)
+        update = Update(Branch(x), Branch(x)) if width == 7168 else Update(full, full, norm)
+        ops.add_norm(x, update, [norm] * (1 if width == 7168 else 3), 1.0, 0.5)
+        norm(ops, x)
+    ops.gated_norm(x, Norm(empty(128), 1e-6), x)
+    for activation in ("swiglu", "geglu", "glu"):
+        ops.activate(activation, x, x)
+    ops.soft_cap(x, 30.0)
+    ops.rope_angles(empty(64), 1.0)
 
 
 def run_layer(ops, name, tokens):
-    def empty(*shape):
-        return torch.empty(shape, device="meta")
-
+    if name == "rows":
+        run_row_ops(ops, tokens)
+        return
     heads, kv_heads, size, pairs, norm, router = MODELS[name]
     turn = {
         "angles": empty(tokens, 2 * pairs),
@@ -65,12 +90,14 @@ def run_layer(ops, name, tokens):
                 norm and empty(size * (count if norm == "whole" else 1)),
                 1e-6,
                 **turn,
+                bias=empty(count * size) if name in BIASED else None,
             )
             for count in (heads, kv_heads)
         )
         sinks = empty(heads) if name == "gpt-oss" else None
         v = Heads(k.values, size, empty(size) if "gemma" in name else None)
-        ops.attention(q, k, v, ops.new_cache(kv_heads, size), 0.1, 128, sinks)
+        gate = q.values if name in TILED else None
+        ops.attention(q, k, v, ops.new_cache(kv_heads, size), 0.1, 128, sinks, gate)
     else:
         rotary_q, rotary_k = (Heads(empty(tokens, count * 64), 64, **turn) for count in (heads, 1))
         latent, cache = (
@@ -79,25 +106,36 @@ def run_layer(ops, name, tokens):
         )
         chosen, q = None, empty(tokens, heads * size)
         if count := INDEXER_HEADS.get(name):
-            inputs = (empty(tokens, width) for width in (count * 128, 128, count))
+            index_q = Heads(empty(tokens, count * 128), 128, **turn)
+            index_k = Heads(empty(tokens, 128), 128, empty(128), 1e-6, **turn, norm_bias=empty(128))
+            inputs = index_q, index_k, empty(tokens, count)
             chosen = ops.choose_keys(*inputs, ops.new_key_cache(128), 2048)
         ops.latent_attention(q, rotary_q, latent, rotary_k, cache, 0.1, chosen)
     if name in TILED:
         spec, widths = random_delta(np.random.default_rng(0), 16, 32, 128, 128, TILED[name])
         ops.gated_delta(*(empty(tokens, width) for width in widths), ops.new_recurrence(spec))
-    ops.route(empty(tokens, router.experts), ops.load_router(router))
+    logits = empty(tokens, router.experts)
+    logit_bias = empty(router.experts) if name == "gpt-oss" else None
+    ops.route(empty(tokens, 2048), logits, ops.load_router(router), logit_bias)
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    return {"shared": compiled.metadata.shared, "registers": int(usage[1]), "stack": int(usage[2])}
 
 
 def main(capability, kv_types, *names):
-    target, shared = GPUTarget("cuda", int(capability), 32), {}
+    target, launches = GPUTarget("cuda", int(capability), 32), []
 
     def compile_instead(kernel, grid, args, options):
-        compiled = compile_launch(target, kernel, args, options)
-        assert compiled.asm["cubin"]
-        key = f"{name} {kv_type} {tokens} {kernel.__name__}"
-        shared[key] = max(shared.get(key, 0), compiled.metadata.shared)
+        case = {"kernel": kernel.__name__, "model": name, "cache": kv_type, "tokens": tokens}
+        launches.append(case | resources(compile_launch(target, kernel, args, options)))
 
-    for name in names or MODELS:
+    for name in names or [*MODELS, "rows"]:
         for kv_type in kv_types.split(","):
             backend = TorchBackend(
                 TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type, states=2)), 1, None
@@ -107,7 +145,7 @@ def main(capability, kv_types, *names):
                 backend.load(batch, np.zeros((tokens, 1), np.float32), None)
                 with intercepted(compile_instead):
                     run_layer(backend.ops, name, tokens)
-    print(json.dumps(shared))
+    print(json.dumps(launches))
 
 
 if __name__ == "__main__":

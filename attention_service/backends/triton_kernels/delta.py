@@ -21,20 +21,35 @@ def _if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _convolve(
-    inputs: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     taps: tl.tensor,
     histories: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     reads: tl.tensor,
     writes: tl.tensor,
-    CHANNELS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The channels are those of q, k and v in turn. A program takes some from one of the three."""
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    KEY_BLOCKS: tl.constexpr = (KEYS + BLOCK - 1) // BLOCK
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channel < CHANNELS
+    source = tl.minimum(tl.program_id(1) // KEY_BLOCKS, 2)
+    if source == 0:
+        inputs = q
+    elif source == 1:
+        inputs = k
+    else:
+        inputs = v
+    width = tl.where(source < 2, KEYS, VALUES)
+    column = (tl.program_id(1) - source * KEY_BLOCKS) * BLOCK + tl.arange(0, BLOCK)
+    channel = source * KEYS + column
+    inside = column < width
     position, write = tl.load(positions + token), tl.load(writes + token).to(tl.int64)
     total = tl.zeros((BLOCK,), tl.float32)
     # Walks back through the step's tokens, and from the sequence's first into its history.
@@ -42,7 +57,7 @@ def _convolve(
     for age in tl.static_range(TAPS):
         stored = read >= 0
         row -= stored.to(tl.int32)
-        x = tl.load(inputs + (token - age) * CHANNELS + channel, _if(read < 0, inside), 0)
+        x = tl.load(inputs + (token - age) * width + column, _if(read < 0, inside), 0)
         x += tl.load(
             histories + (read * (TAPS - 1) + row) * CHANNELS + channel,
             _if(stored & (position >= age), inside),
@@ -116,16 +131,22 @@ def _recur(
 
 def gated_delta(
     layer: Recurrence,
-    inputs: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
     decays: torch.Tensor,
     rates: torch.Tensor,
     at: StateIndices,
 ) -> torch.Tensor:
-    spec, (tokens, channels) = layer.spec, inputs.shape
-    x, out = torch.empty_like(inputs), inputs.new_empty(tokens, spec.value_heads * spec.value_dim)
+    spec = layer.spec
+    tokens, keys = q.shape
+    values = v.shape[1]
+    x = q.new_empty(tokens, 2 * keys + values)
+    out = q.new_empty(tokens, values)
     indices = at.positions, at.reads, at.writes
-    _convolve[tokens, triton.cdiv(channels, _CHANNELS)](
-        inputs, layer.taps, layer.histories, x, *indices, channels, len(layer.taps), _CHANNELS
+    _convolve[tokens, 2 * triton.cdiv(keys, _CHANNELS) + triton.cdiv(values, _CHANNELS)](
+        *(q.contiguous(), k.contiguous(), v.contiguous(), layer.taps, layer.histories, x, *indices),
+        *(keys, values, len(layer.taps), _CHANNELS),
     )
     _recur[tokens, spec.value_heads, triton.cdiv(spec.value_dim, _COLUMNS)](
         *(x, decays.contiguous(), rates.contiguous(), layer.decay_scales, layer.decay_biases),

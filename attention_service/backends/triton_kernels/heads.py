@@ -1,4 +1,6 @@
-"""Norm, RoPE and the cache write of queries, keys and values, in one launch."""
+"""Bias, norm, RoPE and the cache write of queries, keys and values, in one launch."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -13,13 +15,41 @@ _BLOCK, _F16_MAX = tl.constexpr(Q8_BLOCK), tl.constexpr(F16_MAX)
 
 
 @triton.jit
+def _rope_angles(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    magnitude: tl.tensor,
+    PAIRS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    pair = tl.arange(0, COLUMNS)
+    angles = tl.load(positions + token).to(tl.float32) * tl.load(
+        frequencies + pair, pair < PAIRS, 0
+    )
+    out += token * (2 * PAIRS)
+    tl.store(out + pair, tl.cos(angles) * magnitude, pair < PAIRS)
+    tl.store(out + PAIRS + pair, tl.sin(angles) * magnitude, pair < PAIRS)
+
+
+@triton.jit
+def _plus(y: tl.tensor, bias: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        y += tl.load(bias + at, inside, 0)
+    return y
+
+
+@triton.jit
 def _finish(
     x: tl.tensor,
+    bias: tl.tensor,
     weights: tl.tensor,
     epsilon: tl.tensor,
-    angles: tl.tensor,
+    norm_bias: tl.tensor,
     target: tl.tensor,
     scales: tl.tensor,
+    angles: tl.tensor,
     token: tl.tensor,
     place: tl.tensor,
     FORM: tl.constexpr,
@@ -34,24 +64,32 @@ def _finish(
     head, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (head < HEADS) & (dim < SIZE)
     x += token * (HEADS * SIZE)
-    y = tl.load(x + head * SIZE + dim, inside, 0)
+    at = head * SIZE + dim
+    y = _plus(tl.load(x + at, inside, 0), bias, at, inside)
+    if norm_bias is not None:
+        mean = tl.sum(y) / SIZE
+        y = tl.where(inside, y - mean, 0)
     if NORM_SIZE > 0:
         squares = tl.sum(y * y, 1, keep_dims=True)
         if NORM_SIZE > SIZE:
             squares = tl.sum(squares, 0, keep_dims=True)
         factor = tl.rsqrt(squares / NORM_SIZE + epsilon)
-        y *= factor * tl.load(weights + (head * SIZE + dim) % NORM_SIZE, inside, 0)
+        y *= factor * tl.load(weights + at % NORM_SIZE, inside, 0)
+        y = _plus(y, norm_bias, at, inside)
     if PAIRS > 0:
         turned = dim < 2 * PAIRS
         if FORM[4]:
             pair, is_second, partner = dim // 2, dim % 2 == 1, dim ^ 1
         else:
             pair, is_second, partner = dim % PAIRS, dim >= PAIRS, (dim + PAIRS) % (2 * PAIRS)
-        other = tl.load(x + head * SIZE + partner, inside & turned, 0)
+        at = head * SIZE + partner
+        paired = inside & turned
+        other = _plus(tl.load(x + at, paired, 0), bias, at, paired)
+        if norm_bias is not None:
+            other -= mean
         if NORM_SIZE > 0:
-            other *= factor * tl.load(
-                weights + (head * SIZE + partner) % NORM_SIZE, inside & turned, 0
-            )
+            other *= factor * tl.load(weights + at % NORM_SIZE, paired, 0)
+            other = _plus(other, norm_bias, at, paired)
         angles += token * (2 * PAIRS)
         cos, sin = tl.load(angles + pair, turned, 1), tl.load(angles + PAIRS + pair, turned, 0)
         y = y * cos + other * tl.where(is_second, sin, -sin)
@@ -77,36 +115,19 @@ def _finish(
 
 @triton.jit
 def _finish_heads(
-    q: tl.tensor,
-    q_norm: tl.tensor,
-    q_epsilon: tl.tensor,
-    k: tl.tensor,
-    k_norm: tl.tensor,
-    k_epsilon: tl.tensor,
-    v: tl.tensor,
-    v_norm: tl.tensor,
-    v_epsilon: tl.tensor,
-    out: tl.tensor,
-    keys: tl.tensor,
-    key_scales: tl.tensor,
-    values: tl.tensor,
-    value_scales: tl.tensor,
+    parts: tl.tuple,
     angles: tl.tensor,
     slots: tl.tensor,
     slot_count: tl.tensor,
-    Q: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
+    FORMS: tl.constexpr,
 ) -> None:
+    """A program takes one part of one token: the queries, or else what goes to a cache."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    if tl.program_id(1) == 0:
-        _finish(q, q_norm, q_epsilon, angles, out, None, token, token, Q)
-    elif slot < slot_count:  # padding has a slot beyond the pages
-        if tl.program_id(1) == 1:
-            _finish(k, k_norm, k_epsilon, angles, keys, key_scales, token, slot, K)
-        else:
-            _finish(v, v_norm, v_epsilon, angles, values, value_scales, token, slot, V)
+    for i in tl.static_range(len(parts)):
+        # Padding has a slot beyond the pages.
+        if tl.program_id(1) == i and (i == 0 or slot < slot_count):
+            _finish(*parts[i], angles, token, token if i == 0 else slot, FORMS[i])
 
 
 def _form(heads: Heads) -> tuple[int, ...]:
@@ -122,15 +143,31 @@ def _form(heads: Heads) -> tuple[int, ...]:
     )
 
 
+def _part(heads: Heads, target: torch.Tensor, scales: torch.Tensor | None) -> tuple[object, ...]:
+    norm = heads.norm, float(heads.epsilon), heads.norm_bias
+    return heads.values.contiguous(), heads.bias, *norm, target, scales
+
+
 def finish_heads(
-    q: Heads, k: Heads, v: Heads, cache: tuple[Slots, Slots], slots: torch.Tensor
+    q: Heads, stored: Sequence[Heads], cache: Sequence[Slots], slots: torch.Tensor
 ) -> torch.Tensor:
-    """Returns q, having written k and v to the cache. Those that rotate share q's angles."""
+    """Returns q, having written the others to the cache. Those that rotate share q's angles."""
     out = torch.empty_like(q.values, memory_format=torch.contiguous_format)
-    _finish_heads[len(out), 3](
-        *(part for x in (q, k, v) for part in (x.values.contiguous(), x.norm, float(x.epsilon))),
-        *(out, cache[0].data, cache[0].scales, cache[1].data, cache[1].scales),
-        *(q.angles, slots, cache[0].count, *map(_form, (q, k, v))),
-        num_warps=8,
+    parts = [_part(q, out, None)]
+    parts += [_part(x, held.data, held.scales) for x, held in zip(stored, cache, strict=True)]
+    forms = tuple(map(_form, (q, *stored)))
+    _finish_heads[len(out), len(parts)](
+        tuple(parts), q.angles, slots, cache[0].count, forms, num_warps=8
+    )
+    return out
+
+
+def rope_angles(
+    positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float
+) -> torch.Tensor:
+    pairs = len(frequencies)
+    out = frequencies.new_empty(len(positions), 2 * pairs)
+    _rope_angles[(len(positions),)](
+        positions, frequencies, out, float(magnitude), pairs, triton.next_power_of_2(pairs)
     )
     return out

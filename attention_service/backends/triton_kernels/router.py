@@ -1,4 +1,8 @@
-"""Scores, groups, top-k and weights, with one program for each token."""
+"""Scores, groups, top-k and weights, with one program for each token.
+
+Other programs of the same launch copy the hidden state in front of the results, so that the three
+reach the host in one transfer.
+"""
 
 import torch
 import triton
@@ -7,6 +11,7 @@ import triton.language as tl
 from attention_service.ops import RouterSpec, Routing
 
 _LOWEST = tl.constexpr(-1e30)
+_COPIED = 512  # values that one program copies
 
 
 @triton.jit
@@ -18,12 +23,15 @@ def _best(values: tl.tensor, allowed: tl.tensor, index: tl.tensor, AXIS: tl.cons
 
 @triton.jit
 def _route(
+    hidden: tl.tensor,
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
     expert_scales: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
+    packed: tl.tensor,
     scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    COPIED: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
@@ -33,15 +41,22 @@ def _route(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The experts lie as [groups, members]."""
+    """packed: int32, the bits of all hidden states, then all ids, then the bits of all weights."""
+    token = tl.program_id(0).to(tl.int64)
+    if tl.program_id(1) > 0:
+        column = (tl.program_id(1) - 1) * COPIED + tl.arange(0, COPIED)
+        values = tl.load(hidden + token * WIDTH + column, column < WIDTH)
+        tl.store(packed + token * WIDTH + column, values.to(tl.int32, bitcast=True), column < WIDTH)
+        return
+
+    # The experts lie as [groups, members].
     MEMBERS: tl.constexpr = EXPERTS // GROUPS
-    token, group, member = (
-        tl.program_id(0),
-        tl.arange(0, ROWS)[:, None],
-        tl.arange(0, COLUMNS)[None, :],
-    )
+    group = tl.arange(0, ROWS)[:, None]
+    member = tl.arange(0, COLUMNS)[None, :]
     expert, allowed = group * MEMBERS + member, (group < GROUPS) & (member < MEMBERS)
     x = tl.load(logits + token * EXPERTS + expert, allowed, float("-inf"))
+    if logit_bias is not None:
+        x += tl.load(logit_bias + expert, allowed, 0)
     if SIGMOID:
         scores = 1 / (1 + tl.exp(-x))
     else:
@@ -72,29 +87,39 @@ def _route(
         scores /= tl.sum(tl.where(place >= 0, scores, 0)) + 1e-20
     if expert_scales is not None:
         scores *= tl.load(expert_scales + expert, place >= 0, 0)
-    tl.store(ids + token * TOP_K + place, expert, place >= 0)
-    tl.store(weights + token * TOP_K + place, scores * scale, place >= 0)
+    tokens = tl.num_programs(0).to(tl.int64)
+    ids = packed + tokens * WIDTH + token * TOP_K + place
+    tl.store(ids, expert, place >= 0)
+    tl.store(ids + tokens * TOP_K, (scores * scale).to(tl.int32, bitcast=True), place >= 0)
 
 
 def route(
+    hidden: torch.Tensor,
     logits: torch.Tensor,
+    logit_bias: torch.Tensor | None,
     spec: RouterSpec,
     bias: torch.Tensor | None,
     expert_scales: torch.Tensor | None,
-) -> Routing:
-    weights = logits.new_empty(len(logits), spec.top_k)
-    ids = torch.empty_like(weights, dtype=torch.int32)
-    if len(logits):
-        _route[(len(logits),)](
-            *(logits.contiguous(), bias, expert_scales, ids, weights, float(spec.scale)),
-            EXPERTS=spec.experts,
-            TOP_K=spec.top_k,
-            SIGMOID=spec.sigmoid,
-            RENORMALIZE=spec.renormalize,
-            GROUPS=spec.groups,
-            GROUPS_USED=spec.groups_used,
-            ROWS=triton.next_power_of_2(spec.groups),
-            COLUMNS=triton.next_power_of_2(spec.experts // spec.groups),
-            num_warps=1,
-        )
-    return Routing(ids, weights)
+) -> tuple[torch.Tensor, Routing]:
+    tokens, width = hidden.shape
+    sizes = [tokens * width, tokens * spec.top_k, tokens * spec.top_k]
+    packed = hidden.new_empty(sum(sizes), dtype=torch.int32)
+    _route[tokens, 1 + triton.cdiv(width, _COPIED)](
+        *(hidden.contiguous(), logits.contiguous(), logit_bias, bias, expert_scales),
+        *(packed, float(spec.scale)),
+        WIDTH=width,
+        COPIED=_COPIED,
+        EXPERTS=spec.experts,
+        TOP_K=spec.top_k,
+        SIGMOID=spec.sigmoid,
+        RENORMALIZE=spec.renormalize,
+        GROUPS=spec.groups,
+        GROUPS_USED=spec.groups_used,
+        ROWS=triton.next_power_of_2(spec.groups),
+        COLUMNS=triton.next_power_of_2(spec.experts // spec.groups),
+        num_warps=1,
+    )
+    states, ids, weights = packed.split(sizes)
+    shape = tokens, spec.top_k
+    routing = Routing(ids.view(shape), weights.view(torch.float32).view(shape))
+    return states.view(torch.float32).view(tokens, width), routing
