@@ -2,7 +2,8 @@
 
     python -m benchmarks.gpu_disassembly --targets 89 --types Q4_K Q6_K
 
-Loads and instructions are those of the loop over a row's columns, for one thread.
+Loads and instructions are those of the loop over a row's columns, for one thread. Where one
+turn takes the whole row there is no loop, and they are those of the whole kernel.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import KernelInterface, create_function_from_signature
 
 from attention_service.backends.panels import PanelMatrix
-from attention_service.backends.triton_kernels.matmul import project
+from attention_service.backends.triton_kernels.matmul import multiply
 from attention_service.backends.triton_kernels.panel_products import matvec
 from attention_service.panel_layouts import LAYOUTS
 
@@ -96,9 +97,11 @@ def disassemble(capability: int, matrices: list[PanelMatrix], tokens: int) -> Di
     def recorder(kernel: Any, _: Any) -> Any:
         return lambda *args, **options: launches.append((kernel, args, options))
 
-    width = matrices[0].count * matrices[0].columns
+    jobs = matrices[0].count
+    x = torch.empty(tokens, jobs, matrices[0].columns, device="meta")
+    index = torch.empty(jobs, dtype=torch.int32, device="meta") if jobs > 1 else None
     with patch.object(KernelInterface, "__getitem__", recorder):
-        project(torch.empty(tokens, width, device="meta"), matrices)
+        multiply(x, matrices, index)
     kernel, args, options = launches[0]
     compiled = compile_launch(GPUTarget("cuda", capability, 32), kernel, args, options)
     dump = _dump(compiled.asm["cubin"])
@@ -125,18 +128,21 @@ def main() -> None:
         "--rows", type=int, nargs="+", default=[8192], help="several share a launch"
     )
     parser.add_argument("--columns", type=int, default=8192)
+    parser.add_argument("--jobs", type=int, default=1, help="several are picked by an index")
     args = parser.parse_args()
 
     print(
-        "|Target|Type|Tokens|Registers|Spilled bytes|Shared bytes|Loads × bits|Barriers"
+        "|Target|Type|Tokens|Registers|Spilled bytes|Shared bytes|Loads, by bits|Barriers"
         "|Conversions from integers|Instructions per weight|"
     )
     print("|---" * 10 + "|")
     for capability, kind, tokens in product(args.targets, args.types, args.tokens):
         meta = torch.device("meta")
-        matrices = [PanelMatrix.empty(kind, 1, rows, args.columns, meta) for rows in args.rows]
+        matrices = [
+            PanelMatrix.empty(kind, args.jobs, rows, args.columns, meta) for rows in args.rows
+        ]
         found = disassemble(capability, matrices, tokens)
-        loads = ", ".join(f"{count}×{bits}" for bits, count in sorted(found.loads.items())[::-1])
+        loads = ", ".join(f"{count} of {bits}" for bits, count in sorted(found.loads.items())[::-1])
         print(
             f"|sm_{capability}|{kind}|{tokens}|{found.registers}|{found.spilled_bytes}"
             f"|{found.shared_bytes}|{loads}|{found.count('BAR')}|{found.count('I2F', 'I2FP')}"

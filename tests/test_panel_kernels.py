@@ -54,8 +54,15 @@ def bound_for(kind, tokens):
     return EXACT if tokens <= 4 or kind == "F32" else ROUNDED
 
 
-@pytest.mark.parametrize("kind", TYPES)
-@pytest.mark.parametrize("kernel", ["matvec", "tiled", long("expanded")])
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        # The other two decode tiles as the test of the expansion does, which takes every type.
+        (kernel, kind) if kernel == "matvec" or kind in ONE_OF_EACH_LAYOUT else long(kernel, kind)
+        for kernel in TOKENS
+        for kind in TYPES
+    ],
+)
 def test_each_kernel_multiplies_each_type(kernel, kind, rng):
     matrix, values = loaded(rng, kind, 1, 37, ragged_columns(kind))
     x = rng.standard_normal((TOKENS[kernel], 1, matrix.columns), np.float32)

@@ -39,7 +39,7 @@ def decode_panels(panels: Tensor, layout: Layout, table: Tensor | None) -> Tenso
 
 def _bytes(blocks: Tensor, at: int, count: int) -> Tensor:
     """[blocks, count, 32 rows]."""
-    return blocks[:, at : at + count * PANEL_ROWS].unflatten(1, (count, PANEL_ROWS))
+    return blocks[:, at : at + count * PANEL_ROWS].view(len(blocks), count, PANEL_ROWS)
 
 
 def _halves(blocks: Tensor, at: int) -> Tensor:
@@ -58,7 +58,7 @@ def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
     """The lowest `count` fields of each element. They take its place along dimension 1."""
     shifts = torch.arange(0, count * bits, bits, dtype=packed.dtype, device=packed.device)
     shifts = shifts.view(-1, *[1] * (packed.ndim - 2))
-    return (packed.unsqueeze(2) >> shifts & (1 << bits) - 1).flatten(1, 2)
+    return ((packed.unsqueeze(2) >> shifts) & ((1 << bits) - 1)).flatten(1, 2)
 
 
 def _weights(
@@ -70,15 +70,16 @@ def _weights(
         return lines.view(torch.int8).float()
     low_bits = 4 if layout.lines >= 4 else 2
     codes = _fields(lines[:, :low_bits], low_bits, 8 // low_bits)
-    if high_bits := layout.lines - low_bits:
-        codes = codes | _fields(lines[:, low_bits:], high_bits, 8 // high_bits) << low_bits
+    high_bits = layout.lines - low_bits
+    if high_bits:
+        codes = codes | (_fields(lines[:, low_bits:], high_bits, 8 // high_bits) << low_bits)
     if table is not None:
         codes = _looked_up(table, codes.int())
     return codes.float() - layout.zero
 
 
 def _looked_up(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    return table.index_select(0, indices.flatten()).view(*indices.shape, *table.shape[1:])
 
 
 def _block32(blocks: Tensor, layout: Block32Layout, table: Tensor | None) -> Tensor:
@@ -113,7 +114,7 @@ def _grid(blocks: Tensor, layout: GridLayout, table: Tensor) -> Tensor:
     indices = lines[:, :index_lines].unflatten(2, (2, 2)).transpose(2, 3).flatten(1, 3).int()
     if layout.high_bits:
         high = _fields(spare, layout.high_bits, 4 * index_lines)
-        indices = indices | high.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) << 8
+        indices = indices | (high.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) << 8)
     entries = _looked_up(table, indices).mT.reshape(-1, 4, 8, PANEL_ROWS)  # four octets
     weights = entries.float() - layout.zero
 
@@ -137,14 +138,14 @@ def _spare_words(blocks: Tensor, lines: Tensor, layout: GridLayout) -> Tensor:
         parts.append(lines[:, -1, 3] >> 4)
     words = parts[0].int()
     for place, part in enumerate(parts[1:], 1):
-        words = words | part.int() << 8 * place
+        words = words | (part.int() << (8 * place))
     return words.unsqueeze(1)
 
 
 def _line_signs(line: Tensor, layout: GridLayout) -> Tensor:
     """From [runs, 4 bytes, 32 rows] to a bit for each of [runs, 4 octets, 8 columns, 32 rows]."""
     bits = _fields(line.unsqueeze(1), 1, 8)  # the even quads, then the odd ones
-    signs = bits.unflatten(1, (2, 4)).transpose(1, 2).flatten(2, 3)
+    signs = bits.reshape(-1, 2, 4, 4, PANEL_ROWS).transpose(1, 2).flatten(2, 3)
     if layout.signs == "each":
         return signs
     stored = signs[:, :, :7]

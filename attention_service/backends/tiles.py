@@ -39,6 +39,16 @@ def cell_shape(layout: Layout) -> tuple[int, int]:
     return 4, RUN_COLUMNS
 
 
+def matvec_registers(layout: Layout, tokens: int) -> int:
+    """What a thread of the matrix-vector kernel may use.
+
+    Without a figure the assembler saves registers by issuing each load just before its use, and a
+    turn then waits for memory several times. With this one it issues nearly all of them first.
+    """
+    limits = {1: 128, 2: 168, 4: 255} if layout.family == "grid" else {1: 96, 2: 128, 4: 168}
+    return limits[tokens]
+
+
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
@@ -83,5 +93,7 @@ def candidate_tiles(layout: Layout, columns: int, tokens: int) -> list[Tiles]:
     """Those worth timing beside the default. Each costs a compilation."""
     if tokens > MATVEC_TOKENS:
         return [Tiles(16, 256, 2, 3), Tiles(32, 128, 4, 3), Tiles(64, 128, 4, 3)]
-    shapes = [(32, 4), (32, 8), (16, 4), (16, 8), (8, 4), (8, 8)]
+    shapes = [(32, 4), (16, 4), (8, 8)]  # rows and warps
+    if tokens == 1:
+        shapes += [(32, 8), (16, 8), (8, 4)]
     return list(dict.fromkeys(_matvec_tiles(layout, columns, *shape) for shape in shapes))

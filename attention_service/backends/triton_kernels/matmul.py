@@ -16,6 +16,7 @@ from attention_service.backends.tiles import (
     default_tiles,
     interpreter_tiles,
     is_f32,
+    matvec_registers,
     token_class,
 )
 from attention_service.backends.triton_kernels import panel_products
@@ -105,7 +106,8 @@ def _multiply_in_panels(
     if most_tokens <= MATVEC_TOKENS:
         kernel = panel_products.matvec
         cell_rows, cell_columns = cell_shape(tallest.layout)
-        options = {"LANES": cell_rows, "WIDTH": cell_columns}
+        registers = matvec_registers(tallest.layout, most_tokens)
+        options = {"LANES": cell_rows, "WIDTH": cell_columns, "maxnreg": registers}
     else:
         kernel = panel_products.tiled_matmul
         options = {"DOT": _DOT_TYPES[dot]}

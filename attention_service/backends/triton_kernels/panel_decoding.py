@@ -34,41 +34,35 @@ def _load(field: tl.tensor, lane: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _float(field: tl.tensor, lane: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    return _load(field, lane, TYPE).to(tl.float32)
+    return tl.load(field.to(tl.pointer_type(TYPE)) + lane).to(tl.float32)
 
 
 @triton.jit
 def _lines(start: tl.tensor, lane: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     words: tl.tuple = ()
     for line in tl.static_range(COUNT):
-        words += (_load(start + line * _LINE_BYTES, lane, tl.uint32),)
+        words += (tl.load(start.to(tl.pointer_type(tl.uint32)) + line * _ROWS + lane),)
     return words
 
 
 @triton.jit
 def _moved(word: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
     """Shifts bit FROM to bit TO."""
-    return word >> FROM - TO if FROM >= TO else word << TO - FROM
-
-
-@triton.jit
-def _code(word: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr) -> tl.tuple:
-    """The field at bit AT as a subnormal float, and its gain."""
-    SHIFT: tl.constexpr = 8 if AT >= 24 else 0  # the top byte would be read as an exponent
-    masked = _moved(word, SHIFT, 0) & ((1 << BITS) - 1 << AT - SHIFT)
-    return masked.to(tl.float32, bitcast=True), 2.0 ** (_GAIN_EXPONENT - AT + SHIFT)
+    return word >> (FROM - TO) if FROM >= TO else word << (TO - FROM)
 
 
 @triton.jit
 def _quad(word: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr) -> tl.tuple:
     """The codes and gains of four columns, which lie at bit AT of the word's bytes."""
-    codes: tl.tuple = ()
-    gains: tl.tuple = ()
-    for byte in tl.static_range(4):
-        code, gain = _code(word, 8 * byte + AT, BITS)
-        codes += (code,)
-        gains += (gain,)
-    return codes, gains
+    MASK: tl.constexpr = ((1 << BITS) - 1) << AT
+    GAIN: tl.constexpr = 2.0 ** (_GAIN_EXPONENT - AT)
+    codes = (
+        (word & MASK).to(tl.float32, bitcast=True),
+        (word & (MASK << 8)).to(tl.float32, bitcast=True),
+        (word & (MASK << 16)).to(tl.float32, bitcast=True),
+        ((word >> 24) & MASK).to(tl.float32, bitcast=True),  # in place, it would be an exponent
+    )
+    return codes, (GAIN, GAIN / 2**8, GAIN / 2**16, GAIN)
 
 
 @triton.jit
@@ -83,7 +77,7 @@ def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, BITS: tl.constexpr) -> tl.t
         high = _moved(words[LOW + QUAD * HIGH // 8], QUAD * HIGH % 8, LOW)
         # A choice of bits is one instruction. `_quad` masks whatever lies above the code.
         MASK: tl.constexpr = _EACH_BYTE * ((1 << LOW) - 1)
-        quad = _quad(_moved(low, LOW_AT, 0) & MASK | high & (0xFFFFFFFF - MASK), 0, BITS)
+        quad = _quad(((low >> LOW_AT) & MASK) | (high & (0xFFFFFFFF - MASK)), 0, BITS)
     return quad
 
 
@@ -91,11 +85,11 @@ def _plane_quad(words: tl.tuple, QUAD: tl.constexpr, BITS: tl.constexpr) -> tl.t
 def _pick_bytes(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.tensor:
     """Each of the four lowest nibbles of `choices`, from 0 to 7, picks a byte of the two words."""
     if _INTERPRETED:
-        eight = first.to(tl.uint64) | second.to(tl.uint64) << 32
+        eight = first.to(tl.uint64) | (second.to(tl.uint64) << 32)
         picked = tl.zeros_like(choices)
         for byte in tl.static_range(4):
-            choice = choices >> 4 * byte & 15
-            picked |= (eight >> 8 * choice & 255).to(tl.uint32) << 8 * byte
+            choice = (choices >> (4 * byte)) & 15
+            picked |= ((eight >> (8 * choice)) & 255).to(tl.uint32) << (8 * byte)
     else:
         picked = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, choices], tl.uint32, True, 1
@@ -107,19 +101,20 @@ def _pick_bytes(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.t
 def _codebook_line(word: tl.tensor, book: tl.tuple) -> tl.tuple:
     """The codes and gains of two quads. `book` is the sixteen codes, as four words."""
     within_half = word & 0x77777777
-    halves = word >> 1 & 0x44444444 | 0x32103210
+    halves = ((word >> 1) & 0x44444444) | 0x32103210
     found: tl.tuple = ()  # a byte for each nibble of the word
     for part in tl.static_range(2):
-        choices = _moved(within_half, 16 * part, 0)
+        choices = within_half >> (16 * part)
         lower = _pick_bytes(book[0], book[1], choices)
         upper = _pick_bytes(book[2], book[3], choices)
-        found += (_pick_bytes(lower, upper, _moved(halves, 16 * part, 0)),)
+        found += (_pick_bytes(lower, upper, halves >> (16 * part)),)
+    front, byte_gains = _quad(found[0], 0, 8)
+    back, _ = _quad(found[1], 0, 8)
     codes: tl.tuple = ()
     gains: tl.tuple = ()
-    for column in tl.static_range(8):
-        code, gain = _code(found[column % 4 // 2], column % 2 * 16 + column // 4 * 8, 8)
-        codes += (code,)
-        gains += (gain,)
+    for quad in tl.static_range(2):  # their columns take turns
+        codes += (front[quad], front[quad + 2], back[quad], back[quad + 2])
+        gains += (byte_gains[quad], byte_gains[quad + 2], byte_gains[quad], byte_gains[quad + 2])
     return codes, gains
 
 
@@ -136,7 +131,7 @@ def _run_codes(start: tl.tensor, lane: tl.tensor, table: tl.tensor, L: tl.conste
         if L.codes == "codebook":
             more_codes, more_gains = _codebook_line(words[step], book)
         elif L.codes == "bytes":
-            more_codes, more_gains = _quad(words[step] ^ _EACH_BYTE * L.zero, 0, 8)
+            more_codes, more_gains = _quad(words[step] ^ (_EACH_BYTE * L.zero), 0, 8)
         else:
             more_codes, more_gains = _plane_quad(words, step, L.lines)
         codes += more_codes
@@ -198,17 +193,17 @@ def _spare_and_signs(
     spare = tl.zeros_like(last_line)
     for byte in tl.static_range(tl.constexpr(L.spare_bytes)):
         field = block + L.spare_at + (run * L.spare_bytes + byte) * _ROWS
-        spare |= _load(field, lane, tl.uint8).to(tl.uint32) << 8 * byte
+        spare |= _load(field, lane, tl.uint8).to(tl.uint32) << (8 * byte)
     if L.signs == "run":
-        signs = (spare >> L.signs_bit & 1) * 0xFFFFFFFF
+        signs = ((spare >> L.signs_bit) & 1) * 0xFFFFFFFF
     elif L.signs == "octet":
-        signs = (spare >> L.signs_bit & 15) * 0x11111111
+        signs = ((spare >> L.signs_bit) & 15) * 0x11111111
     elif L.signs == "even_octet":
-        spare |= last_line >> 28 << 8 * L.spare_bytes
+        spare |= (last_line >> 28) << (8 * L.spare_bytes)
         signs = last_line & 0x0FFFFFFF
-        parity = signs ^ signs << 16
+        parity = signs ^ (signs << 16)
         parity ^= parity << 8
-        signs |= (parity ^ parity << 4) & 0xF0000000
+        signs |= (parity ^ (parity << 4)) & 0xF0000000
     else:
         signs = last_line
     return spare, signs
@@ -219,10 +214,10 @@ def _grid_entry(
     words: tl.tuple, spare: tl.tensor, table: tl.tensor, NUMBER: tl.constexpr, L: tl.constexpr
 ) -> tl.tuple:
     """The words of one of a run's table entries, with a quad in each."""
-    index = words[NUMBER // 4] >> NUMBER % 2 * 16 + NUMBER // 2 % 2 * 8 & 255
+    index = (words[NUMBER // 4] >> (NUMBER % 2 * 16 + NUMBER // 2 % 2 * 8)) & 255
     if L.high_bits:
         AT: tl.constexpr = (NUMBER % 2 * (16 // L.width) + NUMBER // 2) * L.high_bits
-        index |= _moved(spare, AT, 8) & ((1 << L.high_bits) - 1 << 8)
+        index |= _moved(spare, AT, 8) & (((1 << L.high_bits) - 1) << 8)
     if L.width == 8:
         both = _load(table, index.to(tl.int32), tl.uint64)
         entry: tl.tuple = (both.to(tl.uint32), (both >> 32).to(tl.uint32))
@@ -244,11 +239,11 @@ def _grid(
     codes: tl.tuple = ()
     gains: tl.tuple = ()
     for quad in tl.static_range(8):
-        sign = signs >> quad // 2 + quad % 2 * 4 & _EACH_BYTE
+        sign = (signs >> (quad // 2 + quad % 2 * 4)) & _EACH_BYTE
         if L.signs == "run" or L.signs == "octet":
             word = quads[quad] - 2 * sign
         else:
-            word = (quads[quad] ^ sign * 127) + sign  # 64 + weight becomes 64 - weight
+            word = (quads[quad] ^ (sign * 127)) + sign  # 64 + weight becomes 64 - weight
         more_codes, more_gains = _quad(word, 0, 7)
         codes += more_codes
         gains += more_gains
@@ -257,7 +252,7 @@ def _grid(
     scales: tl.tuple = ()
     biases: tl.tuple = ()
     for group in tl.static_range(tl.constexpr(L.groups)):
-        stored = spare >> L.group_scales_bit + group * L.group_bits & (1 << L.group_bits) - 1
+        stored = (spare >> (L.group_scales_bit + group * L.group_bits)) & ((1 << L.group_bits) - 1)
         scale = block_scale * (2 * stored + 1).to(tl.float32)
         scales += (scale * _SCALE_UNIT,)
         biases += (scale * -L.zero,)
