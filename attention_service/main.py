@@ -1,7 +1,6 @@
 """`moesplit attention`."""
 
 import logging
-import re
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -9,15 +8,15 @@ from typing import Any
 
 from attention_service import server
 from attention_service.backends import choose_device
-from attention_service.backends.base import Backend, Device
+from attention_service.backends.base import Device
 from attention_service.batch import Limits
 from attention_service.engine import MAX_REQUESTS, Engine
 from attention_service.fleet.fleet import Fleet, Spread
 from attention_service.fleet.membership import Membership
 from attention_service.generation import Terms
+from attention_service.loading import load
 from attention_service.metrics import metrics_of
-from attention_service.models import check_model, load_model
-from attention_service.runner import Exchanger, GraphRunner
+from attention_service.models import check_model
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import DEFAULTED, Sampling
 from attention_service.scheduling.costs import Costs
@@ -39,7 +38,6 @@ from moesplit import process
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.address import Address
 from moesplit.checkpoint import Checkpoint
-from moesplit.errors import MoesplitError
 from moesplit.pre_tokenizers import pre_tokenizer_of
 from moesplit.probes import Probes, serving_probes
 from moesplit.request_limits import MAX_REQUEST_BYTES
@@ -52,7 +50,6 @@ from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 log = logging.getLogger(__name__)
 
 _IDLE_S = 30  # clients log each time that their idle connection is closed
-_OUT_OF_MEMORY = "out of memory|allocate memory|ALLOC_FAILED"
 
 
 def _fit(
@@ -79,24 +76,6 @@ def _fit(
     return limits, costs
 
 
-def _load(
-    checkpoint: Checkpoint, device: Device, limits: Limits, fleet: Exchanger
-) -> tuple[Backend, GraphRunner]:
-    try:
-        backend = device.start(limits, checkpoint.size("embedding_length"))
-        return backend, GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
-    except ValueError as error:  # a size that the kernels refuse
-        raise checkpoint.error(f"cannot be run: {error}") from None
-    except (MemoryError, RuntimeError) as error:  # torch reports memory as the second
-        if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
-            raise
-        raise MoesplitError(
-            f"there is no room for the weights, a KV cache of {limits.pages * PAGE_TOKENS} tokens "
-            f"and a full step; lower {'--state-memory, ' * bool(limits.states)}--kv-tokens or "
-            "--chunk-tokens, or try --kv-type q8 or --device cpu"
-        ) from None
-
-
 def run(
     model: str,
     listen: Address,
@@ -104,6 +83,8 @@ def run(
     threads: int | None,
     device: str,
     backend: str,
+    plain_ops: list[str] | None,
+    tune_time: float,
     context: int | None,
     kv_tokens: int | None,
     kv_type: str,
@@ -129,10 +110,8 @@ def run(
     survey = check_model(checkpoint)
     pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
     sampling = Sampling.defaults(checkpoint, defaults)
-    target, wishes = (
-        choose_device(backend, device, threads),
-        Wishes(context, kv_tokens, kv_type, chunk_tokens, state_memory),
-    )
+    target = choose_device(backend, device, threads, plain_ops or ())
+    wishes = Wishes(context, kv_tokens, kv_type, chunk_tokens, state_memory)
     limits, costs = _fit(checkpoint, survey, target, wishes, Membership(experts).names_this_host())
     kv_tokens = limits.pages * PAGE_TOKENS
 
@@ -146,15 +125,14 @@ def run(
             tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
         )
         info = server.model_info(checkpoint, terms, kv_tokens)
-        compute, runner = _load(checkpoint, target, limits, fleet)
+        loaded = load(checkpoint, target, limits, fleet, tune_time)
+        runner = loaded.runner
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
         engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
-        service = server.InferenceService(
-            engine, fleet, terms, info, lambda: server.pb.DeviceStatus(backend=str(compute))
-        )
+        service = server.InferenceService(engine, fleet, terms, info, loaded.status)
 
         def on_change() -> None:
             main.set_healthy(not service.problem())
@@ -174,7 +152,7 @@ def run(
             "(%s in %s when full); by default %s",
             addresses[0],
             info.name,
-            compute,
+            loaded.backend,
             limits.context,
             kv_tokens,
             show_size(kv_tokens * survey.token_bytes(kv_type)),
@@ -193,6 +171,6 @@ def run(
         fleet.on_change = on_change
         fleet.wake()
         process.drain_on_sigterm(drain)
-        compute.adopt_thread()
+        loaded.backend.adopt_thread()
         engine.run()
         time.sleep(0.2)  # for the last responses to leave

@@ -48,20 +48,20 @@ class Outcome:
 def parts_for(device: str, shape: str, model: Path, results: Path, tests: list[str]) -> list[Part]:
     """The most valuable first."""
     bench = ["-m", "moesplit", "bench", str(model), "--device", device, "--cases", _CASES]
-    bench += ["--rounds", "2", "--context", "8192", "--kv-tokens", "16384"]
+    bench += ["--rounds", "2", "--context", "8192", "--kv-tokens", "16384", "--tune-time", "60"]
     processes = min(_MOST_TEST_PROCESSES, len(system.usable_cores()))
     pytest = ["-m", "pytest", "-v", "-m", "kernels and not full", "-n", str(processes)]
     pytest += ["--dist", "load", f"--junitxml={results / 'kernel-tests.xml'}", *tests]
     return [
         Part("model", ["-m", "benchmarks.qwen_models", shape, str(model)], 0.12),
-        Part("bench", [*bench, "--report", str(results / "bench.json")], 0.48, needs="model"),
-        Part("layer", ["-m", "benchmarks.gpu", "--device", device, "--shape", shape], 0.1),
+        Part("bench", [*bench, "--report", str(results / "bench.json")], 0.46, needs="model"),
+        Part("layer", ["-m", "benchmarks.gpu", "--device", device, "--shape", shape], 0.08),
         Part("matmul", ["-m", "benchmarks.gpu_matmul", "--device", device], 0.1),
         # Without that variable, the tests take Triton's interpreter.
         Part(
             "kernel-tests",
             pytest,
-            0.2,
+            0.24,
             variables={"TEST_DEVICE": device} if device != "cpu" else {},
         ),
     ]

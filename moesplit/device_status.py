@@ -6,7 +6,7 @@ from moesplit.v1 import inference_pb2 as pb
 def describe_device(device: pb.DeviceStatus) -> list[str]:
     lines = [f"Attention runs on {device.backend}."]
     if device.plain_reason:
-        lines.append(f"Slower: no GPU kernel is used, since {device.plain_reason}.")
+        lines.append(f"Slower: the plain ops replace all kernels, since {device.plain_reason}.")
     failed = [check for check in device.checks if check.problem]
     if device.checks:
         passed = len(device.checks) - len(failed)

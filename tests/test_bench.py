@@ -172,7 +172,10 @@ def test_the_suite_runs_every_part_on_the_cpu(tmp_path):
 
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
 
-    assert done.returncode == 0, done.stdout
+    summary = json.loads((tmp_path / "results/summary.json").read_text())
+    assert [each["part"] for each in summary if each["problem"]] == ["matmul"], done.stdout
+    assert "needs a GPU" in (tmp_path / "results/matmul.log").read_text()
+    assert done.returncode == 1
     report = json.loads((tmp_path / "results/bench.json").read_text())
     assert len([case for case in report["cases"] if case["tokens_per_s"]]) == 7
     assert "µs on the device" in (tmp_path / "results/layer.log").read_text()

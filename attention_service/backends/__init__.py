@@ -1,6 +1,8 @@
 """Chooses the backend that `--backend` and `--device` ask for."""
 
 import logging
+import re
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from attention_service.backends.base import INSTALL_GPU_EXTRA, Device
@@ -9,6 +11,12 @@ from moesplit import system
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and its libraries report it in several words, each as a RuntimeError."""
+    words = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(words))
 
 
 def _best_device() -> str:
@@ -25,16 +33,20 @@ def _best_device() -> str:
     return "cpu"
 
 
-def choose_device(kind: str, device: str, threads: int | None) -> Device:
+def choose_device(
+    kind: str, device: str, threads: int | None, plain_ops: Sequence[str] = ()
+) -> Device:
     if device == "auto":
         device = "cpu" if kind == "native" else _best_device()
     if kind == "native" and device != "cpu":
         raise MoesplitError(f"the native backend runs only on the CPU, not on {device}")
     if kind != "torch" and device == "cpu":
+        if plain_ops:
+            log.warning("--plain-ops does nothing, since the native backend has no GPU kernels")
         return NativeDevice(threads)
     if find_spec("torch") is None:
         raise MoesplitError(f"the torch backend on {device} needs torch; {INSTALL_GPU_EXTRA}")
 
     from attention_service.backends.torch_device import TorchDevice
 
-    return TorchDevice(device, threads)
+    return TorchDevice(device, threads, plain_ops)

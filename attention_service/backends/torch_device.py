@@ -4,16 +4,23 @@ import logging
 import os
 import shutil
 import sysconfig
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from attention_service.backends.base import INSTALL_GPU_EXTRA
+from attention_service.backends.base import INSTALL_GPU_EXTRA, Backend
 from attention_service.backends.cuda_graphs import CudaCapture
+from attention_service.backends.panels import PanelMatrix, PanelOps
+from attention_service.backends.start_check.arguments import find
+from attention_service.backends.start_check.check import StartCheck
+from attention_service.backends.start_check.fallback import ALL, is_named, require_known
+from attention_service.backends.start_check.faults import KernelFailure, cause_of, contained
 from attention_service.backends.torch_backend import TorchBackend
 from attention_service.backends.torch_ops import TorchOps
 from attention_service.batch import Limits
+from attention_service.layers.decoder import Decoder
 from attention_service.survey import Survey
 from moesplit.errors import MoesplitError
 
@@ -49,29 +56,74 @@ def triton_obstacle(capability: tuple[int, int]) -> str | None:
     return None
 
 
+def _kernel_obstacle(target: torch.device, plain_ops: Sequence[str]) -> str | None:
+    if is_named(ALL, plain_ops):
+        return f"--plain-ops {ALL} is given"
+    if target.type == "cuda":
+        return triton_obstacle(torch.cuda.get_device_capability(target))
+    return None if target.type == "cpu" else f"they do not run on {target.type}"
+
+
+def _choose_ops(
+    target: torch.device, plain_ops: Sequence[str]
+) -> tuple[type[TorchOps], str | None]:
+    """With the reason, if the plain ops take the place of the kernels."""
+    obstacle = _kernel_obstacle(target, plain_ops)
+    if obstacle:
+        return PanelOps, obstacle
+    if target.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        if plain_ops:
+            log.warning("--plain-ops does nothing, since torch runs no GPU kernels on the CPU")
+        return TorchOps, None
+    try:
+        from attention_service.backends.triton_ops import TritonOps
+    except Exception as error:  # a Triton of another version may raise anything
+        return PanelOps, f"they cannot be imported ({cause_of(error)})"
+    require_known(plain_ops, TritonOps)
+    return TritonOps, None
+
+
 class TorchDevice:
-    def __init__(self, name: str, threads: int | None) -> None:
+    def __init__(self, name: str, threads: int | None, plain_ops: Sequence[str] = ()) -> None:
         self._target = target = _opened(name)
         self.is_host = target.type == "cpu"
         if threads:
             torch.set_num_threads(threads)
-        self._has_kernels = self.is_host and os.environ.get("TRITON_INTERPRET") == "1"
         if target.type == "cuda":
             torch.cuda.set_device(target)
-            if obstacle := triton_obstacle(torch.cuda.get_device_capability(target)):
-                log.warning("using plain torch ops, slowly and with weights in f32: %s", obstacle)
-            self._has_kernels = not obstacle
+        self._plain_ops = plain_ops
+        self._ops_type, self.plain_reason = _choose_ops(target, plain_ops)
+        self._has_kernels = self._ops_type not in (TorchOps, PanelOps)
+        if self.plain_reason:
+            log.warning("the slower, plain ops replace all kernels, since %s", self.plain_reason)
 
     def free_bytes(self) -> int | None:
         return torch.cuda.mem_get_info(self._target)[0] if self._target.type == "cuda" else None
 
     def weight_bytes(self, survey: Survey) -> int:
-        return survey.gpu_weight_bytes if self._has_kernels else 4 * survey.weight_values
+        return 4 * survey.weight_values if self._ops_type is TorchOps else survey.gpu_weight_bytes
 
     def start(self, limits: Limits, hidden_size: int) -> TorchBackend:
-        if not self._has_kernels:
-            return TorchBackend(TorchOps(self._target, limits), hidden_size, None)
-        from attention_service.backends.triton_ops import TritonOps
+        has_graphs = self._has_kernels and not self.is_host
+        capture = CudaCapture(self._target) if has_graphs else None
+        return TorchBackend(self._ops_type(self._target, limits), hidden_size, capture)
 
-        capture = None if self.is_host else CudaCapture(self._target)
-        return TorchBackend(TritonOps(self._target, limits), hidden_size, capture)
+    def start_check(self, model: Decoder, backend: Backend, tune_s: float) -> StartCheck | None:
+        """First times the tile sizes, so that those which will serve are the ones checked."""
+        if not self._has_kernels:
+            return None
+        assert isinstance(backend, TorchBackend)
+        check = StartCheck(model, backend, self._plain_ops)  # which notes the weights' checksum
+        if tune_s:
+            self._tune(find(model, PanelMatrix), tune_s)
+        return check
+
+    def _tune(self, matrices: list[PanelMatrix], tune_s: float) -> None:
+        from attention_service.backends.tuning import tune
+
+        used = [each for each in matrices if not is_named(f"project:{each.type}", self._plain_ops)]
+        try:
+            with contained(self._target, "timing the tile sizes", "--tune-time 0"):
+                tune(used, self._target, budget_s=tune_s)
+        except KernelFailure as failure:
+            log.warning("some tile sizes stay as they were, since timing them %s", failure)

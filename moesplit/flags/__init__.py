@@ -175,6 +175,19 @@ ENGINE = (
         "backend", "NAME", parse.one_of("auto", "native", "torch"), "auto, native or torch", "auto"
     ),
     Flag(
+        "plain-ops",
+        "NAME,…",
+        parse.list_of(parse.not_empty),
+        "GPU kernels to do without: all, graphs, an op such as attention, or a type such as Q4_K",
+    ),
+    Flag(
+        "tune-time",
+        "S",
+        parse.seconds,
+        "the most seconds for timing a GPU's tile sizes; 0 takes the default tiles",
+        "120",
+    ),
+    Flag(
         "context",
         "N",
         _TOKENS,

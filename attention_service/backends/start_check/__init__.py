@@ -1,0 +1,1 @@
+"""The check at the start: a device's kernels against the plain ops, on the model's own passes."""

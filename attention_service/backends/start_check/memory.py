@@ -1,0 +1,79 @@
+"""What a kernel may write besides its result, and what it must not."""
+
+import torch
+from torch import Tensor
+
+from attention_service.backends.panels import PanelMatrix
+from attention_service.backends.start_check.arguments import find
+from attention_service.backends.start_check.steps import Trials
+from attention_service.backends.torch_cache import Slots
+from attention_service.backends.torch_states import Recurrence
+from moesplit._kernels import PAGE_TOKENS
+
+_SUMMED_BYTES = 1 << 24  # at a time, since torch first widens them to 64 bits
+
+
+def _states_of(value: object) -> list[Tensor]:
+    return [x for each in find(value, Recurrence) for x in (each.matrices, each.histories)]
+
+
+def _pages_of(value: object) -> list[Tensor]:
+    return [pages for cache in find(value, Slots) for pages in cache.pages()]
+
+
+def has_memory(arguments: object) -> bool:
+    """Whether an op with these arguments uses a cache or a recurrent state."""
+    return bool(find(arguments, Slots) or find(arguments, Recurrence))
+
+
+class TrialMemory:
+    """The pages and states that the trials use, in whichever caches and recurrences it is shown."""
+
+    def __init__(self, trials: Trials, device: torch.device) -> None:
+        self._pages = torch.tensor(trials.pages, dtype=torch.int64, device=device)
+        self._states = torch.tensor(trials.states, dtype=torch.int64, device=device)
+        offsets = torch.arange(PAGE_TOKENS, device=device)
+        self._slots = (self._pages[:, None] * PAGE_TOKENS + offsets).flatten()
+
+    def fill(self, value: object, generator: torch.Generator) -> None:
+        """With a random past, so that a long sequence needs no prefill."""
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=generator.device)
+
+        for cache in find(value, Slots):
+            cache.write(self._slots, noise(len(self._slots), cache.heads * cache.size))
+        for states in _states_of(value):
+            states[self._states] = noise(len(self._states), *states.shape[1:])
+
+    def save(self, value: object) -> list[Tensor]:
+        return [tensor[rows] for tensor, rows in self._parts(value)]
+
+    def restore(self, value: object, saved: list[Tensor]) -> None:
+        for (tensor, rows), values in zip(self._parts(value), saved, strict=True):
+            tensor[rows] = values
+
+    def read(self, value: object) -> list[Tensor]:
+        """As floats, with a row for each slot or state."""
+        caches = [cache.read(self._slots).transpose(0, 1) for cache in find(value, Slots)]
+        states = [states[self._states] for states in _states_of(value)]
+        return [values.flatten(1) for values in caches + states]
+
+    def _parts(self, value: object) -> list[tuple[Tensor, Tensor]]:
+        pages = [(tensor, self._pages) for tensor in _pages_of(value)]
+        return pages + [(tensor, self._states) for tensor in _states_of(value)]
+
+
+def clear(model: object) -> None:
+    """All of every cache and state, since a wrong kernel may have written anywhere."""
+    for tensor in _pages_of(model) + _states_of(model):
+        tensor.zero_()
+
+
+def weights_of(model: object) -> list[Tensor]:
+    return [*find(model, Tensor), *(matrix.panels for matrix in find(model, PanelMatrix))]
+
+
+def checksum(weights: list[Tensor]) -> int:
+    parts = [x.reshape(-1).view(torch.uint8).split(_SUMMED_BYTES) for x in weights]
+    return int(torch.stack([part.sum() for each in parts for part in each]).sum())
