@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from attention_service.backends.base import is_out_of_memory
 from attention_service.batch import Chunk, StepBatch
 from attention_service.choice import Choice
-from attention_service.fleet.dispatch import Uncovered
 from attention_service.generation import Generation
 from attention_service.outbox import MAX_UNREAD_TOKENS, Outbox, Result
 from attention_service.runner import GraphRunner
@@ -21,7 +21,7 @@ from attention_service.scheduling.sequence import Sequence, Step
 from moesplit._kernels import Logits
 from moesplit.arrays import Floats
 from moesplit.cpu import chosen_isa
-from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable
+from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable, Uncovered
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -108,22 +108,22 @@ class Engine:
         self._vacate(generation.choices)
 
     def submit(self, generations: list[Generation]) -> None:
-        self._commands.put(partial(self._admit, generations))
+        self._post(partial(self._admit, generations))
 
     def cancel(self, generation: Generation) -> None:
         """Also before `submit`. Does nothing to a request that has ended."""
         generation.is_cancelled = True
-        self._commands.put(partial(self._fail, generation, Cancelled(_CANCELLED)))
+        self._post(partial(self._fail, generation, Cancelled(_CANCELLED)))
 
     def drain(self, wait_s: float) -> None:
         """Refuses new requests, and has `run` return when the others are done or the time is up."""
         self.stop_by = time.monotonic() + wait_s
-        self._commands.put(lambda: None)
+        self._post(lambda: None)
 
     def abort(self, error: MoesplitError) -> None:
         """Has `run` raise this."""
         self._fatal = error
-        self._commands.put(lambda: None)
+        self._post(lambda: None)
 
     def run(self) -> None:
         while self.stop_by is None or (self._generations and time.monotonic() < self.stop_by):
@@ -139,6 +139,10 @@ class Engine:
         for generation in list(self._generations):
             self._fail(generation, Unavailable(STOPPING))
         self._deliver()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        self._runner.interrupt()
 
     def _vacate(self, places: int) -> None:
         with self._counting:
@@ -194,6 +198,11 @@ class Engine:
                         self._fail(choice.generation, error.with_traceback(None))
                 self._attempts = 0
             return
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shed_largest(step)
+            return
         self._attempts = row = 0
         for sequence, chunk in step:
             if choice := self._choices.get(sequence):
@@ -205,6 +214,18 @@ class Engine:
         self.totals.times = self.totals.times.after(
             seconds, experts_ns - before_ns[0], hop_ns - before_ns[1]
         )
+
+    def _shed_largest(self, step: Step) -> None:
+        """Fails the request that most likely took the memory. The others run again without it."""
+        tokens = sum(len(chunk.token_ids) for _, chunk in step)
+        problem = f"the attention service ran out of memory in a step of {tokens} tokens"
+        log.warning(
+            "%s; free some of its device's, or lower --chunk-tokens or --kv-tokens", problem
+        )
+        running = [(sequence, chunk) for sequence, chunk in step if sequence in self._choices]
+        if running:
+            sequence, _ = max(running, key=lambda each: (len(each[1].token_ids), each[1].start))
+            self._fail(self._choices[sequence].generation, Overloaded(problem))
 
     def _between_layers(self, step: Step) -> None:
         """Takes requests in and lets them go, and drops a step that is now mostly in vain."""

@@ -1,20 +1,23 @@
-"""The graph runner: captures a step once, cut at every exchange, and replays it."""
+"""The graph runner: captures a step once, cut at every exchange, and replays it in one call."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from attention_service.backends.base import Action, Backend, CaptureError
+from attention_service.backends.base import Action, Backend, CaptureError, Cut
 from attention_service.batch import StepBatch
+from attention_service.fleet.fleet import Fleet
 from attention_service.layers.decoder import Decoder
-from attention_service.ops import Routing, Tensor
+from attention_service.ops import Experts, Routing, Tensor
+from moesplit._kernels import Interrupt, PythonSegment, Segment, StepProgram
 from moesplit.arrays import Floats, Ints
 
 log = logging.getLogger(__name__)
 
 
 class Pending(Protocol):
+    """An exchange in flight. Dropping it gives up the answer."""
+
     def receive(self, sums: Floats) -> None: ...
 
 
@@ -22,62 +25,76 @@ class Exchanger(Protocol):
     def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...
 
 
-@dataclass(slots=True)
-class _Current:
-    """The step being run. Only so many rows are real, and padding reaches no expert."""
-
-    fleet: Exchanger
-    pending: Pending | None = None
-    tokens: int = 0
-    outputs: int = 0
-    between_layers: Action = lambda: None
-
-
-class _Pass:
-    """One pass through the model's code. It turns the model's exchanges into host actions."""
+class _EagerExperts:
+    """Makes each exchange as the model's code reaches it."""
 
     def __init__(
-        self,
-        backend: Backend,
-        current: _Current,
-        on_host: Callable[[Action], None],
+        self, backend: Backend, fleet: Exchanger, tokens: int, outputs: int, after_layer: Action
     ) -> None:
-        self._backend, self._current, self._on_host = backend, current, on_host
-        self._sent: tuple[Tensor, Routing, bool] | None = None
+        """Only so many rows are real, and padding reaches no expert."""
+        self._backend, self._fleet = backend, fleet
+        self._tokens, self._outputs = tokens, outputs
+        self._after_layer = after_layer
+        self._sent: tuple[Tensor, int, Pending | None] | None = None
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
-        backend, current = self._backend, self._current
-        states, ids, weights = backend.to_host("exchange", hidden, routing.ids, routing.weights)
-        # Held until `receive`, so that no op takes their buffers: a failover sends them again.
-        self._sent = hidden, routing, outputs_only
-
-        def send() -> None:
-            if count := current.outputs if outputs_only else current.tokens:
-                backend.wait()
-                rows = states[:count], ids[:count], weights[:count]
-                current.pending = current.fleet.send(layer, *rows)
-
-        self._on_host(send)
+        states, ids, weights = self._backend.to_host(
+            "exchange", hidden, routing.ids, routing.weights
+        )
+        rows = self._outputs if outputs_only else self._tokens
+        pending = None
+        if rows:
+            self._backend.wait()
+            pending = self._fleet.send(layer, states[:rows], ids[:rows], weights[:rows])
+        self._sent = hidden, rows, pending
 
     def receive(self) -> Tensor:
         assert self._sent is not None
-        current, (hidden, _, outputs_only) = self._current, self._sent
-        sums, upload = self._backend.from_host(hidden)
+        hidden, rows, pending = self._sent
         self._sent = None
-
-        def collect() -> None:
-            if count := current.outputs if outputs_only else current.tokens:
-                assert current.pending
-                current.pending.receive(sums[:count])
-            current.between_layers()
-
-        self._on_host(collect)
+        sums, upload = self._backend.from_host(hidden)
+        if pending:
+            pending.receive(sums[:rows])
+        self._after_layer()
         return upload()
+
+
+class _Recorder:
+    """Turns the model's exchanges into a program's actions, with the segments between them."""
+
+    def __init__(self, backend: Backend, cut: Cut) -> None:
+        self.program = StepProgram()
+        self._backend, self._cut = backend, cut
+        self._sent: tuple[Tensor, Routing] | None = None
+
+    def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
+        states, ids, weights = self._backend.to_host(
+            "exchange", hidden, routing.ids, routing.weights
+        )
+        # Held until `receive`, so that no op takes their buffers: a failover sends them again.
+        self._sent = hidden, routing
+        self.end_segment()
+        self.program.add_send(layer, states, ids, weights, outputs_only)
+
+    def receive(self) -> Tensor:
+        assert self._sent is not None
+        sums, upload = self._backend.from_host(self._sent[0])
+        self._sent = None
+        self.end_segment()
+        self.program.add_receive(sums)
+        return upload()
+
+    def end_segment(self) -> None:
+        replay = self._cut()
+        if isinstance(replay, Segment):
+            self.program.add_segment(replay)
+        elif replay:
+            self.program.add_segment(PythonSegment(replay, self._backend.wait))
 
 
 @dataclass(frozen=True, slots=True)
 class _Graph:
-    actions: list[Action]  # segments, and the host's work between them
+    program: StepProgram
     logits: Floats
 
 
@@ -86,8 +103,10 @@ class GraphRunner:
 
     def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
         self._model, self._backend = model, backend
-        self._current = _Current(fleet)
+        self.use_fleet(fleet)
         self.eager_reason: str | None = None
+        self.replays = 0  # steps that ran from a graph
+        self._interrupt = Interrupt()
         self._graphs: dict[int | None, _Graph] = {}
         try:
             for bucket in backend.buckets:
@@ -95,7 +114,7 @@ class GraphRunner:
         except CaptureError as error:
             self.drop_graphs(f"they cannot be captured: {error}")
         if backend.rehearsal_tokens:  # last, so that it meets the memory that is really left
-            self._run_eagerly(backend.padding(backend.rehearsal_tokens))
+            self._run_padding(backend.padding(backend.rehearsal_tokens))
         backend.wait()
 
     def step(
@@ -108,24 +127,29 @@ class GraphRunner:
         """Logits [outputs, vocabulary], which are valid until the next step.
 
         `on_start` is called when the step is loaded, and native code is about to free the GIL.
-        `between_layers` is called with no exchange in flight, and may raise to drop the step.
+        `between_layers` is called after an `interrupt`, and maybe at other times, always with no
+        exchange in flight. It may raise to drop the step.
         """
         bucket = self._backend.bucket_for(batch) if self._graphs and not eagerly else None
         embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
-        self._current.tokens, self._current.outputs = len(batch.token_ids), len(batch.output_rows)
-        self._current.between_layers = between_layers
+        tokens, outputs = len(batch.token_ids), len(batch.output_rows)
         on_start()
         if graph := self._graphs.get(bucket):
-            for action in graph.actions:
-                action()
-            logits = graph.logits
-        else:
-            logits = self._run_eagerly(embedded)
+            graph.program.run(self._fleet, tokens, outputs, self._interrupt, between_layers)
+            self.replays += 1
+            return graph.logits[:outputs]
+        experts = _EagerExperts(self._backend, self._fleet, tokens, outputs, between_layers)
+        logits = self._forward(embedded, experts)
         self._backend.wait()
-        return logits[: self._current.outputs]
+        return logits[:outputs]
+
+    def interrupt(self) -> None:
+        """Has `between_layers` called at the next chance. Any thread may call this."""
+        self._interrupt.request()
 
     def use_fleet(self, fleet: Exchanger) -> None:
-        self._current.fleet = fleet
+        # The native loop calls a native dispatcher directly, and any other exchanger in Python.
+        self._fleet: Exchanger = fleet.dispatcher if isinstance(fleet, Fleet) else fleet
 
     def drop_graphs(self, reason: str) -> None:
         log.warning("steps run without graphs, and more slowly: %s", reason)
@@ -140,21 +164,16 @@ class GraphRunner:
         del self._model
         self._backend.close()
 
-    def _forward(self, embedded: Tensor, on_host: Callable[[Action], None]) -> Floats:
-        experts = _Pass(self._backend, self._current, on_host)
+    def _forward(self, embedded: Tensor, experts: Experts) -> Floats:
         return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
 
-    def _run_eagerly(self, embedded: Tensor) -> Floats:
-        return self._forward(embedded, lambda action: action())
+    def _run_padding(self, embedded: Tensor) -> None:
+        self._forward(embedded, _EagerExperts(self._backend, self._fleet, 0, 0, lambda: None))
 
     def _capture(self, bucket: int) -> _Graph:
         embedded = self._backend.padding(bucket)
-        actions: list[Action | None] = []
-
-        def warm_up() -> None:
-            self._run_eagerly(embedded)
-
-        with self._backend.capture(warm_up) as cut:
-            logits = self._forward(embedded, lambda action: actions.extend([cut(), action]))
-            actions.append(cut())
-        return _Graph([action for action in actions if action], logits)
+        with self._backend.capture(lambda: self._run_padding(embedded)) as cut:
+            recorder = _Recorder(self._backend, cut)
+            logits = self._forward(embedded, recorder)
+            recorder.end_segment()
+        return _Graph(recorder.program, logits)

@@ -65,9 +65,9 @@ class ExpertService:
     ) -> None:
         """The connection's own thread reads, computes and writes."""
         self._cpu.adopt_thread()
-        respond, instance = self._responder(seat), self._description.instance_id
+        responder, instance = self._responder(seat), self._description.instance_id
         service = calls.Service(
-            exchange.METHOD, respond, security, tls, instance, self.max_message_bytes
+            exchange.METHOD, responder.serve, security, tls, instance, self.max_message_bytes
         )
         calls.serve_connection(sock, service, seat)
 
@@ -104,10 +104,10 @@ class ExpertService:
         self, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         with self.grpcio_seats.take(context.cancel) as seat:
-            respond = self._responder(seat)
+            responder = self._responder(seat)
             for request in requests:
                 seat.touch()
                 try:
-                    yield b"".join(respond(memoryview(request)))
+                    yield responder.respond(request)
                 except ConnectionAbortedError:  # it has lost its seat, and is cancelled
                     return

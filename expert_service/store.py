@@ -1,17 +1,16 @@
 """A node's layers in native code, and the answer to an Exchange request."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
-from moesplit import _kernels, exchange
-from moesplit.arrays import Bytes
+from moesplit import _kernels
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu, grid_of
-from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.errors import MoesplitError
 from moesplit.expert_layers import ExpertLayer
 from moesplit.model_file import ModelFile
-from moesplit.v1 import experts_pb2 as pb
 
 
 def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
@@ -59,51 +58,24 @@ class ExpertStore:
         for file in self._files.values():
             if not self.problem and file.has_changed():
                 self.problem = f"{file.path} has changed since the node opened it; restart the node"
+                self.native.distrust_files()
         if self.problem:
             raise RuntimeError(self.problem)
 
 
-class Responder:
-    """Answers one stream's requests, from a buffer that it reuses."""
+class Responder(_kernels.Responder):
+    """Answers one stream's requests in native code, which calls back for the rare things."""
 
     def __init__(
-        self, store: ExpertStore, charge: Callable[[int], None], on_first: Callable[[], None]
+        self, store: ExpertStore, charge: Callable[[int], None], on_first_answer: Callable[[], None]
     ) -> None:
-        """`charge` hears of the buffer's growth, and `on_first` of the first good request."""
-        self._store, self._charge = store, charge
-        self._on_first: Callable[[], None] | None = on_first
-        self._sums = memoryview(b"")
-        self._file_reads = store.native.experts_from_file
-        self._row_bytes = {
-            kind: _kernels.row_bytes(kind, store.hidden_size) for kind in exchange.DTYPES
-        }
+        """`charge` hears of the growth of the answers' buffer."""
+        super().__init__(store.native)
+        self._store = store
+        self.charge = charge
+        self.on_first_answer = on_first_answer
 
-    def __call__(self, message: memoryview) -> tuple[Bytes, ...]:
-        store, layers, kinds = self._store, self._store.layers, pb.ExchangeError
-        try:
-            request = exchange.decode_request(message)
-            if request.layer not in layers:
-                problem = f"layer {request.layer} is not loaded here ({layers[0]}-{layers[-1]} are)"
-                return exchange.encode_error(kinds.KIND_LAYER_NOT_HERE, problem)
-            tokens = min(len(request.hidden) // self._row_bytes[request.dtype], _kernels.MAX_TOKENS)
-            size = tokens * self._row_bytes[request.sum_dtype]
-            if size >= len(self._sums):
-                self._charge(size + 1 - len(self._sums))
-                self._sums = np.empty(size + 1, np.uint8).data
-            sums = self._sums[:size]
-            compute_ns = store.native.run(sums, *request)
-            if (reads := store.native.experts_from_file) != self._file_reads or store.problem:
-                self._file_reads = reads
-                store.check_files()
-        except (InvalidRequest, ValueError) as error:
-            return exchange.encode_error(kinds.KIND_INVALID_REQUEST, str(error))
-        except MemoryError:
-            return exchange.encode_error(
-                kinds.KIND_OUT_OF_MEMORY, "the node is out of memory; send fewer tokens"
-            )
-        except RuntimeError as error:
-            return exchange.encode_error(kinds.KIND_UNREADABLE, str(error))
-        if self._on_first:
-            self._on_first()
-            self._on_first = None
-        return exchange.encode_response(sums, compute_ns)
+    def file_problem(self) -> str | None:
+        with suppress(RuntimeError):
+            self._store.check_files()
+        return self._store.problem

@@ -44,12 +44,20 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(SKBUILD)
+  # The step's loop and both ends of the hop.
+  file(GLOB serving_sources CONFIGURE_DEPENDS loop/*.cpp net/*.cpp fleet/*.cpp)
+  add_library(serving STATIC ${serving_sources})
+  target_link_libraries(serving PUBLIC kernels ${CMAKE_DL_LIBS})
+  target_compile_options(serving PRIVATE -Wall -Wextra)
+
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   # Linked in, nanobind has a stable ABI only from Python 3.12. So the part of it that depends on
   # Python's version comes from the nanobind-backend package.
-  nanobind_add_module(_kernels BACKEND_MODULE nanobind_backend NOSTRIP bindings.cpp)
-  target_link_libraries(_kernels PRIVATE kernels)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
+  nanobind_add_module(_kernels BACKEND_MODULE nanobind_backend NOSTRIP bindings.cpp
+                      ${binding_sources})
+  target_link_libraries(_kernels PRIVATE serving)
   install(TARGETS _kernels LIBRARY DESTINATION moesplit)
   if(NOT SKBUILD_STATE STREQUAL "editable")
     install(DIRECTORY ../protos/moesplit DESTINATION .)  # each beside its stubs

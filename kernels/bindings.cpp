@@ -8,10 +8,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <algorithm>
 
+#include "python/support.h"
 #include "runtime/ceilings.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
@@ -19,7 +19,6 @@
 #include "runtime/graph.h"
 #include "runtime/logits.h"
 #include "runtime/matrix.h"
-#include "runtime/protobuf.h"
 #include "runtime/row_reader.h"
 
 namespace nb = nanobind;
@@ -31,62 +30,7 @@ namespace {
 using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
-// Releases the GIL. Python ends a daemon thread that wants it back during shutdown by unwinding its
-// stack, which in a destructor aborts the process. Such a thread sleeps here until the exit
-// instead.
-class Unlocked {
- public:
-  Unlocked() : state_(PyEval_SaveThread()) {}
-  Unlocked(const Unlocked&) = delete;
-  ~Unlocked() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_;
-};
-using WithoutGil = nb::call_guard<Unlocked>;
-
 std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
-
-// The bytes of any contiguous Python buffer. Far cheaper than nb::ndarray, which matters per layer.
-class Buffer {
- public:
-  explicit Buffer(nb::handle object, int flags = PyBUF_SIMPLE) {
-    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
-  }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { PyBuffer_Release(&view_); }
-
-  std::span<std::byte> bytes() const {
-    return {static_cast<std::byte*>(view_.buf), static_cast<size_t>(view_.len)};
-  }
-
-  template <class T>
-  std::span<const T> as() const {
-    return {static_cast<const T*>(view_.buf), view_.len / sizeof(T)};
-  }
-
- private:
-  Py_buffer view_;
-};
-
-nb::dict ProtobufFields(nb::handle message) {
-  nb::dict fields;
-  ForEachField(
-      Buffer(message).bytes(),
-      [&](uint64_t key, uint64_t value) { fields[nb::int_(key)] = static_cast<uint32_t>(value); },
-      [&](uint64_t key, size_t first, size_t end) {
-        PyObject* slice = PySequence_GetSlice(message.ptr(), first, end);
-        if (slice == nullptr) throw nb::python_error();
-        fields[nb::int_(key)] = nb::steal(slice);
-      });
-  return fields;
-}
 
 // From whole rows as the file has them to panels, the last of which is padded with zeros.
 void Repack(const std::string& type, nb::handle data, int columns, nb::handle out) {
@@ -198,6 +142,7 @@ void BindExperts(nb::module_& module) {
                               {strip, strips}},
                              o.bytes());
            })
+      .def("distrust_files", [](Experts& self) { self.files_changed = true; })
       .def("token_counts", &Experts::TokenCounts)
       .def_prop_ro("running", [](const Experts& self) { return self.counters().running.load(); })
       .def_prop_ro("exchanges",
@@ -217,16 +162,6 @@ void BindWire(nb::module_& module) {
             "the output has the wrong size");
     PackBlocks(reinterpret_cast<const float*>(from.bytes().data()), rows, width, to.bytes().data());
   });
-  nb::class_<PartialSums>(module, "PartialSums")
-      .def(nb::init<>())
-      .def("start", &PartialSums::Start)
-      .def("add",
-           [](PartialSums& self, nb::handle rows, nb::handle part, int type) {
-             self.Add(Buffer(rows).as<int32_t>(), Buffer(part).bytes(), DType{type});
-           })
-      .def("finish", [](const PartialSums& self, nb::handle out) {
-        self.Finish(Buffer(out, PyBUF_WRITABLE).bytes());
-      });
 }
 
 void BindLogits(nb::module_& module) {
@@ -269,9 +204,7 @@ void BindGraph(nb::module_& module) {
           nb::init<int, int, bool, std::vector<float>, int, int, bool, float, std::vector<float>>(),
           "experts"_a, "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a,
           "renormalize"_a, "scale"_a, "expert_scales"_a);
-  nb::class_<Graph::Segment>(module, "Segment")
-      .def("run", &Graph::Segment::Run, WithoutGil())
-      .def_prop_ro("empty", &Graph::Segment::empty);
+  nb::class_<Graph::OpList, Segment>(module, "OpList").def_prop_ro("empty", &Graph::OpList::empty);
 
   nb::class_<Graph>(module, "Graph")
       .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages,
@@ -331,10 +264,12 @@ NB_MODULE(_kernels, module) {
   });
   module.def("available_isas", AvailableIsas);
   module.def("tensor_types", TensorTypes);
-  module.def("protobuf_fields", ProtobufFields);
+  BindLoop(module);
   BindWeights(module);
   BindExperts(module);
   BindWire(module);
   BindLogits(module);
   BindGraph(module);
+  BindNet(module);
+  BindFleet(module);
 }

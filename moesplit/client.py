@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moesplit import exchange, rpc
+from moesplit import _kernels, exchange, rpc
 from moesplit.address import Address
 from moesplit.arrays import Floats
 from moesplit.errors import InvalidRequest, Unavailable
@@ -229,7 +229,7 @@ class ExpertClient(_Client):
                 "[tokens, hidden_size], [tokens, top_k] and [tokens, top_k]"
             )
         tensors = ids.tobytes(), scales.tobytes(), states.tobytes()
-        request = exchange.Request(int(layer), ids.shape[1], *tensors)
+        request = _kernels.encode_request(int(layer), ids.shape[1], *tensors)
         if self._call is None:
             self._call = open_exchange(
                 self._channel, self._address, self.describe(), self._security
@@ -237,7 +237,7 @@ class ExpertClient(_Client):
         timer = threading.Timer(self._timeout_s, self._call.interrupt)
         timer.start()
         try:
-            self._call.send(exchange.encode_request(request))
+            self._call.send(request)
             reply = self._call.receive()
         except BaseException as error:
             self._close_exchange()  # or the next exchange might get this one's reply
@@ -246,7 +246,7 @@ class ExpertClient(_Client):
             raise
         finally:
             timer.cancel()
-        sums, _ = exchange.decode_response(reply, states.nbytes)
+        sums = exchange.sums_of(reply, states.nbytes)
         return np.frombuffer(sums, np.float32).reshape(states.shape).copy()
 
     def close(self) -> None:

@@ -43,6 +43,10 @@ class Unavailable(MoesplitError):
     code = 14  # UNAVAILABLE
 
 
+class Uncovered(Unavailable):
+    """Some expert has no node at the moment. The step can be run again when it has."""
+
+
 class Unauthenticated(MoesplitError):
     """The server wants a token, or another one."""
 

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Protocol
@@ -11,7 +10,6 @@ import grpc
 
 from moesplit import exchange, rpc
 from moesplit.address import LOOPBACK, Address
-from moesplit.arrays import Bytes
 from moesplit.errors import MoesplitError
 from moesplit.security import Security
 from moesplit.thin.calls import ThinCall
@@ -25,10 +23,9 @@ _CONNECT_TIMEOUT_S = 2.0
 class ExchangeCall(Protocol):
     """`send` and `receive` raise OSError when the call is over."""
 
-    def send(self, parts: Sequence[Bytes]) -> None: ...
+    def send(self, message: bytes) -> None: ...
 
-    def receive(self) -> memoryview:
-        """The next message, which is valid until the next call."""
+    def receive(self) -> bytes: ...
 
     def has_hung_up(self) -> bool:
         """Any thread may ask."""
@@ -53,12 +50,12 @@ class GrpcioCall:
         if not self._responses.add_callback(self._ended.set):
             self._ended.set()
 
-    def send(self, parts: Sequence[Bytes]) -> None:
-        self._requests.put(b"".join(parts))
+    def send(self, message: bytes) -> None:
+        self._requests.put(message)
 
-    def receive(self) -> memoryview:
+    def receive(self) -> bytes:
         try:
-            return memoryview(next(self._responses))
+            return next(self._responses)
         except grpc.RpcError as error:
             raise ConnectionError(str(rpc.translate(error, self._address))) from None
         except StopIteration:

@@ -26,6 +26,12 @@ class Seat:
     standing: Standing = Standing.STRANGER
     used_at: float = field(default_factory=time.monotonic)
     nbytes: int = 0
+    idle_s: Callable[[], float] | None = None  # for a peer that native code serves
+
+    @property
+    def last_active_at(self) -> float:
+        idle_s = self.idle_s
+        return max(self.used_at, time.monotonic() - idle_s()) if idle_s else self.used_at
 
     def touch(self, standing: Standing = Standing.SERVED) -> None:
         self.standing, self.used_at = max(self.standing, standing), time.monotonic()
@@ -81,7 +87,7 @@ class Seats:
             self._taken.discard(seat)
 
     def _eject_one(self, seats: list[Seat]) -> None:
-        seat = min(seats, key=lambda each: (each.standing, each.used_at))
+        seat = min(seats, key=lambda each: (each.standing, each.last_active_at))
         self._taken.remove(seat)
         self.ejected += 1
         seat.eject()

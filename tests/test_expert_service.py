@@ -13,8 +13,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesplit import ExpertClient, InvalidRequest, Security, exchange
+from expert_service.store import ExpertStore, Responder
+from moesplit import ExpertClient, InvalidRequest, Security, _kernels, exchange
 from moesplit.address import Address
+from moesplit.checkpoint import Checkpoint
+from moesplit.cpu import Cpu
 from moesplit.exchange_call import GrpcioCall, open_exchange
 from moesplit.thin.calls import ThinCall
 from moesplit.v1 import experts_pb2 as pb
@@ -85,7 +88,7 @@ def test_generated_stubs_work_on_both_listeners(port, node, tiny, rng):
 
 def test_each_client_gets_the_same_bits_from_each_listener(node, rng):
     x, ids, weights = inputs(rng, 4096)
-    message = exchange.Request(1, 3, ids.tobytes(), weights.tobytes(), x.tobytes())
+    message = _kernels.encode_request(1, 3, ids.tobytes(), weights.tobytes(), x.tobytes())
     replies = set()
 
     for address in map(Address.parse, (node.address, node.thin)):
@@ -94,8 +97,8 @@ def test_each_client_gets_the_same_bits_from_each_listener(node, rng):
                 ThinCall(address, exchange.METHOD, 10, "", Security()),
                 GrpcioCall(channel, address, Security()),
             ):
-                call.send(exchange.encode_request(message))
-                replies.add(bytes(exchange.decode_response(call.receive(), x.nbytes)[0]))
+                call.send(message)
+                replies.add(exchange.sums_of(call.receive(), x.nbytes))
                 call.close()
 
     with ExpertClient(node.address) as client:
@@ -184,7 +187,7 @@ def test_a_wrong_thin_listener_falls_back_with_a_warning(cause, node, caplog, rn
 
     with grpc.insecure_channel(node.address) as channel, caplog.at_level(logging.WARNING):
         call = open_exchange(channel, Address.parse(node.address), description, Security())
-        call.send([request(*inputs(rng, 1)).SerializeToString()])
+        call.send(request(*inputs(rng, 1)).SerializeToString())
         assert len(pb.ExchangeResponse.FromString(bytes(call.receive())).sums) == HIDDEN * 4
         call.close()
 
@@ -209,26 +212,45 @@ fields = st.fixed_dictionaries(
 )
 
 
-@given(fields, st.booleans(), st.randoms())
-def test_the_codec_agrees_with_protobuf_in_any_field_order(values, wide, random):
-    values |= {"sum_dtype": pb.D_TYPE_F64 if wide else pb.D_TYPE_BF16, "strip": 2, "strips": 200}
-    values["dtype"] = pb.D_TYPE_F32 if wide else pb.D_TYPE_INT8_BLOCKS
-    ours = exchange.Request(**values)
-    singles = [pb.ExchangeRequest(**{k: v}).SerializeToString() for k, v in values.items()]
-    singles += [b"\xa0\x06\x81\x01", b"\xaa\x06\x02hi", b"\x7d1234"]  # fields of a later release
-    random.shuffle(singles)
+@pytest.fixture(scope="module")
+def responder(tiny):
+    store = ExpertStore(Checkpoint(tiny.gguf), Cpu.start(1), None)
+    return Responder(store, lambda nbytes: None, lambda: None)
 
-    assert pb.ExchangeRequest.FromString(
-        b"".join(exchange.encode_request(ours))
-    ) == pb.ExchangeRequest(**values)
-    assert exchange.decode_request(memoryview(b"".join(singles))) == ours
+
+@given(fields)
+def test_requests_are_encoded_as_protobuf_reads_them(values):
+    ours = _kernels.encode_request(
+        *(values[name] for name in ("layer", "top_k", "expert_ids", "weights", "hidden"))
+    )
+
+    expected = pb.ExchangeRequest(**values, dtype=pb.D_TYPE_F32, sum_dtype=pb.D_TYPE_F32, strips=1)
+    assert pb.ExchangeRequest.FromString(ours) == expected
+
+
+@given(st.randoms())
+def test_a_requests_fields_may_come_in_any_order(responder, tiny, random):
+    x, ids, weights = inputs(np.random.default_rng(0), 2)
+    total = 0
+    for strip in (0, 1):
+        whole = request(x, ids, weights, sum_dtype=pb.D_TYPE_F64, strip=strip, strips=2)
+        singles = [
+            pb.ExchangeRequest(**{field.name: value}).SerializeToString()
+            for field, value in whole.ListFields()
+        ]
+        singles += [b"\xa0\x06\x81\x01", b"\xaa\x06\x02hi", b"\x7d1234"]  # of a later release
+        random.shuffle(singles)
+        reply = pb.ExchangeResponse.FromString(responder.respond(b"".join(singles)))
+        total += np.frombuffer(reply.sums, np.float64).reshape(x.shape)
+
+    assert relative_error(total, expected_sums(tiny, x, ids, weights)) < 2e-6
 
 
 @given(st.binary(max_size=30))
-def test_any_bytes_decode_as_protobuf_reads_them_or_are_refused(data):
-    with suppress(InvalidRequest, DecodeError):
-        ours, theirs = (
-            exchange.decode_request(memoryview(data)),
-            pb.ExchangeRequest.FromString(data),
-        )
-        assert (ours.layer, ours.top_k, ours.hidden) == (theirs.layer, theirs.top_k, theirs.hidden)
+def test_any_bytes_get_an_error_that_protobuf_reads(responder, data):
+    error = pb.ExchangeResponse.FromString(responder.respond(data)).error
+
+    assert error.kind in (error.KIND_INVALID_REQUEST, error.KIND_LAYER_NOT_HERE) and error.message
+    if error.kind == error.KIND_LAYER_NOT_HERE:
+        with suppress(DecodeError):
+            assert f"layer {pb.ExchangeRequest.FromString(data).layer} is" in error.message

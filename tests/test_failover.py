@@ -34,6 +34,7 @@ from tests.support.fleets import (
 )
 from tests.support.generating import complete
 from tests.support.services import health, wait_until
+from tests.support.spying import Spy
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -156,7 +157,9 @@ def test_a_long_exchange_is_not_taken_for_a_dead_node(services, tiny_model, monk
         top_k = 2
         while not fleet.nodes[0].timings.recent or fleet.nodes[0].timings.recent[-1][0] < 1.5e9:
             ids = rng.integers(0, 8, (4096, top_k := min(32, 2 * top_k)), np.int32)
-            fleet.send(0, hidden, ids, np.ones(ids.shape, np.float32)).receive(np.empty_like(hidden))
+            fleet.send(0, hidden, ids, np.ones(ids.shape, np.float32)).receive(
+                np.empty_like(hidden)
+            )
 
         assert fleet.nodes[0].losses == 0
 
@@ -165,9 +168,11 @@ def test_an_exchange_that_a_healthy_node_never_got_is_sent_again(
     services, tiny, monkeypatch, rng, caplog
 ):
     monkeypatch.setattr(node_module, "IDLE_TIMEOUT_S", 0.2)
-    with connected(tiny.gguf, services.experts(tiny.gguf, [], [])) as fleet:
+    spy, nodes = Spy(monkeypatch), services.experts(tiny.gguf, [], [])
+    with connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng)
-        fleet.nodes[0].link._call.send = lambda parts: None  # as if the network had swallowed it
+        victims = [nodes[0].address]
+        spy.swallows = lambda address: address in victims and victims.pop()
 
         work.check()
 

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from attention_service.fleet import membership
-from attention_service.fleet.link import Link
 from attention_service.fleet.node import Node
 from moesplit import ExpertClient, InferenceClient, MoesplitError, Unavailable, budget, system
 from moesplit.address import Address
@@ -29,16 +28,15 @@ from tests.support.fleets import (
 )
 from tests.support.generating import complete, request_for
 from tests.support.services import Services, health, run, wait_until
+from tests.support.spying import Spy
 
 ALL = LAYERS * EXPERTS
 
 
 @pytest.fixture
 def sent(monkeypatch):
-    """Every request that this process sends, with its link."""
-    requests, send = [], Link.send
-    monkeypatch.setattr(Link, "send", lambda link, r: requests.append((link, r)) or send(link, r))
-    return requests
+    """Every request that this process sends."""
+    return Spy(monkeypatch).requests
 
 
 def test_one_two_three_or_five_nodes_give_the_same_bits(server, services, tiny, tmp_path):
@@ -293,27 +291,24 @@ def test_warm_replicas_share_each_step(count, tokens, three, tiny, sent, rng):
 
     for layer in range(LAYERS):
         loads = [
-            (np.frombuffer(r.expert_ids, np.int32) >= 0).sum() for _, r in sent if r.layer == layer
+            (np.frombuffer(r.expert_ids, np.int32) >= 0).sum() for r in sent if r.layer == layer
         ]
         assert len(loads) == count and sum(loads) == 4 * tokens
         if layer == 0 or tokens == 1 or count == 3:  # else their speeds count too
             assert max(loads) <= (1 if count == 2 else 1.25) * sum(loads) / count
 
 
-def test_a_slower_replica_gets_fewer_tokens(three, tiny, sent, monkeypatch, rng):
-    receive = Link.receive
+def test_a_slower_replica_gets_fewer_tokens(three, tiny, monkeypatch, rng):
+    def timed(address, reply):
+        reply.compute_ns = len(reply.sums) * (2 if address == three[0].address else 1)
 
-    def timed(link, size):
-        sums = receive(link, size)
-        link.compute_ns = size * (2 if link is fleet.nodes[0].link else 1)
-        return sums
-
+    spy = Spy(monkeypatch)
+    spy.edit_reply, sent = timed, spy.requests
     with connected(tiny.gguf, three[:2], replicas=2) as fleet:
-        monkeypatch.setattr(Link, "receive", timed)
         work = Work(fleet, rng, 600)
         work.check()
 
-    assert [len(request.hidden) / (96 * 4) for _, request in sent[-2:]] == pytest.approx(
+    assert [len(request.hidden) / (96 * 4) for request in sent[-2:]] == pytest.approx(
         [400, 200], abs=5
     )
 
@@ -328,7 +323,7 @@ def test_a_large_prefill_is_cut_into_bounded_messages(count, three, tiny, sent, 
         sent.clear()
         work.check(fleet)
 
-    assert 45_000 < max(len(request.hidden) for _, request in sent) <= 100_000
+    assert 45_000 < max(len(request.hidden) for request in sent) <= 100_000
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -341,7 +336,7 @@ def test_the_compact_wire_is_close_and_smaller(count, three, tiny, sent, rng):
         sent.clear()
         assert 1e-3 < relative_error(work.run(fleet), work.expected) < 1.5e-2
 
-    assert {(r.dtype, r.sum_dtype) for _, r in sent} == {(INT8_BLOCKS, BF16)}
+    assert {(r.dtype, r.sum_dtype) for r in sent} == {(INT8_BLOCKS, BF16)}
 
 
 def test_a_split_by_width_keeps_every_node_busy_and_needs_each(services, tiny, sent, rng):
@@ -353,7 +348,7 @@ def test_a_split_by_width_keeps_every_node_busy_and_needs_each(services, tiny, s
         sent.clear()
         sums = work.run(fleet)
         assert relative_error(sums, work.expected) < 1e-6
-        assert sorted(r.strip for _, r in sent) == sorted([0, 1, 2] * LAYERS)
+        assert sorted(r.strip for r in sent) == sorted([0, 1, 2] * LAYERS)
         assert sum(node.resident_bytes for node in fleet.nodes) == ALL * EXPERT_BYTES
         nodes[0].process.kill()
         with pytest.raises(Unavailable, match="the split by width needs the node 'b'"):
@@ -372,7 +367,7 @@ def test_a_split_by_width_takes_in_nodes_until_it_has_served(
 
     with connected(tiny.gguf, [f"@{listing}"], split="width") as fleet:
         listing.write_text(f"{a} {b}")
-        wait_until(lambda: len(fleet._dispatcher.routes.strips) == 2, timeout_s=20)
+        wait_until(lambda: len(fleet.dispatcher.routes.strips) == 2, timeout_s=20)
         work = Work(fleet, rng)
         listing.write_text(f"{a} {b} {c}")
         wait_until(lambda: "'c' is spare" in caplog.text)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from attention_service import plan
-from attention_service.fleet.link import Link
 from expert_service import keeper
 from expert_service.store import ExpertStore
 from moesplit import InferenceClient, InvalidRequest, MoesplitError, system
@@ -24,6 +23,7 @@ from tests.support.families import EXPERTS, LAYERS
 from tests.support.fleets import EXPERT_BYTES, NATIVE, PROMPT, Work, connected, memory_for, settled
 from tests.support.generating import complete
 from tests.support.services import Services, health, run, wait_until
+from tests.support.spying import Spy
 
 
 @pytest.fixture(scope="module")
@@ -187,8 +187,7 @@ def test_plan_leaves_room_for_experts_that_share_the_host(tiny, capsys, monkeypa
 def test_plan_comes_close_to_the_bytes_that_are_really_sent(
     cluster, tiny, capsys, monkeypatch, rng
 ):
-    sent, send = [], Link.send
-    monkeypatch.setattr(Link, "send", lambda link, r: sent.append(r) or send(link, r))
+    sent = Spy(monkeypatch).requests
     with connected(tiny.gguf, cluster[0]) as fleet:
         Work(fleet, rng, 1000)
 

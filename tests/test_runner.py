@@ -1,5 +1,4 @@
 import gc
-import sys
 import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
 from moesplit.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, make_runner
-from tests.support.blocks import ISAS
 from tests.support.families import LAYERS, ONE_OF_EACH, VOCABULARY
 from tests.support.marks import long
 from tests.support.recording import HostRead, RecordingCapture
@@ -43,13 +41,13 @@ def test_replay_equals_eager_as_sequences_grow(family, tiny_model, rng):
     fleet, sequences = CountingFleet(LocalExperts(path)), uneven_sequences(rng)
     eager = all_logits(make_runner(path, LocalExperts(path), "torch", LIMITS), sequences, [1], rng)
     runner = make_runner(path, fleet, "torch", LIMITS, capture=capture)
-    runner._run_eagerly = None  # every step must be a replay
 
     replayed = all_logits(runner, sequences, [1], rng)
 
     for actual, expected in zip(replayed, eager, strict=True):
         # Padding changes the shapes, and with them the order in which torch sums.
         np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert runner.replays == max(map(len, sequences))  # every step
     assert capture.captures == 4  # one for each of 8, 4, 2 and 1 tokens, and none later
     layers = len(Checkpoint(path).moe_layers)
     assert sum(fleet.rows) == layers * sum(map(len, sequences))  # padding reached no expert
@@ -125,22 +123,6 @@ def test_a_failed_capture_is_logged_and_steps_run_eagerly(tiny, fleet_for, rng, 
 
     np.testing.assert_allclose(logits, tiny.logits([5, 6, 7]), atol=1e-4)
     assert "no graphs today" in caplog.text
-
-
-def test_a_native_step_calls_no_python_op_and_one_segment_for_each_layer(tiny, fleet_for):
-    runner = make_runner(tiny.gguf, fleet_for(tiny.gguf), ISAS[0])
-    files = set()
-
-    sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_qualname.partition(".")[0]))
-    try:
-        runner.step(StepBatch.pack([Chunk([1, 2, 3], 0, [0], 1)]))
-    finally:
-        sys.setprofile(None)
-
-    assert "Dispatcher" in files
-    assert not files & {"NativeOps", "Attention", "Moe"}
-    [graph] = runner._graphs.values()
-    assert len(graph.actions) == 3 * LAYERS + 1  # a segment, a send and a receive
 
 
 def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):

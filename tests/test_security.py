@@ -108,7 +108,7 @@ def test_every_port_turns_away_a_flawed_client(flaw, guarded, certificates, tmp_
         complete(client, PROMPT)
     with pytest.raises(OSError):
         call = ThinCall(thin_address(node, good), exchange.METHOD, 10, "", security)
-        call.send([b""])
+        call.send(b"")
         call.receive()
 
 
@@ -209,9 +209,10 @@ def test_floods_of_idle_and_slow_peers_stall_nobody_and_cost_bounded_memory(serv
             call = ThinCall(thin, exchange.METHOD, 10, "", Security())
             held.callback(call.close)
             with suppress(OSError):
-                call._connection.send_data(
-                    call._stream, [struct.pack(">BI", 0, 8 << 20), bytes(7 << 20)], 5 + (7 << 20)
-                )
+                call.connection.queue_frame(0, 0, 1, struct.pack(">BI", 0, 8 << 20))
+                for _ in range(7):
+                    call.connection.queue_frame(0, 0, 1, bytes(1 << 20))
+                call.connection.flush()
         channel = held.enter_context(grpc.insecure_channel(node.address))
         calls = [
             channel.stream_stream(f"/{method}")(silence(*messages))

@@ -6,47 +6,49 @@ import httpx
 import numpy as np
 import pytest
 
-from attention_service.fleet import census, dispatch
+from attention_service.fleet import census
+from attention_service.fleet.dispatch import Dispatcher
+from attention_service.fleet.link import Link, Timings
 from attention_service.fleet.routes import Routes
 from gateway import status as route
 from moesplit import InferenceClient
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.v1.experts_pb2 import ExchangeResponse
 from tests.support.families import EXPERTS, LAYERS
 from tests.support.fleets import NATIVE, PROMPT, Work, connected, settled
 from tests.support.generating import complete
 from tests.support.services import wait_until
 
 
-class SlowLink:
-    """Computes for so long, on a clock of its own, and answers 7 ns later."""
+class SlowCall:
+    """Says that it computed for so long, and takes `delay_s` to hand over its reply."""
 
-    compact = False
+    def __init__(self, compute_ns, delay_s):
+        self._reply = ExchangeResponse(compute_ns=compute_ns, sums=bytes(128)).SerializeToString()
+        self._delay_s = delay_s
 
-    def __init__(self, clock, compute_ns):
-        self._clock, self.compute_ns = clock, compute_ns
+    def send(self, message):
+        pass
 
-    def send(self, request):
-        self._due_ns = self._clock[0] + self.compute_ns + 7
-
-    def receive(self, size):
-        self._clock[0] = max(self._clock[0], self._due_ns)
-        return memoryview(bytes(size))
+    def receive(self):
+        time.sleep(self._delay_s)
+        return self._reply
 
 
-@pytest.mark.parametrize(("shared_expert_ns", "hop_ns"), [(0, 7), (5, 2), (1000, 0)])
-def test_parallel_nodes_count_once_and_a_shared_expert_is_no_hop(
-    shared_expert_ns, hop_ns, monkeypatch
-):
-    clock, states = [0], np.zeros((1, 32), np.float32)
-    monkeypatch.setattr(dispatch, "perf_counter_ns", lambda: clock[0])
-    links = [SlowLink(clock, compute_ns) for compute_ns in (100, 300, 200)]
-    dispatcher = dispatch.Dispatcher(32, Routes(range(1), None, strips=links), lambda: None)
+def test_parallel_nodes_count_once_and_a_shared_expert_is_no_hop():
+    states = np.zeros((1, 32), np.float32)
+    links = [Link(SlowCall(ms * 10**6, 0.01), False, Timings()) for ms in (1, 3, 2)]
+    dispatcher = Dispatcher(Routes(range(1), None, strips=links), lambda: None)
 
-    dispatcher.send(0, states, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
-    clock[0] += shared_expert_ns
-    dispatcher.receive(states)
+    started_ns = time.monotonic_ns()
+    pending = dispatcher.send(0, states, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
+    time.sleep(0.05)  # the shared expert
+    pending.receive(states)
+    elapsed_ns = time.monotonic_ns() - started_ns
 
-    assert dispatcher.spent_ns() == (300, hop_ns)
+    experts_ns, hop_ns = dispatcher.spent_ns()
+    assert experts_ns == 3e6
+    assert 30e6 <= experts_ns + hop_ns <= elapsed_ns - 50e6
 
 
 @pytest.mark.parametrize("split", ["experts", "width"])

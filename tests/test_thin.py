@@ -26,8 +26,9 @@ METHOD = "/test.Echo/Reverse"
 SIZES = [0, 1, 16_379, 16_380, 70_000, 3 << 20, 9 << 20, 9 << 20, 5]
 
 
-def reverse(message):
-    return (bytes(message)[::-1],)
+def reverse(connection, stream):
+    while not stream.reset and (message := connection.receive_message(stream)) is not None:
+        connection.send_message(stream, message[::-1])
 
 
 @pytest.fixture(params=["tcp", "unix"])
@@ -92,7 +93,7 @@ def test_the_thin_client_carries_messages_of_every_size(server, address, securit
     call = call_to(request.getfixturevalue(server), security)
 
     for message in map(rng.bytes, SIZES):
-        call.send([message[:3], memoryview(message)[3:]])
+        call.send(message)
         assert call.receive() == message[::-1]
     call.close()
 
@@ -113,7 +114,7 @@ def test_two_ends_that_both_write_do_not_deadlock(thin_server, security, rng):
     call, messages = call_to(thin_server, security), [rng.bytes(8 << 20) for _ in range(4)]
 
     for message in messages:
-        call.send([message])
+        call.send(message)
 
     assert [bytes(call.receive()) for _ in messages] == [message[::-1] for message in messages]
 
@@ -122,7 +123,7 @@ def test_windows_reopen_beyond_their_first_size(thin_server):
     call, message = call_to(thin_server), bytes(32 << 20)
 
     for _ in range(11):  # 352 MiB in all
-        call.send([message])
+        call.send(message)
         assert len(call.receive()) == len(message)
 
 
@@ -130,7 +131,7 @@ def test_windows_reopen_for_small_messages_too(thin_server):
     call, message = call_to(thin_server), bytes(60_000)
 
     for _ in range(5500):  # 330 MB in all
-        call.send([message])
+        call.send(message)
         assert len(call.receive()) == len(message)
 
 
@@ -150,7 +151,7 @@ def test_messages_need_not_line_up_with_frames(thin_server):
 
 def test_the_thin_client_reads_a_status_from_trailers(grpcio_server):
     call = call_to(grpcio_server)
-    call.send([b"fail"])
+    call.send(b"fail")
 
     with pytest.raises(thin.CallError, match="nö such 100%") as caught:
         call.receive()
@@ -291,6 +292,20 @@ def conversation():
     return opening, client.data_to_send()
 
 
+class Trickling(Transport):
+    def __init__(self, sock, read_bytes):
+        super().__init__(sock, in_python=True)
+        self._read_bytes = read_bytes
+
+    def send(self, parts):
+        return self.sock.sendmsg(parts)
+
+    def receive(self, into):
+        if received := self.sock.recv_into(into[: self._read_bytes]):
+            return received
+        raise ConnectionError
+
+
 def fuzz(examples):
     opening, rest = conversation()
 
@@ -304,15 +319,12 @@ def fuzz(examples):
         data, (ours, theirs) = bytearray(opening + b"".join(parts)), socket.socketpair()
         for at, byte in changes:
             data[at % len(data)] = byte
-        receive = Transport.receive
         with (
             ours,
             Seats(1, 1 << 22).take(lambda: None) as seat,
             pytest.MonkeyPatch.context() as patch,
         ):
-            patch.setattr(
-                Transport, "receive", lambda self, into, *_: receive(self, into[:read_bytes])
-            )
+            patch.setattr(thin, "Transport", lambda sock: Trickling(sock, read_bytes))
             ours.sendall(data)
             ours.shutdown(socket.SHUT_WR)
 

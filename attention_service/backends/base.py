@@ -1,5 +1,6 @@
 """What the graph runner needs of a backend, besides its ops."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,12 +16,20 @@ from moesplit.arrays import Floats
 INSTALL_GPU_EXTRA = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"
 
 Action: TypeAlias = Callable[[], None]
-# Returns what replays the ops recorded since the last cut, or None if there were none.
+# Returns what replays the ops recorded since the last cut, or None if there were none. If that is a
+# `_kernels.Segment`, a replay runs no Python.
 Cut: TypeAlias = Callable[[], Action | None]
 
 
 class CaptureError(Exception):
     """The backend cannot record a step, but can still run it eagerly."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS, Triton and torch on the CPU all report that as a plain RuntimeError."""
+    if isinstance(error, RuntimeError):
+        return bool(re.search("out of memory|allocate memory|ALLOC_FAILED", str(error)))
+    return isinstance(error, MemoryError)
 
 
 class Device(Protocol):

@@ -1,16 +1,21 @@
-"""Captures segments as CUDA graphs, all in one memory pool."""
+"""Captures segments as CUDA graphs, all in one memory pool, for native code to launch."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 
 from attention_service.backends.base import Action, CaptureError, Cut
+from moesplit._kernels import CudaSegment, CudaStream
+
+_DRIVER = "libcuda.so.1"
 
 
 class CudaCapture:
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         # Even the empty ones: destroying any graph frees the cuBLAS workspace that the others use.
@@ -21,12 +26,14 @@ class CudaCapture:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # graphs take memory beside torch's allocator
         try:
+            # Graphs are launched where a step's inputs are copied, so that they come after those.
+            replays = CudaStream(_DRIVER, torch.cuda.current_stream(self._device).cuda_stream)
             with torch.cuda.stream(self._stream):
                 warm_up()  # libraries allocate on first use, which a capture forbids
                 self._stream.synchronize()
                 self._begin()
                 try:
-                    yield self._cut
+                    yield partial(self._cut, replays)
                 finally:
                     with suppress(RuntimeError):  # the last graph is empty, or already broken
                         self._end()
@@ -37,14 +44,15 @@ class CudaCapture:
         self._graphs.append(torch.cuda.CUDAGraph())
         self._graphs[-1].capture_begin(self._pool)
 
-    def _end(self) -> Action | None:
+    def _end(self) -> bool:
+        """Says whether the graph has any work."""
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
             self._graphs[-1].capture_end()
-        is_empty = any("Graph is empty" in str(warning.message) for warning in heard)
-        return None if is_empty else self._graphs[-1].replay
+        return not any("Graph is empty" in str(warning.message) for warning in heard)
 
-    def _cut(self) -> Action | None:
-        replay = self._end()
+    def _cut(self, replays: CudaStream) -> CudaSegment | None:
+        graph = self._graphs[-1]
+        segment = CudaSegment(replays, graph.raw_cuda_graph_exec()) if self._end() else None
         self._begin()
-        return replay
+        return segment

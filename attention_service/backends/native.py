@@ -196,7 +196,7 @@ class NativeBackend:
     def capture(self, warm_up: Action) -> Iterator[Cut]:
         def cut() -> Action | None:
             segment = self._graph.cut()
-            return None if segment.empty else segment.run
+            return None if segment.empty else segment
 
         yield cut
 

@@ -82,13 +82,13 @@ class Fleet:
         self._said = "", 0, time.monotonic() - _REMIND_S + 3  # the outage, missing bytes, and when
         self._traffic = 0, 0.0  # exchanges, and when that number last changed
         routes = Routes(layers, "the expert nodes are not connected yet")
-        self._dispatcher = Dispatcher(checkpoint.size("embedding_length"), routes, self._reroute)
-        self.send = self._dispatcher.send
-        self.spent_ns = self._dispatcher.spent_ns
+        self.dispatcher = Dispatcher(routes, self._reroute)
+        self.send = self.dispatcher.send
+        self.spent_ns = self.dispatcher.spent_ns
 
     def outage(self) -> str | None:
         """Why some expert has no node."""
-        problem = self._dispatcher.routes.problem
+        problem = self.dispatcher.routes.problem
         return problem and "; ".join([problem, *self._membership.problems.values()])
 
     def problem(self) -> str | None:
@@ -144,7 +144,7 @@ class Fleet:
     def _reroute(self) -> None:
         with self._lock:
             if self._arranged:
-                self._dispatcher.routes = self.arrangement.routes(self.nodes)
+                self.dispatcher.routes = self.arrangement.routes(self.nodes)
         for node in self.nodes:
             if node.link and node.link.problem:
                 node.wake()
@@ -204,8 +204,8 @@ class Fleet:
 
     def _release_leavers(self) -> None:
         """A node may go when others are warm with its experts, or when nothing is running."""
-        if (exchanges := self._dispatcher.exchanges) != self._traffic[0] or any(
-            n.link and n.link.sent_at_ns for n in self.nodes
+        if (exchanges := self.dispatcher.exchanges) != self._traffic[0] or any(
+            n.link and n.link.waited_s for n in self.nodes
         ):
             self._traffic = exchanges, time.monotonic()
         staying = [node for node in self.nodes if not node.leaving]

@@ -242,8 +242,7 @@ class Node:
             self._busy = time.monotonic(), state.busy_ns or 1
 
     def _check_exchange(self, link: Link) -> None:
-        if sent_at_ns := link.sent_at_ns:
-            waited_s = (time.perf_counter_ns() - sent_at_ns) / 1e9
+        if waited_s := link.waited_s:
             idle_s = min(waited_s, (time.perf_counter_ns() - self._idle_since_ns) / 1e9)
             if idle_s > IDLE_TIMEOUT_S or waited_s > EXCHANGE_TIMEOUT_S:
                 self._drop_link(f"left an exchange unanswered for {waited_s:.0f} s")

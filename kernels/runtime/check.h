@@ -3,14 +3,20 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <string>
 
 namespace moesplit {
 
 template <class... Parts>
+std::string Text(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void Refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw std::invalid_argument(Text(parts...));
 }
 
 template <class... Parts>

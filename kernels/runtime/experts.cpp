@@ -1,9 +1,10 @@
 #include "runtime/experts.h"
 
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
 #include <utility>
+
+#include "runtime/clock.h"
 
 namespace moesplit {
 namespace {
@@ -24,6 +25,7 @@ struct Counted {
 Experts::Experts(std::shared_ptr<Cpu> cpu,
                  const std::map<int64_t, std::shared_ptr<ExpertLayer>>& layers)
     : cpu_(std::move(cpu)) {
+  Require(!layers.empty(), "a node needs at least one layer");
   for (const auto& [index, layer] : layers) {
     layers_[index] = {layer, std::vector<std::atomic<int64_t>>(layer->experts())};
   }
@@ -37,7 +39,10 @@ std::vector<int64_t> Experts::TokenCounts(int64_t layer) const {
 // Returns the number of tokens.
 int Experts::Check(const ExpertRequest& request) const {
   const auto found = layers_.find(request.layer);
-  Require(found != layers_.end(), "layer ", request.layer, " is not here");
+  if (found == layers_.end()) {
+    throw LayerNotHere(Text("layer ", request.layer, " is not loaded here (",
+                            layers_.begin()->first, "-", layers_.rbegin()->first, " are)"));
+  }
   Require((request.dtype == DType::kF32 || request.dtype == DType::kInt8Blocks) &&
               request.sum_dtype != DType::kInt8Blocks,
           "those dtypes are not supported");
@@ -269,23 +274,27 @@ void Experts::DownAndSum(int tokens, DType type, std::byte* out) {
   });
 }
 
+size_t Experts::SumBytes(const ExpertRequest& request) const {
+  const int tokens = Check(request);
+  return tokens * RowBytes(request.sum_dtype, layers_.at(request.layer).layer->hidden());
+}
+
 int64_t Experts::Run(const ExpertRequest& request, std::span<std::byte> out) {
   const int tokens = Check(request);
   Entry& entry = layers_.at(request.layer);
-  Require(out.size() == tokens * RowBytes(request.sum_dtype, entry.layer->hidden()),
-          "the output has the wrong size");
+  Require(out.size() == SumBytes(request), "the output has the wrong size");
   const Counted counted(counters_.running);
   std::lock_guard lock(cpu_->busy);
-  const auto start = std::chrono::steady_clock::now();
+  const int64_t started_ns = NowNs();
   layer_ = entry.layer.get();
   unreadable_ = false;
   GroupByExpert(request, entry);
   GateAndUp(request, tokens);
   DownAndSum(tokens, request.sum_dtype, out.data());
-  const int64_t taken = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  const int64_t taken = NowNs() - started_ns;
   ++counters_.exchanges;
   counters_.busy_ns += taken;
-  if (unreadable_) throw std::runtime_error("the model's file can no longer be read");
+  if (unreadable_) throw Unreadable("the model's file can no longer be read");
   return taken;
 }
 

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "runtime/cpu.h"
@@ -26,6 +27,15 @@ struct ExpertRequest {
   Strip strip = {};
 };
 
+struct LayerNotHere : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// The model's file cannot be read, or is not what it was.
+struct Unreadable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A node's layers, and the working memory that they share.
 class Experts {
  public:
@@ -39,13 +49,17 @@ class Experts {
 
   Experts(std::shared_ptr<Cpu> cpu, const std::map<int64_t, std::shared_ptr<ExpertLayer>>& layers);
 
+  // Of the answer. It refuses a request whose shapes are wrong.
+  size_t SumBytes(const ExpertRequest& request) const;
   // Writes [tokens][hidden] sums, and returns the nanoseconds that it computed for. Callers on
-  // several threads take turns. Throws std::runtime_error if the file cannot be read.
+  // several threads take turns. Throws Unreadable.
   int64_t Run(const ExpertRequest& request, std::span<std::byte> out);
 
   const Counters& counters() const { return counters_; }
   // How many tokens each of a layer's experts has had.
   std::vector<int64_t> TokenCounts(int64_t layer) const;
+
+  std::atomic<bool> files_changed = false;  // set by whoever notices
 
  private:
   struct Entry {

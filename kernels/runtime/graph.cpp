@@ -17,13 +17,13 @@ Graph::Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page
   Require(max_tokens > 0 && max_outputs > 0 && page_count > 0, "a graph's limits must be positive");
 }
 
-void Graph::Segment::Run() const {
+void Graph::OpList::Launch() {
   std::lock_guard lock(graph_->cpu_->busy);
   for (const auto& op : ops_) op();
 }
 
-Graph::Segment Graph::Cut() {
-  Segment segment;
+Graph::OpList Graph::Cut() {
+  OpList segment;
   segment.graph_ = shared_from_this();
   segment.ops_.swap(recorded_);
   return segment;

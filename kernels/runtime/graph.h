@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "loop/segment.h"
 #include "runtime/attention.h"
 #include "runtime/cpu.h"
 #include "runtime/delta.h"
@@ -32,9 +33,9 @@ struct Tensor {
 
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
-  class Segment {
+  class OpList : public Segment {
    public:
-    void Run() const;
+    void Launch() override;
     bool empty() const { return ops_.empty(); }
 
    private:
@@ -52,7 +53,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   }
 
   // Hands over the ops recorded since the last cut.
-  Segment Cut();
+  OpList Cut();
 
   Tensor Empty(int width, bool per_output);
   // Normalises each run of as many values as there are weights: a whole row, or each head.

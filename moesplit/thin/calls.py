@@ -1,23 +1,20 @@
-"""gRPC over a Connection: messages, the client's call, and the server's loop."""
+"""gRPC over a Connection: the client's call and the server's loop."""
 
 import re
 import socket
 import ssl
-import struct
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from moesplit.address import Address
-from moesplit.arrays import Bytes
 from moesplit.rpc import MAX_MESSAGE_BYTES
 from moesplit.seats import Seat, Standing
 from moesplit.security import WRONG_TOKEN, Security
 from moesplit.system import keep_alive
 from moesplit.thin import frames
-from moesplit.thin.connection import Connection
-from moesplit.thin.stream import Stream
+from moesplit.thin.connection import Connection, Stream
+from moesplit.thin.errors import CallError, ProtocolError
 from moesplit.thin.transport import TlsTransport, Transport
 
 OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 0, 4, 8, 9
@@ -27,47 +24,10 @@ GREETING_TIMEOUT_S = 5.0  # for a peer to start its first call
 # A client notices a broken path this soon. The node's kernel answers however long it computes.
 _CLIENT_PATIENCE_S, _SERVER_PATIENCE_S = 2, 30
 
-_PREFIX = struct.Struct(">BI")  # compressed, length
 _INSTANCE = "moesplit-instance"
 _CONTENT_TYPE = "application/grpc"
 _RESPONSE = {":status": "200", "content-type": _CONTENT_TYPE}
 _TIMEOUT_UNITS_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
-
-
-class CallError(ConnectionError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def _send(connection: Connection, stream: Stream, parts: Sequence[Bytes]) -> None:
-    size = sum(map(len, parts))
-    connection.send_data(stream, (_PREFIX.pack(0, size), *parts), size + 5)
-
-
-def _receive(connection: Connection, stream: Stream, limit: int) -> memoryview | None:
-    """The next message, valid until the connection is next used. None once the peer is done."""
-    while True:
-        unread = stream.end - stream.start
-        if unread >= 5:
-            compressed, size = _PREFIX.unpack_from(stream.buffer, stream.start)
-            if compressed:
-                raise CallError(UNIMPLEMENTED, "compressed messages are not supported here")
-            if size > limit:
-                raise CallError(
-                    RESOURCE_EXHAUSTED,
-                    f"a message has {size} bytes; the limit is {limit}",
-                )
-            if unread >= size + 5:
-                return connection.consume(stream, size + 5)[5:]
-        if stream.ended:
-            if unread and not stream.reset:
-                raise CallError(INTERNAL, "the stream ended inside a message")
-            return None
-        if data := connection.receive(None if unread else stream):
-            if len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
-                return data[5:]
-            connection.put_back(stream, data)
 
 
 class ThinCall:
@@ -84,12 +44,12 @@ class ThinCall:
             if tls
             else Transport(sock)
         )
-        self._connection = connection = Connection(transport, True, MAX_MESSAGE_BYTES)
+        self.connection = connection = Connection(transport, True, MAX_MESSAGE_BYTES)
         try:
-            transport.deadline = time.monotonic() + timeout_s
+            transport.set_deadline(timeout_s)
             while not connection.settled:
-                connection.receive()
-            self._stream = connection.open_stream()
+                connection.poll()
+            self.stream = connection.open_stream(1)
             headers = {
                 ":method": "POST",
                 ":scheme": "https" if tls else "http",
@@ -100,44 +60,43 @@ class ThinCall:
                 **dict(security.metadata),
             }
             connection.send_headers(
-                self._stream, headers | ({_INSTANCE: instance} if instance else {})
+                self.stream, headers | ({_INSTANCE: instance} if instance else {})
             )
-            while instance and not (self._stream.headers or self._stream.ended):
-                connection.receive()
-            if self._stream.ended:
+            while instance and not (self.stream.headers or self.stream.ended):
+                connection.poll()
+            if self.stream.ended:
                 self.receive()  # raises its status
-            transport.deadline = None
+            transport.set_deadline(None)
         except OSError:
             connection.close()
             raise
 
-    def send(self, parts: Sequence[Bytes]) -> None:
-        _send(self._connection, self._stream, parts)
+    def send(self, message: bytes) -> None:
+        self.connection.send_message(self.stream, message)
 
-    def receive(self) -> memoryview:
-        """The next message, which is valid until the next call."""
-        message = _receive(self._connection, self._stream, MAX_MESSAGE_BYTES)
+    def receive(self) -> bytes:
+        message = self.connection.receive_message(self.stream)
         if message is None:
-            status = self._stream.headers.get("grpc-status", "")
-            reason = unquote(self._stream.headers.get("grpc-message", "the server ended the call"))
+            status = self.stream.headers.get("grpc-status", "")
+            reason = unquote(self.stream.headers.get("grpc-message", "the server ended the call"))
             raise CallError(int(status) if status.isdecimal() else INTERNAL, reason)
         return message
 
     def has_hung_up(self) -> bool:
-        return self._connection.transport.has_hung_up()
+        return self.connection.transport.has_hung_up()
 
     def interrupt(self) -> None:
         """Makes `send` or `receive` fail on another thread."""
-        self._connection.transport.interrupt()
+        self.connection.transport.interrupt()
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
     method: str
-    handle: Callable[[memoryview], Sequence[Bytes]]
+    answer: Callable[[Connection, Stream], None]  # each message, until the client is done
     security: Security
     tls: ssl.SSLContext | None = None
     instance: str = ""
@@ -147,28 +106,29 @@ class Service:
 def serve_connection(sock: socket.socket, service: Service, seat: Seat) -> None:
     """Answers each message of each call, until the client leaves. Raises OSError if TLS fails."""
     keep_alive(sock, _SERVER_PATIENCE_S)
-    deadline = time.monotonic() + GREETING_TIMEOUT_S
     transport = (
         TlsTransport(sock, service.tls, None, GREETING_TIMEOUT_S)
         if service.tls
         else Transport(sock)
     )
-    transport.deadline = deadline
+    transport.set_deadline(GREETING_TIMEOUT_S)
     connection = Connection(transport, False, service.max_message_bytes, seat.charge)
+    seat.idle_s = connection.idle_s
     try:
         while True:
             while connection.stream is None:
-                connection.receive()
+                connection.poll()
             if refusal := _refusal(connection.stream.headers, service):
                 connection.finish(connection.stream, refusal)
             else:
                 seat.touch(Standing.ADMITTED)
                 _serve_call(connection, connection.stream, service, seat)
     except OSError as error:
-        broke_rules = isinstance(error, frames.ProtocolError)
+        broke_rules = isinstance(error, ProtocolError)
         connection.close(frames.PROTOCOL_ERROR if broke_rules else frames.NO_ERROR)
     finally:
-        transport.sock.close()
+        seat.idle_s = None  # or the cycle keeps the buffers
+        transport.close()
 
 
 def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None:
@@ -184,23 +144,22 @@ def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None
 
 
 def _serve_call(connection: Connection, stream: Stream, service: Service, seat: Seat) -> None:
-    transport, limit = connection.transport, service.max_message_bytes
-    transport.deadline = None
+    transport = connection.transport
+    transport.set_deadline(None)
     if not stream.reset:
         connection.send_headers(stream, _RESPONSE)
     if timeout := re.fullmatch(r"([0-9]{1,8})([HMSmun])", stream.headers.get("grpc-timeout", "")):
-        transport.deadline = time.monotonic() + int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]]
+        transport.set_deadline(int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]])
     trailers = _trailers(OK, "")
     try:
-        while not stream.reset and (message := _receive(connection, stream, limit)) is not None:
-            seat.standing = Standing.SERVED
-            _send(connection, stream, service.handle(message))
-            seat.used_at = time.monotonic()
+        if not stream.reset and connection.await_message(stream):
+            seat.touch(Standing.SERVED)
+            service.answer(connection, stream)
     except CallError as error:
         trailers = _trailers(error.status, str(error))
     except TimeoutError:
         trailers = _trailers(DEADLINE_EXCEEDED, "the deadline has passed")
-    transport.deadline = None
+    transport.set_deadline(None)
     connection.finish(stream, trailers)
 
 

@@ -153,7 +153,7 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
   const Tensor logits =
       graph->Project(graph->SelectOutputs(graph->AddScaled(x, h, 0.5f)), {scores})[0];
   const auto [ids, weights] = graph->Route(logits, {scores.rows(), top_k, true, {}, 4, 2, true, 1});
-  const Graph::Segment segment = graph->Cut();
+  Graph::OpList segment = graph->Cut();
 
   int start = 0;
   for (const int32_t count : chunks) {
@@ -161,7 +161,7 @@ void RunLayer(const std::shared_ptr<Cpu>& cpu) {
     std::iota(positions.begin(), positions.end(), start);
     graph->step().Load(positions, std::vector{0, count}, pages, std::vector{count - 1});
     std::copy_n(inputs.data() + start * width, count * width, x.data());
-    segment.Run();
+    segment.Launch();
     Write(heads.data(), count * heads.width);
     Write(mixed.data(), count * mixed.width);
     Write(weights.data(), top_k);
@@ -188,7 +188,7 @@ void RunSequence(const std::shared_ptr<Cpu>& cpu) {
   const KvCache latents(pages.size(), 1, widths[10], widths[11], sizes[4], true);
   const Tensor mixed = graph->AttendLatents(x[8], x[9], x[10], x[11], latents, 0.2f,
                                             graph->ChooseKeys(x[5], x[6], x[7], keys, sizes[3]));
-  const Graph::Segment segment = graph->Cut();
+  Graph::OpList segment = graph->Cut();
 
   int start = 0, state = 0;
   for (const int32_t count : chunks) {
@@ -199,7 +199,7 @@ void RunSequence(const std::shared_ptr<Cpu>& cpu) {
     for (size_t i = 0; i < x.size(); ++i) {
       std::copy_n(inputs[i].data() + start * widths[i], count * widths[i], x[i].data());
     }
-    segment.Run();
+    segment.Launch();
     Write(recalled.data(), count * recalled.width);
     Write(mixed.data(), count * mixed.width);
     start += count;

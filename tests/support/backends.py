@@ -17,7 +17,7 @@ from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
-from moesplit.exchange import Request
+from moesplit.exchange import F32
 from tests.support.blocks import ISAS
 
 PAGE = _kernels.PAGE_TOKENS
@@ -88,7 +88,7 @@ class LocalExperts:
         return self
 
     def receive(self, sums):
-        self._store.native.run(sums, *Request(*self._request))
+        self._store.native.run(sums, *self._request, F32, F32, 0, 1)
 
 
 class Choices:

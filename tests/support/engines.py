@@ -19,10 +19,10 @@ from tests.support.blocks import ISAS
 
 
 @contextmanager
-def local_engine(path):
+def local_engine(path, fleet=None):
     """Yields it, and a function that submits a request."""
     limits, tokenizer = Limits(64), Tokenizer(Checkpoint(path))
-    runner = make_runner(path, LocalExperts(path), ISAS[0], limits, threads=1)
+    runner = make_runner(path, fleet or LocalExperts(path), ISAS[0], limits, threads=1)
     scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
     engine, terms = (
         Engine(runner, scheduler, lambda: None, 0, lambda: (0, 0)),

@@ -1,4 +1,4 @@
-// Walks the fields of a protobuf message. Python is too slow for that, twice in every hop.
+// Walks the fields of a protobuf message. The library would copy its tensors.
 #pragma once
 
 #include <cstddef>
@@ -9,11 +9,13 @@
 
 namespace moesplit {
 
-// A key is a field's number and its wire type. Calls on_number(key, value) for a varint, and
-// on_bytes(key, first, end) for a field of any other type.
+enum WireType { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
+
+constexpr uint64_t Key(uint64_t field_number, WireType type) { return field_number << 3 | type; }
+
+// Calls on_number(key, value) for a varint, and on_bytes(key, bytes) for a field of any other type.
 template <class OnNumber, class OnBytes>
 void ForEachField(std::span<const std::byte> message, OnNumber on_number, OnBytes on_bytes) {
-  enum WireType { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
   constexpr int kMaxFields = 256;
   constexpr const char* kInvalid = "the message is not valid protobuf: ";
   size_t at = 0;
@@ -37,7 +39,7 @@ void ForEachField(std::span<const std::byte> message, OnNumber on_number, OnByte
     Require(type == kBytes || type == kFixed64 || type == kFixed32, kInvalid, "wire type ", type);
     const uint64_t size = type == kBytes ? varint() : type == kFixed64 ? 8 : 4;
     Require(size <= message.size() - at, kInvalid, "it ends inside a field");
-    on_bytes(key, at, at + size);
+    on_bytes(key, message.subspan(at, size));
     at += size;
   }
 }
