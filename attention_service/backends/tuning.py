@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 # Gives the seconds that the products of these matrices with so many tokens take together.
 Timer: TypeAlias = Callable[[list[PanelMatrix], int], float]
 
-BUDGET_S = 120.0
 _LEAST_RESERVE_S = 10.0  # a compilation cannot be stopped, so none starts this near the deadline
 _LEAST_GAIN = 0.02  # a smaller one may be noise
 _TIMED_MATRICES = 8  # of one shape, in one graph
@@ -84,6 +83,7 @@ def time_on_gpu(matrices: list[PanelMatrix], tokens: int) -> float:
 def tune(
     matrices: Iterable[PanelMatrix],
     device: torch.device,
+    budget_s: float = 120.0,
     timer: Timer | None = None,
     clock: Callable[[], float] = time.monotonic,
     budget_s: float = BUDGET_S,
