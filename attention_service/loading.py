@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from attention_service.backends import is_out_of_memory
-from attention_service.backends.base import Backend, Device
+from attention_service.backends.base import Backend, Device, is_out_of_memory
 from attention_service.backends.stand_ins import HostExperts
 from attention_service.batch import Limits
 from attention_service.layers.decoder import Decoder

@@ -1,7 +1,6 @@
 """Chooses the backend that `--backend` and `--device` ask for."""
 
 import logging
-import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -11,12 +10,6 @@ from moesplit import system
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch and its libraries report it in several words, each as a RuntimeError."""
-    words = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(words))
 
 
 def _best_device() -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from attention_service.backends import is_out_of_memory
+from attention_service.backends.base import is_out_of_memory
 from moesplit.errors import MoesplitError
 
 _LONGEST_CAUSE = 200
