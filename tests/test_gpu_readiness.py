@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attention_service import main
+from attention_service import loading
 from attention_service.backends import choose_device
 from attention_service.backends.torch_device import triton_obstacle
 from attention_service.batch import Chunk, Limits, StepBatch
@@ -26,6 +26,10 @@ from tests.support.services import environment, run
 pytest.importorskip("triton")
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one block
+KERNELS = {
+    *("_rms_norm", "_add_norm", "_activate", "_soft_cap", "_rope_angles", "_finish_heads"),
+    *("_attend", "_attend_latents", "_merge", "_score", "_select", "_convolve", "_recur", "_route"),
+}
 NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: None))
 
 
@@ -33,17 +37,21 @@ NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: Non
 @pytest.mark.parametrize(
     ("capability", "cases"),
     [
-        (120, ["q8", "v3.2", "qwen3.5"]),
+        (120, ["q8", "v3.2", "qwen3.5", "rows"]),
         *(pytest.param(each, ["f16,q8"], marks=pytest.mark.full) for each in SHARED_BYTES),
     ],
 )
 def test_the_kernels_compile_at_real_shapes_within_a_gpus_shared_memory(capability, cases):
     command = [sys.executable, "-m", "tests.support.compiling", str(capability), *cases]
 
-    shared = json.loads(subprocess.check_output(command, env=environment(TRITON_INTERPRET=0)))
+    launches = json.loads(subprocess.check_output(command, env=environment(TRITON_INTERPRET=0)))
 
-    assert len({launch.split()[-1] for launch in shared}) == 7  # every kernel
-    assert {k: size for k, size in shared.items() if size > SHARED_BYTES[capability]} == {}
+    assert {launch["kernel"] for launch in launches} == KERNELS
+    assert [launch for launch in launches if launch["shared"] > SHARED_BYTES[capability]] == []
+    # Latent attention's tile is the largest that fits, so it is the first to spill.
+    assert [
+        each for each in launches if each["kernel"] == "_attend_latents" and each["stack"]
+    ] == []
 
 
 class Border(TorchDispatchMode):
@@ -62,7 +70,7 @@ class Border(TorchDispatchMode):
         return args[0]
 
     def launch(self, kernel, grid, args, options):
-        tensors = [x for x in (*args, *options.values()) if torch.is_tensor(x)]
+        tensors = [x for x in tree_leaves((args, options)) if torch.is_tensor(x)]
         assert all(x.is_meta and x.is_contiguous() for x in tensors), kernel.__name__
         assert min(grid) > 0
 
@@ -114,7 +122,7 @@ def test_memory_that_a_full_step_lacks_is_reported_at_the_start(tiny, monkeypatc
     monkeypatch.setattr(backend.ops, "attention", exhausted)
 
     with pytest.raises(MoesplitError, match="lower --kv-tokens or --chunk-tokens"):
-        main._load(checkpoint, SimpleNamespace(start=lambda *_: backend), Limits(4), NO_FLEET)
+        loading.load(checkpoint, SimpleNamespace(start=lambda *_: backend), Limits(4), NO_FLEET)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -8,6 +8,7 @@ import torch
 
 from attention_service.backends.cuda_graphs import CudaCapture
 from attention_service.batch import Chunk, Limits, StepBatch
+from attention_service.layers.decoder import Decoder
 from attention_service.ops import Heads, RouterSpec
 from moesplit import InferenceClient
 from tests.support.backends import (
@@ -58,6 +59,15 @@ def assert_like_plain_ops(body, widths, kv_type):
     assert token_errors(actual, expected).max() < {"f32": 2e-5, "f16": 3e-3, "q8": 6e-3}[kv_type]
 
 
+def new_capture():
+    return CudaCapture(KERNEL_DEVICE) if ON_GPU else RecordingCapture()
+
+
+def only_replay(monkeypatch):
+    """From here on, a step that is not replayed fails."""
+    monkeypatch.delattr(Decoder, "__call__")
+
+
 def vector(ops, rng, size):
     return ops.load_vector(rng.uniform(0.5, 1.5, size).astype(np.float32))
 
@@ -76,19 +86,22 @@ def test_norm_rope_cache_and_attention(
     heads, kv_heads, size, norm, pairs, adjacent, window, sinks, kv_type
 ):
     widths = [heads * size, kv_heads * size, kv_heads * size]
+    has_extras = sinks  # those cases also get biases and a gate
 
     def body(ops, rng):
         norms = [norm and vector(ops, rng, size if norm == "head" else width) for width in widths]
         cache, frequencies = ops.new_cache(kv_heads, size), vector(ops, rng, pairs)
         logits = 3 * vector(ops, rng, heads) if sinks else None
+        biases = [vector(ops, rng, width) if has_extras else None for width in widths]
 
         def run(q, k, v):
             angles = ops.rope_angles(frequencies, 1.1)
-            q, k = (
-                Heads(q, size, norms[0], 0.1, angles, adjacent),
-                Heads(k, size, norms[1], 0.1, angles, adjacent),
+            return ops.attention(
+                Heads(q, size, norms[0], 0.1, angles, adjacent, biases[0]),
+                Heads(k, size, norms[1], 0.1, angles, adjacent, biases[1]),
+                Heads(v, size, bias=biases[2]),
+                *(cache, size**-0.5, window, logits, q.flip(1) if has_extras else None),
             )
-            return ops.attention(q, k, Heads(v, size), cache, size**-0.5, window, logits)
 
         return run
 
@@ -100,7 +113,7 @@ def test_norm_rope_cache_and_attention(
     [
         (5, 40, 6, "f32"),
         (65, 16, 4, "f16"),  # more heads than a tile has
-        long(3, 72, 16, "q8"),
+        long(3, 168, 16, "q8"),  # two slices, and a last block that is not full
         long(2, 512, 64, "f16"),
         long(20, 512, 64, "f16"),
     ],
@@ -124,19 +137,48 @@ def test_latent_attention(heads, latent, rotary, kv_type):
     assert_like_plain_ops(body, [heads * latent, heads * rotary, latent, rotary], kv_type)
 
 
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_an_indexers_keys_go_through_a_layer_norm_and_rope_into_its_cache(adjacent, rng):
+    x = rng.normal(2, 1, (2, 36)).astype(np.float32)
+
+    def stored(name):
+        backend = make_backend(name, Limits(1, kv_type="f32"), 36)
+        ops, seeded = backend.ops, np.random.default_rng(1)
+        cache, norm, bias = ops.new_key_cache(36), vector(ops, seeded, 36), vector(ops, seeded, 36)
+
+        def body(x):
+            angles = ops.rope_angles(vector(ops, seeded, 6), 1.0)
+            q = Heads(x, 36, angles=angles, adjacent=adjacent)
+            k = Heads(x, 36, norm, 0.1, angles, adjacent, norm_bias=bias)
+            ops.choose_keys(q, k, x[:, :1], cache, 9)
+            return {"": cache.data}
+
+        return run_ops(backend, StepBatch.pack([Chunk([0, 0], 3, [0], 0)]), x, body)[""]
+
+    np.testing.assert_allclose(stored("triton"), stored("torch"), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("family", "prompt_tokens"),
-    [*((f, 5) for f in KINDS), *(pytest.param(f, 66, marks=pytest.mark.full) for f in ONE_OF_EACH)],
+    [("deepseek-v3", 5), *(long(f, 5) for f in KINDS[:2]), *(long(f, 66) for f in ONE_OF_EACH)],
 )
-def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tiny_model, rng):
+def test_a_whole_model_generates_as_transformers_does(
+    family, prompt_tokens, tiny_model, rng, monkeypatch
+):
+    """The prompt runs eagerly, and decode is replayed."""
     tiny, ids = tiny_model(family), rng.integers(0, VOCABULARY, prompt_tokens).tolist()
-    runner, rows = make_runner(tiny.gguf, LocalExperts(tiny.gguf), "triton"), []
+    limits, rows = Limits(5, step_tokens=128, sequences=1), []
+    runner = make_runner(
+        tiny.gguf, LocalExperts(tiny.gguf), "triton", limits, capture=new_capture()
+    )
 
     for turn in range(2 + (prompt_tokens > 5)):
         fresh = ids[len(rows) :]
         chunk = Chunk(fresh, len(rows), [4, 0, 2], len(fresh), turn, {len(fresh) - 1: turn + 1})
         rows += list(runner.step(StepBatch.pack([chunk])).copy())
         ids.append(rows[-1].argmax())
+        if turn == 0:
+            only_replay(monkeypatch)
 
     # Weights and cache are f16. In a long prompt that tips a router's tie, which later tokens feel.
     errors = token_errors(np.array(rows), tiny.logits(ids[:-1]))
@@ -147,11 +189,11 @@ def test_a_whole_model_generates_as_transformers_does(family, prompt_tokens, tin
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(f, marks=[pytest.mark.full] * (f != KINDS[2]))
+        pytest.param(f, marks=[pytest.mark.full] * (f != KINDS[0]))
         for f in [*KINDS, "qwen35moe", "deepseek-v3.2"]
     ],
 )
-def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
+def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model, monkeypatch):
     path, limits = (
         tiny_model(
             family,
@@ -160,19 +202,21 @@ def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model):
         ).gguf,
         Limits(4, step_tokens=64, sequences=4),
     )
-    capture = CudaCapture(KERNEL_DEVICE) if ON_GPU else RecordingCapture()
     runners = [
-        make_runner(path, LocalExperts(path), "triton", limits, capture=c) for c in (None, capture)
+        make_runner(path, LocalExperts(path), "triton", limits, capture=capture)
+        for capture in (None, new_capture())
     ]
-    runners[1]._run_eagerly = None
     # A bucket with padding, and then a draft that grows into another page.
     steps = [
         [Chunk([7], 31, [2], 1, 0, {0: 1}), Chunk([8, 9], 0, [1], 2, 0, {1: 2})],
         [Chunk([5, 6], 32, [2, 0], 2, 1, {0: 2, 1: 3})],
     ]
 
-    for chunks in steps:
-        eager, replayed = (runner.step(StepBatch.pack(chunks)) for runner in runners)
+    expected = [runners[0].step(StepBatch.pack(chunks)).copy() for chunks in steps]
+    only_replay(monkeypatch)
+
+    for chunks, eager in zip(steps, expected, strict=True):
+        replayed = runners[1].step(StepBatch.pack(chunks))
         errors = token_errors(replayed, eager)  # the splits differ, which in bf16 can tip a router
         assert errors.min() < 0.02 if ON_GPU else errors.max() < 2e-3
 

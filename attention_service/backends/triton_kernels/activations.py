@@ -33,7 +33,7 @@ def _activate(
     if ACTIVATION == "swiglu":
         y = x * tl.sigmoid(x)
     elif ACTIVATION == "geglu":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        y = x * tl.sigmoid(_GELU_SLOPE * (x + 0.044715 * x * x * x))
+        y = x * tl.sigmoid((x + 0.044715 * x * x * x) * _GELU_SLOPE)
     else:
         y = tl.sigmoid(x)
     tl.store(out + at, y * tl.load(up + at, inside, 0), inside)
