@@ -31,11 +31,11 @@ class FakeGpu:
         self.trials.append((matrices[0].rows, tokens))
         return 1 - self._gain * (matrices[0].tiles[tokens] == FASTEST)
 
-    def start(self):
+    def start(self, **options):
         """Two layers' output projections, a router, and a head."""
         shapes = [("Q4_K", 2048), ("Q4_K", 2048), ("F32", 128), ("Q6_K", 150_000)]
         matrices = [PanelMatrix.empty(kind, 1, rows, 4096, META) for kind, rows in shapes]
-        tune(matrices, META, self.time, lambda: self.now)
+        tune(matrices, META, timer=self.time, clock=lambda: self.now, **options)
         return matrices
 
 
@@ -90,6 +90,18 @@ def test_each_start_keeps_the_deadline_and_goes_on_from_the_last(trial_s):
     assert 64 not in first[0].tiles
     assert 64 in last[0].tiles
     assert starts[-1].trials == []
+
+
+def test_without_a_budget_only_the_cache_is_used():
+    hurried = FakeGpu()
+
+    before = hurried.start(budget_s=0)
+    FakeGpu().start()
+    after = hurried.start(budget_s=0)
+
+    assert hurried.trials == []
+    assert before[0].tiles == {}
+    assert after[0].tiles[1] == FASTEST
 
 
 def test_another_version_is_timed_anew_and_keeps_the_others_file(cache, monkeypatch):

@@ -86,7 +86,6 @@ def tune(
     budget_s: float = 120.0,
     timer: Timer | None = None,
     clock: Callable[[], float] = time.monotonic,
-    budget_s: float = BUDGET_S,
 ) -> None:
     """Gives the matrices their fastest tiles, from the cache or by timing them within the budget.
 
