@@ -199,7 +199,8 @@ def code_table(kind: str) -> NDArray[np.uint8] | None:
         entries = np.frombuffer(grid_of(kind), np.int8).reshape(-1, layout.width)
         # The one-bit grids' signs move a weight by an eighth, and do not negate it.
         weights = 8 * entries + 1 if layout.signs in ("octet", "run") else entries
-        return np.array(weights + layout.zero, dtype=np.uint8)
+        codes: NDArray[np.uint8] = (weights + layout.zero).astype(np.uint8)
+        return codes
     if isinstance(layout, FloatLayout) or layout.codes != "codebook":
         return None
     codec = gguf.quants.MXFP4 if kind == "MXFP4" else gguf.quants.IQ4_NL

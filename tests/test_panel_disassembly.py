@@ -63,7 +63,11 @@ def test_nor_does_one_spill_at_small_ragged_joined_or_indexed_shapes(target, sha
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_for_more_tokens_compile_within_a_gpus_shared_memory(target):
-    table = disassembled("--targets", target, "--tokens", 16, 64, 512, "--rows", 4096)
+    kinds = ["BF16", "Q8_0", "Q6_K", "IQ3_S"]  # the largest blocks of each layout
 
-    assert len(table) == 3 * len(TYPES)
+    table = disassembled(
+        "--targets", target, "--tokens", 16, 64, 512, "--rows", 4096, "--types", *kinds
+    )
+
+    assert len(table) == 3 * len(kinds)
     assert max(int(row["Shared bytes"]) for row in table) <= CONSUMER_SHARED_BYTES
