@@ -119,15 +119,20 @@ def _finish_heads(
     angles: tl.tensor,
     slots: tl.tensor,
     slot_count: tl.tensor,
-    FORMS: tl.constexpr,
+    Q: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr = None,
 ) -> None:
-    """A program takes one part of one token: the queries, or else what goes to a cache."""
+    """A program takes one part of one token. An indexer has no third."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    for i in tl.static_range(len(parts)):
-        # Padding has a slot beyond the pages.
-        if tl.program_id(1) == i and (i == 0 or slot < slot_count):
-            _finish(*parts[i], angles, token, token if i == 0 else slot, FORMS[i])
+    if tl.program_id(1) == 0:
+        _finish(*parts[0], angles, token, token, Q)
+    elif slot < slot_count:  # padding has a slot beyond the pages
+        if tl.program_id(1) == 1:
+            _finish(*parts[1], angles, token, slot, K)
+        elif V is not None:
+            _finish(*parts[2], angles, token, slot, V)
 
 
 def _form(heads: Heads) -> tuple[int, ...]:
@@ -155,9 +160,9 @@ def finish_heads(
     out = torch.empty_like(q.values, memory_format=torch.contiguous_format)
     parts = [_part(q, out, None)]
     parts += [_part(x, held.data, held.scales) for x, held in zip(stored, cache, strict=True)]
-    forms = tuple(map(_form, (q, *stored)))
+    forms = map(_form, (q, *stored))
     _finish_heads[len(out), len(parts)](
-        tuple(parts), q.angles, slots, cache[0].count, forms, num_warps=8
+        tuple(parts), q.angles, slots, cache[0].count, *forms, num_warps=8
     )
     return out
 

@@ -73,9 +73,9 @@ def _add_norm(
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, COLUMNS)
     at = row * WIDTH + column
-    y = _finished(first[0], first[1], first[2], first[3], row, column, WIDTH)
-    if second is not None:
-        y += _finished(second[0], second[1], second[2], second[3], row, column, WIDTH)
+    y = _finished(*first, row, column, WIDTH)
+    if second[0] is not None:
+        y += _finished(*second, row, column, WIDTH)
     if update_norm is not None:
         y = _normalized(y, update_norm, column, WIDTH)
     y = (tl.load(x + at, column < WIDTH, 0) + scale * y) * stream_scale
@@ -93,9 +93,9 @@ def _norm_arguments(norm: Norm | None) -> tuple[torch.Tensor, float] | None:
     return (norm.vector, float(norm.epsilon)) if norm else None
 
 
-def _branch_arguments(branch: Branch | None) -> tuple[object, ...] | None:
-    if branch is None:
-        return None
+def _branch_arguments(branch: Branch | None) -> tuple[object, ...]:
+    if branch is None:  # Triton 3.6 cannot compare a tuple that holds a None with None
+        return None, None, None, None
     gate = None if branch.gate is None else branch.gate.contiguous()
     return branch.values.contiguous(), branch.bias, gate, _norm_arguments(branch.norm)
 
