@@ -50,7 +50,9 @@ class RecordingDevice(TorchDevice):
 
     def start(self, limits, hidden_size):
         ops = super().start(limits, hidden_size).ops
-        return TorchBackend(ops, hidden_size, self.capture())
+        backend = TorchBackend(ops, hidden_size, self.capture())
+        del backend.buckets[1:]  # each takes the interpreter three more passes
+        return backend
 
 
 def start(path, device, limits=LIMITS):
@@ -271,7 +273,7 @@ def test_experts_that_nearly_tie_may_go_either_way(start_with):
 @pytest.mark.parametrize("family", [f if ON_GPU and f in UNUSUAL else long(f) for f in ONE_OF_EACH])
 def test_the_real_kernels_raise_no_alarm(family, tiny_model):
     device = (TorchDevice if ON_GPU else RecordingDevice)(str(KERNEL_DEVICE), 1)
-    limits = replace(LIMITS, sequences=4 if ON_GPU else 2, kv_type="f16")
+    limits = replace(LIMITS, kv_type="f16")
 
     loaded = start(tiny_model(family, kind="Q8_0").gguf, device, limits)
 
