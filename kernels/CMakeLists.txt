@@ -37,6 +37,8 @@ if(MOESPLIT_PORTABLE_ONLY)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx_vnni -mavxvnni -mavx2 -mfma -mf16c)
+  add_isa(avx512bw -mavx512bw -mavx512f -mavx512vl -mavx512dq -mfma -mf16c
+          -mprefer-vector-width=512)
   add_isa(avx512 -mavx512vnni -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
           -mprefer-vector-width=512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -5,7 +5,7 @@
 
 namespace moesplit {
 
-extern const Kernels kAvx512Kernels, kAvxVnniKernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAvx512Kernels, kAvx512BwKernels, kAvxVnniKernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
 
 namespace {
 
@@ -19,6 +19,9 @@ std::vector<Isa> Supported() {
   std::vector<Isa> isas;
 #if defined(MOESPLIT_HAS_avx512)
   if (cpu.avx512_vnni) isas.push_back({"avx512", &kAvx512Kernels});
+#endif
+#if defined(MOESPLIT_HAS_avx512bw)
+  if (cpu.avx512) isas.push_back({"avx512bw", &kAvx512BwKernels});
 #endif
 #if defined(MOESPLIT_HAS_avx_vnni)
   if (cpu.avx_vnni) isas.push_back({"avx-vnni", &kAvxVnniKernels});

@@ -9,7 +9,7 @@
 namespace moesplit {
 
 struct CpuFeatures {
-  bool avx2 = false, avx_vnni = false, avx512_vnni = false, neon_dot = false;
+  bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, neon_dot = false;
 };
 
 CpuFeatures DetectCpu();

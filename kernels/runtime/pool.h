@@ -18,13 +18,16 @@ namespace moesplit {
 // can prefetch for the task after. One that runs dry steals the back half of another's stretch.
 // The caller works too, and waits only for threads that took part: one that is asleep or has no
 // core delays nobody.
+//
+// All that is written during a job lies in the threads' own cache lines. A counter that all of them
+// share would pass from core to core, at some 50 ns each, twice in every job.
 class Pool {
  public:
   // `cores` is empty, or the logical CPUs for each thread. The first entry is the caller's affair.
   Pool(int threads, const std::vector<std::vector<int>>& cores);
   ~Pool();
 
-  int threads() const { return static_cast<int>(stretches_.size()); }
+  int threads() const { return static_cast<int>(members_.size()); }
 
   // Calls body(task, thread) for every task below `tasks`. One caller at a time; no exceptions.
   template <class Body>
@@ -41,28 +44,32 @@ class Pool {
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
-  struct alignas(64) Stretch {
-    std::atomic<uint64_t> bounds{0};  // first task in the low half, end in the high half
+  // The caller invites a thread, and withdraws an invitation that was not taken up.
+  enum State { kIdle, kInvited, kWorking };
+
+  struct alignas(128) Member {        // two lines, since CPUs fetch them in pairs
+    std::atomic<uint64_t> bounds{0};  // its stretch: first task in the low half, end in the high
+    std::atomic<State> state{kIdle};
+    std::atomic<bool> asleep{false};
+    std::mutex mutex;
+    std::condition_variable wake;
   };
 
   void Launch(int tasks, const void* body, Call call);
   void Work(int thread);
   bool Steal(int thread);
   void Serve(int thread);
-  void AwaitChange(uint64_t epoch);
+  void AwaitInvitation(Member& self);
+  void Wake(Member& member);
   void Stop();
 
-  std::vector<Stretch> stretches_;
-  alignas(64) std::atomic<uint64_t> epoch_{0};  // odd while a job is open
-  std::atomic<int> crew_{0};  // the threads that may take part: a small job troubles few
+  std::vector<Member> members_;
+  std::vector<std::thread> workers_;
+  std::atomic<bool> stopping_{false};
+  // The job, which only threads that have been invited to it read.
+  alignas(128) int crew_ = 0;  // the threads that may take part: a small job troubles few
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  std::atomic<bool> stopping_{false};
-  alignas(64) std::atomic<int> working_{0};
-  alignas(64) std::atomic<int> sleeping_{0};
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<std::thread> workers_;
 };
 
 // Calls body(row) for every row, in tasks large enough to be worth handing out.
