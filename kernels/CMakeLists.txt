@@ -57,8 +57,7 @@ if(SKBUILD)
   # Linked in, nanobind has a stable ABI only from Python 3.12. So the part of it that depends on
   # Python's version comes from the nanobind-backend package.
   file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
-  nanobind_add_module(_kernels BACKEND_MODULE nanobind_backend NOSTRIP bindings.cpp
-                      ${binding_sources})
+  nanobind_add_module(_kernels BACKEND_MODULE nanobind_backend NOSTRIP ${binding_sources})
   target_link_libraries(_kernels PRIVATE serving)
   install(TARGETS _kernels LIBRARY DESTINATION moesplit)
   if(NOT SKBUILD_STATE STREQUAL "editable")
