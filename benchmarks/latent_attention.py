@@ -47,7 +47,7 @@ def gigaflops(cpu: Cpu, heads: int, tokens: int, context: int) -> float:
     load(context, tokens)
     for _ in range(9):
         began = time.perf_counter()
-        segment.run()
+        segment()
         seconds.append(time.perf_counter() - began)
     pairs = _LAYERS * heads * tokens * (context + (tokens + 1) / 2)
     return 2 * (2 * _LATENT + _ROTARY) * pairs / median(seconds) / 1e9

@@ -33,7 +33,7 @@ def matmul(x, *parts, isa=ISAS[0], threads=2):
         batch.state_reads,
         batch.state_writes,
     )
-    graph.cut().run()
+    graph.cut()()
     results = [graph.view(output).copy() for output in outputs]
     return results if len(parts) > 1 else results[0]
 
