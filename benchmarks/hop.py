@@ -1,15 +1,20 @@
 """One token's round trip to a node on a unix socket, less the node's compute time."""
 
 import argparse
+import socket
 import statistics
+import subprocess
 import time
+from collections import defaultdict
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
 from attention_service.fleet.fleet import Fleet
 from benchmarks.running import one_node
+from moesplit._kernels import Interrupt, StepProgram
 from moesplit.checkpoint import Checkpoint
 from moesplit.cpu import Cpu
 
@@ -22,14 +27,33 @@ def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:
     hidden = rng.standard_normal((1, checkpoint.size("embedding_length")), np.float32)
     weights, sums = np.full((1, top_k), 1 / top_k, np.float32), np.empty_like(hidden)
     choices = [rng.permutation(experts)[None, :top_k].astype(np.int32) for _ in range(count)]
+    ids, programs = np.empty((1, top_k), np.int32), [StepProgram() for _ in layers]
+    for layer, program in zip(layers, programs, strict=True):
+        program.add_send(layer, hidden, ids, weights, False)
+        program.add_receive(sums)
+    arguments = fleet.dispatcher, 1, 1, Interrupt(), lambda: None
     hops = []
-    for index, ids in enumerate(choices):
-        computed_ns, start_ns = node.timings.compute_ns, time.perf_counter_ns()
-        fleet.send(layers[index % len(layers)], hidden, ids, weights).receive(sums)
-        hops.append(
-            (time.perf_counter_ns() - start_ns - (node.timings.compute_ns - computed_ns)) / 1000
-        )
+    for program, chosen in zip(cycle(programs), choices):
+        ids[:] = chosen
+        computed_ns, started_ns = node.timings.compute_ns, time.perf_counter_ns()
+        program.run(*arguments)
+        taken_ns = time.perf_counter_ns() - started_ns
+        hops.append((taken_ns - (node.timings.compute_ns - computed_ns)) / 1000)
     return hops
+
+
+def bare_round_trips_us(size: int, count: int) -> list[float]:
+    """The least that a hop can take: so many bytes to a process on this core, and back."""
+    ours, theirs = socket.socketpair()
+    message, times = bytearray(size), []
+    with ours, theirs, subprocess.Popen(["cat"], stdin=theirs.fileno(), stdout=theirs.fileno()):
+        for _ in range(count):
+            started_ns = time.perf_counter_ns()
+            ours.sendall(message)
+            ours.recv_into(message, size, socket.MSG_WAITALL)
+            times.append((time.perf_counter_ns() - started_ns) / 1000)
+        ours.shutdown(socket.SHUT_WR)
+    return times
 
 
 def main() -> None:
@@ -43,10 +67,12 @@ def main() -> None:
         Path(f"{thin.nodes[0].address.path}.stream").unlink()  # so the second falls back to grpcio
         grpcio.connect()
         Cpu.start().adopt_thread()
-        results: dict[str, list[float]] = {"thin ends": [], "grpcio at both ends": []}
+        results: defaultdict[str, list[float]] = defaultdict(list)
+        size = 4 * checkpoint.size("embedding_length")
         for _ in range(5):
-            for fleet, hops in zip((thin, grpcio), results.values(), strict=True):
-                hops += hops_us(fleet, checkpoint, 1000)
+            results["thin ends"] += hops_us(thin, checkpoint, 1000)
+            results["grpcio at both ends"] += hops_us(grpcio, checkpoint, 1000)
+            results["the bare socket"] += bare_round_trips_us(size, 1000)
     for name, hops in results.items():
         tail = statistics.quantiles(hops, n=100)[-1]
         print(f"{name}: median {statistics.median(hops):.0f} µs, 99th percentile {tail:.0f} µs")

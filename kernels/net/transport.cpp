@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+#include <thread>
+#include <utility>
 
 #include "net/errors.h"
 #include "runtime/clock.h"
@@ -14,6 +16,12 @@ namespace moesplit {
 namespace {
 
 constexpr int64_t kLongestPollMs = 3'600'000;
+
+constexpr int64_t kPollNs = 2'000'000;  // before a receive blocks
+constexpr int64_t kWakeUpNs = 50'000;   // what a poll that finds its message is taken to save
+constexpr int64_t kSliceNs = 500'000;   // a yield that takes longer is taken to be time lost
+constexpr int64_t kForgivenNs = 2'000;  // with each receive, so that polling is tried again
+constexpr int64_t kMostGainNs = 5'000'000;
 
 [[noreturn]] void ThrowErrno() { throw NetworkError(std::generic_category().message(errno)); }
 
@@ -33,6 +41,7 @@ size_t Transport::Send(std::span<const ByteSpan> parts) {
 }
 
 size_t Transport::Receive(std::span<std::byte> into, bool whole) {
+  if (const size_t received = whole || deadline_ns_ ? 0 : Poll(into)) return received;
   for (;;) {
     if (deadline_ns_) Wait(POLLIN);
     const int flags = whole && !deadline_ns_ ? MSG_WAITALL : 0;
@@ -42,6 +51,29 @@ size_t Transport::Receive(std::span<std::byte> into, bool whole) {
     if (errno != EINTR) ThrowErrno();
     OnSignal();
   }
+}
+
+// The next layer's message is usually close behind, and waking an idle core takes longer than the
+// rest of the hop. Yielding lets a peer on this same core run. It also hands a whole time slice to
+// any other busy process, so polling goes on only while it saves more than it loses.
+size_t Transport::Poll(std::span<std::byte> into) {
+  if (poll_gain_ns_ < 0) {
+    poll_gain_ns_ += kForgivenNs;
+    return 0;
+  }
+  const int64_t until_ns = NowNs() + kPollNs;
+  for (int64_t now_ns = NowNs(); now_ns < until_ns;) {
+    std::this_thread::yield();
+    const int64_t before_ns = std::exchange(now_ns, NowNs());
+    if (now_ns - before_ns > kSliceNs) {
+      poll_gain_ns_ -= std::min(now_ns - before_ns, kMostGainNs);
+      return 0;
+    }
+    const ssize_t received = recv(descriptor_, into.data(), into.size(), MSG_DONTWAIT);
+    if (received > 0) poll_gain_ns_ = std::min(poll_gain_ns_ + kWakeUpNs, kMostGainNs);
+    if (received >= 0 || errno != EAGAIN) return std::max<ssize_t>(received, 0);
+  }
+  return 0;
 }
 
 bool Transport::AwaitRoom() { return Wait(POLLIN | POLLOUT) != POLLOUT; }

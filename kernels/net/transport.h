@@ -37,8 +37,12 @@ class Transport {
   virtual void OnSignal() {}
 
  private:
+  // Receives without blocking, or returns 0.
+  size_t Poll(std::span<std::byte> into);
+
   int descriptor_;
   std::optional<int64_t> deadline_ns_;
+  int64_t poll_gain_ns_ = 0;
 };
 
 }  // namespace moesplit

@@ -164,7 +164,7 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
   const int tasks_per_share = CeilDiv(widest_slice_, task_panels * kPanelRows);
 
   std::fill_n(input_states_.Fit(tokens), tokens, kRaw);
-  std::fill_n(panels_done_.Fit(shares * runs), shares * runs, 0);
+  std::fill_n(panels_done_.Fit(shares * runs), shares * runs, Progress{});
   inputs_[kGate] = gate_inputs_.Fit(tokens * gate.input_bytes());
   inputs_[kUp] =
       up.form() == gate.form() ? inputs_[kGate] : up_inputs_.Fit(tokens * up.input_bytes());
@@ -177,6 +177,8 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
   activations_.Fit(kRunRows *
                    (whole_runs ? size_t{1} * largest_share_ * threads : tokens_.size() * runs));
 
+  // Every thread would wait for a lone token, all on one cache line.
+  if (tokens == 1) QuantizeInputs(request, tokens_, 0);
   cpu_->pool.Run(shares * tasks_per_share, [&](int task, int thread) {
     const int index = task / tasks_per_share;
     const Share& share = shares_[index];
@@ -203,7 +205,7 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
 
     // Whoever completes a run quantises it.
     const int rows = std::min(kRunRows, share.slice.width - run * kRunRows);
-    const int done = std::atomic_ref(panels_done_.data()[index * runs + run]) += end - first;
+    const int done = std::atomic_ref(panels_done_.data()[index * runs + run].panels) += end - first;
     if (done < CeilDiv(rows, kPanelRows)) return;
     std::byte* out =
         down_inputs_.data() + share.first * down.input_bytes() + down.form().Bytes(run * kRunRows);

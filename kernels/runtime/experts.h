@@ -73,6 +73,11 @@ class Experts {
     int first, count;
   };
 
+  // Of one run of an expert's rows. Threads on other runs must not write to its cache line.
+  struct alignas(64) Progress {
+    int32_t panels = 0;
+  };
+
   int Check(const ExpertRequest& request) const;
   void GroupByExpert(const ExpertRequest& request, Entry& entry);
   void QuantizeInputs(const ExpertRequest& request, std::span<const int32_t> tokens, int thread);
@@ -95,7 +100,7 @@ class Experts {
   std::vector<float> weights_;
   std::atomic<bool> unreadable_ = false;
   Scratch<uint8_t> input_states_;
-  Scratch<int32_t> panels_done_;
+  Scratch<Progress> panels_done_;
   Scratch<std::byte> gate_inputs_, up_inputs_, down_inputs_, spares_;
   const std::byte* inputs_[3] = {};  // by role
   Scratch<float> unpacked_, activations_, products_;
