@@ -110,7 +110,7 @@ def main() -> None:
             results = [(rounds.ours, pinned.submit(measure, ours, *settings).result())]
             time.sleep(0.5)  # so that the other's threads are asleep
             if theirs:
-                results.append((rounds.theirs, measure(theirs, *settings)))
+                results.append((rounds.theirs["llama.cpp"], measure(theirs, *settings)))
                 time.sleep(0.5)
             for record, speeds in results * (turn > 0):
                 for case, speed in speeds.items():

@@ -40,7 +40,7 @@ def gigaflops(cpu: Cpu, heads: int, tokens: int, context: int) -> float:
     fill = graph.cut()
     for start in range(0, context, _CHUNK):
         load(start, _CHUNK)
-        fill.run()
+        fill()
     for cache in caches:
         graph.attend_latents(q, rotary_q, latent, rotary_k, cache, 0.1)
     segment, seconds = graph.cut(), []

@@ -1,4 +1,4 @@
-"""Tokens per second through Generate, with all services running, in turns with another engine."""
+"""Tokens per second through Generate, with all services running, in turns with other engines."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import TypeAlias
 
 from benchmarks.running import all_services, summary
 from moesplit.ceilings import Ceilings, Workload
@@ -16,31 +17,37 @@ from moesplit.cpu import Cpu
 from moesplit.speed_cases import CASES, Case
 from moesplit.stopwatch import Stopwatch
 
-PEER_HELP = "run as `PEER MODEL --cases A,B`; prints {case: tokens per second} as JSON"
+PEER_HELP = "run as `PEER MODEL --cases A,B`; prints {case: tokens per second} as JSON. Repeatable"
+
+_Speeds: TypeAlias = defaultdict[str, list[float]]  # by case
 
 
 @dataclass(frozen=True, slots=True)
 class Rounds:
-    ours: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    theirs: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    ours: _Speeds = field(default_factory=lambda: defaultdict(list))
+    theirs: defaultdict[str, _Speeds] = field(  # by peer
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
     ceilings: list[Ceilings] = field(default_factory=list)
 
     def compare(self, case: str) -> str:
-        line = summary(self.ours[case])
-        if theirs := self.theirs[case]:
-            line += f"  peer {summary(theirs)} {median(self.ours[case]) / median(theirs):5.2f}x"
+        ours = self.ours[case]
+        line = summary(ours)
+        for speeds in self.theirs.values():
+            if theirs := speeds[case]:
+                line += f"  peer {summary(theirs)} {median(ours) / median(theirs):5.2f}x"
         return line
 
 
-def take_turns(model: Path, cases: list[str], count: int, peer: str | None) -> Rounds:
+def take_turns(model: Path, cases: list[str], count: int, peers: list[str]) -> Rounds:
     rounds, cpu = Rounds(), Cpu.start()
     with all_services(model) as client:
         stopwatch = Stopwatch(client)
         for _ in range(count):
-            if peer:
+            for peer in peers:
                 command = [*shlex.split(peer), str(model), "--cases", ",".join(cases)]
                 for case, speed in json.loads(subprocess.check_output(command)).items():
-                    rounds.theirs[case].append(speed)
+                    rounds.theirs[peer][case].append(speed)
             rounds.ceilings.append(Ceilings.measure(cpu))
             stopwatch.tokens_per_second(Case("warm-up", 128))
             for case in cases:
@@ -53,7 +60,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--cases", default=",".join(CASES))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer", help=PEER_HELP)
+    parser.add_argument("--peer", action="append", default=[], help=PEER_HELP)
     arguments = parser.parse_args()
     cases = arguments.cases.split(",")
     rounds = take_turns(arguments.model, cases, arguments.rounds, arguments.peer)

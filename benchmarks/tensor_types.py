@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="gives the shapes")
     parser.add_argument("--types", default=",".join(_kernels.tensor_types()))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer", help=PEER_HELP)
+    parser.add_argument("--peer", action="append", default=[], help=PEER_HELP)
     arguments = parser.parse_args()
     for kind in arguments.types.split(","):
         with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,8 @@
 
 namespace moesplit {
 
-extern const Kernels kAvx512Kernels, kAvx512BwKernels, kAvxVnniKernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAvx512Kernels, kAvx512BwKernels, kAvxVnniKernels, kAvx2Kernels, kNeonKernels,
+    kPortableKernels;
 
 namespace {
 
