@@ -75,6 +75,7 @@ class Report:
     cases: list[CaseResult] = field(default_factory=list)
     complete: bool = False
     error: str | None = None
+    _has_written: bool = False
 
     def save(self) -> None:
         if self.path is None:
@@ -93,6 +94,10 @@ class Report:
             "cases": [case.to_json() for case in self.cases],
         }
         try:
+            if self.model is None and self.path.is_file() and not self._has_written:
+                self.path.open("a").close()  # a mistyped model must not cost an earlier report
+                return
             self.path.write_text(json.dumps(fields, indent=2) + "\n")
+            self._has_written = True
         except OSError as error:
             raise MoesplitError(f"--report: cannot write {self.path}: {error.strerror}") from None

@@ -78,6 +78,13 @@ def test_a_wrong_place_for_the_report_is_refused_before_the_model_is_looked_at(n
     assert not list(tmp_path.iterdir())
 
 
+def test_a_mistyped_model_leaves_an_earlier_report_alone(tmp_path):
+    (report := tmp_path / "report.json").write_text("earlier")
+
+    assert run("bench", tmp_path / "absent.gguf", "--report", report).returncode == 1
+    assert report.read_text() == "earlier"
+
+
 def test_a_failed_start_leaves_a_report_that_says_so(tiny, tmp_path):
     path = tmp_path / "report.json"
 

@@ -1,5 +1,6 @@
 """A step as one native call: where Python runs, and what can still get a word in."""
 
+import math
 import os
 import signal
 import sys
@@ -11,14 +12,18 @@ import pytest
 import torch
 
 from attention_service.batch import Chunk, StepBatch
-from moesplit import Overloaded
+from attention_service.fleet.agreement import check_capacity
+from moesplit import MoesplitError, Overloaded, _kernels
+from moesplit.address import Address
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.v1.experts_pb2 import Capacity, DescribeResponse
 from tests.support.backends import LocalExperts, make_runner
 from tests.support.blocks import ISAS
 from tests.support.engines import local_engine
 from tests.support.families import EXPERTS, HIDDEN, LAYERS
 from tests.support.fleets import PROMPT, connected
 from tests.support.services import wait_until
+from tests.support.spying import Spy
 
 BATCH = StepBatch.pack([Chunk([5], 0, [0], 1), Chunk([9], 0, [1], 1)])
 
@@ -185,3 +190,28 @@ def test_a_step_without_memory_fails_its_largest_request_and_the_others_go_on(er
         assert isinstance(failure := last_outcome(large), Overloaded)
         assert "ran out of memory" in str(failure)
         assert last_outcome(small).usage.completion_tokens == 30
+
+
+@pytest.mark.parametrize("weight", [math.inf, math.nan, -1.0])
+def test_a_node_with_an_impossible_weight_is_refused(weight):
+    description = DescribeResponse(capacity=Capacity(weight=weight))
+
+    with pytest.raises(MoesplitError, match=f"gives its --weight as {weight}"):
+        check_capacity(Address.parse(":1"), description)
+
+
+def test_absurd_weights_and_times_cost_no_token(nodes, tiny, rng, monkeypatch):
+    def lie(address, reply):
+        reply.compute_ns = 2**63 - 1
+
+    Spy(monkeypatch).edit_reply = lie
+    table = _kernels.Table
+    monkeypatch.setattr(_kernels, "Table", lambda links, _, rest: table(links, [1e308] * 2, rest))
+    work = random_layer(rng, 0, 5000)
+    expected = [
+        received(LocalExperts(tiny.gguf).send(*half), half)
+        for half in ((0, *(x[part] for x in work[1:])) for part in (slice(2500), slice(2500, None)))
+    ]
+    with connected(tiny.gguf, nodes, replicas=2) as fleet:
+        for _ in range(3):
+            np.testing.assert_array_equal(received(fleet.send(*work), work), np.vstack(expected))

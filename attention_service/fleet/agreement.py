@@ -1,5 +1,6 @@
 """Checks that nodes hold this model, and that none is listed twice."""
 
+import math
 from collections.abc import Mapping
 
 from moesplit.address import Address
@@ -22,6 +23,14 @@ def check_distinct(
     for other, description in others.items():
         if description.instance_id == node.instance_id:
             raise MoesplitError(f"{address} and {other} are the same expert node")
+
+
+def check_capacity(address: Address, node: pb.DescribeResponse) -> None:
+    """A weight of 0 stands for the default."""
+    if not 0 <= node.capacity.weight < math.inf:
+        raise MoesplitError(
+            f"the expert node at {address} gives its --weight as {node.capacity.weight}"
+        )
 
 
 def check_weights(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attention_service.fleet.agreement import check_distinct, check_weights
+from attention_service.fleet.agreement import check_capacity, check_distinct, check_weights
 from attention_service.fleet.arrangements import Arrangement, ByExperts, ByWidth
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
@@ -137,6 +137,7 @@ class Fleet:
             # Nodes that are down may come back with another file, as all do in an upgrade.
             others = {n.address: d for n in self.nodes if n is not node and (d := n.description)}
             check_distinct(node.address, description, others)
+            check_capacity(node.address, description)
             check_weights(node.address, description, self._model, others)
             self.arrangement.check(node, description)
             node.description = description

@@ -151,7 +151,7 @@ class Dispatcher::Exchange : public Pending {
   void Count(const Piece& piece, int64_t compute_ns) {
     auto effort = std::ranges::find(efforts_, piece.link, &Effort::link);
     if (effort == efforts_.end()) effort = efforts_.insert(effort, {piece.link});
-    effort->compute_ns += std::max<int64_t>(0, compute_ns);
+    effort->compute_ns += compute_ns;
     raced_ |= piece.racing;
   }
 

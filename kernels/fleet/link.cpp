@@ -61,6 +61,9 @@ std::optional<ExchangeResponse> Link::Receive(Ticket ticket, size_t sum_bytes) {
     Break(Text("was lost (", error.what(), ")"));
   } catch (const std::invalid_argument& error) {
     Break(Text("failed: ", error.what()));
+  } catch (const std::exception&) {  // bytes that were read may be lost
+    Break("was left in the middle of a reply");
+    throw;
   }
   if (response && response->error) {  // out of memory, say: another node may do better
     Break("failed: " + response->error->message);

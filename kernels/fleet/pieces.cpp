@@ -30,7 +30,8 @@ class Cutter {
     size_t first = 0;
     for (const int node : table.whole) {
       passed += speed(node);
-      const size_t end = std::lrint(work.rows.size() * (passed / total));
+      // Weights are the nodes' own word, and huge ones add up to infinity.
+      const size_t end = std::lrint(work.rows.size() * (passed < total ? passed / total : 1));
       Add(table.links[node], work, first, end, /*racing=*/table.whole.size() > 1);
       first = end;
     }

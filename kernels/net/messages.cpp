@@ -27,6 +27,9 @@ enum ResponseKey : uint64_t {
 };
 enum ErrorKey : uint64_t { kKind = Key(1, kVarint), kMessage = Key(2, kBytes) };
 
+// No exchange takes longer, and adding up what a faulty node claims must not overflow.
+constexpr uint64_t kDayNs = 86'400'000'000'000;
+
 size_t VarintBytes(uint64_t value) { return value < 128 ? 1 : 1 + VarintBytes(value >> 7); }
 
 ExchangeError DecodeError(ByteSpan message) {
@@ -126,7 +129,8 @@ ExchangeResponse DecodeResponse(ByteSpan message, size_t sum_bytes) {
       message, [](uint64_t, uint64_t) {},
       [&](uint64_t key, ByteSpan bytes) {
         if (key == kError) response.error = DecodeError(bytes);
-        if (key == kComputeNs) response.compute_ns = At<int64_t>(bytes.data(), 0);
+        if (key == kComputeNs)
+          response.compute_ns = std::min(At<uint64_t>(bytes.data(), 0), kDayNs);
         if (key == kSums) response.sums = bytes;
       });
   Require(response.error || response.sums.size() == sum_bytes, "the node sent ",

@@ -79,7 +79,7 @@ class ThinCall:
         if message is None:
             status = self.stream.headers.get("grpc-status", "")
             reason = unquote(self.stream.headers.get("grpc-message", "the server ended the call"))
-            raise CallError(int(status) if status.isdecimal() else INTERNAL, reason)
+            raise CallError(int(status) if re.fullmatch("[0-9]{1,2}", status) else INTERNAL, reason)
         return message
 
     def has_hung_up(self) -> bool:
