@@ -307,3 +307,13 @@ def test_a_slow_path_is_compact_and_shows_in_the_hop_but_loses_nobody(across, ho
 
     assert (near.wire, far.wire, far.losses) == ("exact", "compact", 0)
     assert far.hop_us > 10_000
+
+
+def test_pieces_that_wait_behind_a_lost_one_are_sent_again_too(services, tiny, monkeypatch, rng):
+    monkeypatch.setattr("moesplit.budget.PIECE_BYTES", 10_000)
+    nodes = services.experts(tiny.gguf, [], [])
+    with connected(tiny.gguf, nodes) as fleet:
+        work = Work(fleet, rng, 100)
+        nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
+
+        work.check(meanwhile=nodes[0].process.kill)
