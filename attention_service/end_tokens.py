@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _SPELLINGS = (
     *("<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "</s>"),

@@ -20,8 +20,8 @@ from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.sequence import Sequence, Step
 from moesplit._kernels import Logits
 from moesplit.arrays import Floats
-from moesplit.cpu import chosen_isa
 from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable, Uncovered
+from moesplit.host.cpu import chosen_isa
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)

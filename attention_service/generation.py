@@ -9,8 +9,8 @@ from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.snapshots import message_starts
 from attention_service.tokenizer import Tokenizer
 from moesplit.errors import InvalidRequest
-from moesplit.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 
 MAX_STOPS, MAX_STOP_CHARACTERS, MAX_SALT_CHARACTERS = 64, 1024, 1024
 

@@ -10,9 +10,9 @@ from attention_service.layers.decoder import Decoder
 from attention_service.models import load_model
 from attention_service.runner import Exchanger, GraphRunner
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:  # it needs torch
     from attention_service.backends.start_check.check import StartCheck

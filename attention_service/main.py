@@ -34,18 +34,18 @@ from attention_service.sizing import (
 )
 from attention_service.survey import Survey
 from attention_service.tokenizer import Tokenizer
-from moesplit import process
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
-from moesplit.pre_tokenizers import pre_tokenizer_of
-from moesplit.probes import Probes, serving_probes
-from moesplit.request_limits import MAX_REQUEST_BYTES
-from moesplit.rpc_server import Server
-from moesplit.security import Security
+from moesplit.host import process
+from moesplit.hub.resolve import resolve_model
+from moesplit.net.address import Address
+from moesplit.net.grpc_server import Server
+from moesplit.net.metrics_server import Probes, serving_probes
+from moesplit.net.security import Security
 from moesplit.sizes import show_size
-from moesplit.sources import resolve_model
+from moesplit.text.pre_tokenizers import pre_tokenizer_of
 from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The type in which a backend holds a matrix. With two exceptions, it is the file's."""
 
 from attention_service.panel_layouts import LAYOUTS, PANEL_ROWS
-from moesplit.tensors import Tensor
+from moesplit.weights.tensors import Tensor
 
 
 def transposed_type(tensor: Tensor) -> str:

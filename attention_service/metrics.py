@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from attention_service.engine import Engine
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import fleet_metrics
-from moesplit.probes import metric
+from moesplit.net.metrics_server import metric
 
 
 def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:

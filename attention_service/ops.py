@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from moesplit import tensors
 from moesplit.arrays import Floats
+from moesplit.weights import tensors
 
 Tensor: TypeAlias = Any
 Weights: TypeAlias = Any  # what a `load_` method returned

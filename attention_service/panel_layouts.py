@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from moesplit.cpu import grid_of
+from moesplit.host.cpu import grid_of
 
 PANEL_ROWS = 32
 RUN_COLUMNS = 32

@@ -14,17 +14,19 @@ from attention_service.fleet.placement import Member, Placement, place
 from attention_service.models import check_model
 from attention_service.scheduling.snapshots import places
 from attention_service.sizing import Room, alternatives, costs_of, expert_bytes, host_bytes
-from moesplit import _kernels, budget, exchange
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
+from moesplit import _kernels
 from moesplit.client import ExpertClient
 from moesplit.errors import MoesplitError
-from moesplit.expert_layers import ExpertLayer
-from moesplit.security import Security
+from moesplit.host import memory_budget
+from moesplit.host.tables import print_table
+from moesplit.hub.resolve import headers_of
+from moesplit.net.address import Address
+from moesplit.net.security import Security
 from moesplit.sizes import show_size
-from moesplit.sources import headers_of
-from moesplit.tables import print_table
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.wire import exchange
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,12 +224,14 @@ def run(
             checkpoint, device_memory, kv_type, state_memory, beside_nodes
         )
         if not experts:
-            here = max(0, budget.usual_budget() - (0 if device_memory else attention_bytes))
+            here = max(0, memory_budget.usual_budget() - (0 if device_memory else attention_bytes))
             named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {
                 "here": (here, 1.0)
             }
             members = [
-                Member(name, budget.room_for_experts(memory, hidden), weight, frozenset(layers))
+                Member(
+                    name, memory_budget.room_for_experts(memory, hidden), weight, frozenset(layers)
+                )
                 for name, (memory, weight) in named.items()
             ]
         _show_fleet(_Fleet(members, sizes, checkpoint.size("expert_count"), spread), checkpoint)

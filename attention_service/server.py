@@ -16,13 +16,13 @@ from attention_service.fleet.report import status_of
 from attention_service.generation import Generation, Terms
 from attention_service.outbox import Outbox
 from attention_service.shared_call import SharedCall, compile_and_submit
-from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest, MoesplitError
-from moesplit.failures import to_trailers
-from moesplit.request_limits import MAX_DETOKENIZE_IDS
-from moesplit.rpc_server import reporting
+from moesplit.net.grpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire.error_details import to_trailers
+from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _MAX_TOKENIZE_BYTES = 4 << 20

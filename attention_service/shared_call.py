@@ -11,8 +11,8 @@ from attention_service.engine import MAX_REQUESTS, Engine
 from attention_service.generation import Generation, Terms
 from attention_service.outbox import Outbox, Result
 from moesplit.errors import InvalidRequest, MoesplitError
-from moesplit.failures import to_failure
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.error_details import to_failure
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from attention_service.batch import Limits
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from attention_service.survey import Survey
-from moesplit import budget, system
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
-from moesplit.expert_layers import ExpertLayer
+from moesplit.host import memory_budget, system
 from moesplit.sizes import show_size
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 
 _PROCESS_BYTES = 512 << 20  # libraries and the tokenizer
 _GRAPH_BYTES = 1 << 30  # on a GPU: graphs, their pool, kernels and cuBLAS
@@ -28,7 +28,7 @@ def expert_bytes(checkpoint: Checkpoint) -> int:
 def host_bytes(weight_bytes: int, local_expert_bytes: int) -> int:
     """What this service can have of the host. Nodes beside it may not have loaded yet."""
     limit = system.memory_limit()
-    beside = max(budget.usual_budget() - local_expert_bytes, weight_bytes + limit // 8)
+    beside = max(memory_budget.usual_budget() - local_expert_bytes, weight_bytes + limit // 8)
     return min(system.memory_available(), beside)
 
 

@@ -9,10 +9,10 @@ from gguf import TokenType
 from tokenizers import models, normalizers
 
 from attention_service.end_tokens import GEMMA_ENDS
-from moesplit.byte_level import token_bytes
-from moesplit.checkpoint import Checkpoint
-from moesplit.pre_tokenizers import GEMMA_MARKUP, PreTokenizer, pre_tokenizer_of
-from moesplit.spellings import DSML
+from moesplit.text.byte_level import token_bytes
+from moesplit.text.pre_tokenizers import GEMMA_MARKUP, PreTokenizer, pre_tokenizer_of
+from moesplit.text.special_tokens import DSML
+from moesplit.weights.checkpoint import Checkpoint
 
 KEY = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -6,7 +6,7 @@ from attention_service.batch import Q8_BLOCK
 from attention_service.matrix_types import device_bytes
 from attention_service.ops import DeltaSpec, RouterSpec
 from moesplit.arrays import Floats
-from moesplit.tensors import Tensor
+from moesplit.weights.tensors import Tensor
 
 _HEADS = ("output.weight", "token_embd.weight")
 

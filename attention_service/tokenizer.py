@@ -6,10 +6,10 @@ from gguf import TokenType
 
 from attention_service.end_tokens import end_tokens
 from attention_service.subwords import KEY, build_subwords, token_types
-from moesplit.checkpoint import Checkpoint
 from moesplit.errors import InvalidRequest
-from moesplit.spellings import any_of
+from moesplit.text.special_tokens import any_of
 from moesplit.v1.inference_pb2 import Piece
+from moesplit.weights.checkpoint import Checkpoint
 
 
 class Tokenizer:

@@ -17,8 +17,8 @@ from attention_service.runner import GraphRunner
 from benchmarks.running import fleet_of
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROSE = Path(__file__).with_name("prose.txt").read_text()

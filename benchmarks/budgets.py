@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.running import await_warm, service, status_mb
+from moesplit.bench.cases import CASES
+from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient
-from moesplit.speed_cases import CASES
-from moesplit.stopwatch import Stopwatch
 
 
 def measure(model: Path, budget: str) -> str:

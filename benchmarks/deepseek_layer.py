@@ -24,8 +24,8 @@ from benchmarks.deepseek_model import write_model
 from benchmarks.running import one_node
 from benchmarks.speed import Rounds
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
 
 _CHUNK, _LONG, _STEPS = 512, 4096, 64
 

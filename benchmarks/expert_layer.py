@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.random_blocks import random_blocks
 from benchmarks.stored_layers import stored_layer
 from moesplit import _kernels
-from moesplit.ceilings import Ceilings
-from moesplit.cpu import Cpu
-from moesplit.exchange import F32
+from moesplit.bench.roofline import Ceilings
+from moesplit.host.cpu import Cpu
+from moesplit.wire.exchange import F32
 
 # Granite's experts. Enough layers take turns that the weights always come from memory.
 _EXPERTS, _TOP_K, _HIDDEN, _WIDTH, _LAYERS = 32, 8, 1024, 512, 24

@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks.network import Host, two_hosts
 from benchmarks.running import Process, await_warm, service
-from moesplit.address import Address
 from moesplit.client import InferenceClient
+from moesplit.net.address import Address
 
 
 def longest_gap(client: InferenceClient, fault: Callable[[], object], at_token: int) -> float:

@@ -23,8 +23,8 @@ from attention_service.models import check_model
 from attention_service.tokenizer import Tokenizer
 from benchmarks.deepseek_model import start_file, tensor_plan
 from benchmarks.random_models import leave_sparse
-from moesplit.byte_level import token_text
-from moesplit.checkpoint import Checkpoint
+from moesplit.text.byte_level import token_text
+from moesplit.weights.checkpoint import Checkpoint
 
 _COMMAND = [sys.executable, "-m", "moesplit"]
 _TOKENS, _LAYERS = 150_000, 61

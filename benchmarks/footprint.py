@@ -11,11 +11,11 @@ import httpx
 import psutil
 
 from benchmarks.running import status_mb
-from moesplit.checkpoint import Checkpoint
+from moesplit.bench.cases import CASES
+from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient
-from moesplit.sources import resolve_model
-from moesplit.speed_cases import CASES
-from moesplit.stopwatch import Stopwatch
+from moesplit.hub.resolve import resolve_model
+from moesplit.weights.checkpoint import Checkpoint
 
 _READY = re.compile(r"at (\S+), and for gRPC at (\S+)\. ")
 

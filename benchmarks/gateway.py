@@ -13,10 +13,10 @@ from statistics import median
 from typing import Any
 
 from benchmarks.running import summary
-from moesplit.address import LOOPBACK, Address
+from moesplit.bench.cases import FLAT_TEMPERATURE
+from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient
-from moesplit.speed_cases import FLAT_TEMPERATURE
-from moesplit.supervisor import Supervisor
+from moesplit.net.address import LOOPBACK, Address
 from moesplit.v1 import inference_pb2 as pb
 
 _STREAMS, _TOKENS = 32, 32

@@ -29,7 +29,7 @@ from attention_service.runner import GraphRunner
 from benchmarks import qwen_models
 from benchmarks.random_models import leave_sparse
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _TARGET_US = 80
 _SEQUENCES, _ROUNDS = 8, 30

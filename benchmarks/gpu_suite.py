@@ -19,8 +19,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
 
-from moesplit import system
-from moesplit.tables import print_table
+from moesplit.host import system
+from moesplit.host.tables import print_table
 
 _ROOT = Path(__file__).parents[1]
 _DEADLINE_S = 520  # which leaves some of 9 minutes for make and for deleting the model

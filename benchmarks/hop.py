@@ -15,8 +15,8 @@ import numpy as np
 from attention_service.fleet.fleet import Fleet
 from benchmarks.running import one_node
 from moesplit._kernels import Interrupt, StepProgram
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
 
 
 def hops_us(fleet: Fleet, checkpoint: Checkpoint, count: int) -> list[float]:

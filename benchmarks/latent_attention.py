@@ -8,7 +8,7 @@ import numpy as np
 
 from attention_service.batch import Chunk, StepBatch
 from moesplit._kernels import PAGE_TOKENS, Graph, KvCache
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
 
 _LATENT, _ROTARY, _CHUNK = 512, 64, 256
 _LAYERS = 8  # taken in turn, so that keys come from memory as they do in a model

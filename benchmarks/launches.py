@@ -27,7 +27,7 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner import GraphRunner
 from benchmarks.family_files import FAMILIES, write_family
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _COPY, _WAIT, _EXCHANGE = "copy", "wait", "exchange"
 _FREE_OPS = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}

@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.running import all_services, summary
+from moesplit.bench.cases import FLAT_TEMPERATURE
 from moesplit.client import InferenceClient
-from moesplit.speed_cases import FLAT_TEMPERATURE
 
 _PROMPT_TOKENS, _ANSWER_TOKENS, _REPLY_TOKENS = 4000, 40, 24
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from attention_service.models import check_model
 from benchmarks.rewrite import rewrite
 from benchmarks.running import await_warm, service, status_mb
-from moesplit.checkpoint import Checkpoint
 from moesplit.client import InferenceClient
+from moesplit.weights.checkpoint import Checkpoint
 
 _LAYERS = 2
 

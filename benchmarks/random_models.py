@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from benchmarks.random_blocks import drawn_blocks, random_blocks
-from moesplit.byte_level import token_text
+from moesplit.text.byte_level import token_text
 
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
 Vocabulary: TypeAlias = tuple[list[str], list[str], str]  # tokens, merges and the pre-tokenizer

@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import median
 
 from attention_service.fleet.fleet import Fleet, Spread
-from moesplit.address import LOOPBACK, Address
-from moesplit.checkpoint import Checkpoint
+from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient
 from moesplit.errors import Unavailable
-from moesplit.supervisor import Supervisor
+from moesplit.net.address import LOOPBACK, Address
 from moesplit.v1.inference_pb2 import NodeStatus
+from moesplit.weights.checkpoint import Checkpoint
 
 
 @contextmanager

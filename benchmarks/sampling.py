@@ -9,7 +9,7 @@ import numpy as np
 from attention_service.sampling.sampler import Sampler, score
 from attention_service.sampling.settings import Sampling
 from moesplit._kernels import Logits
-from moesplit.cpu import chosen_isa
+from moesplit.host.cpu import chosen_isa
 
 _VOCABULARY, _PROMPT_TOKENS, _ROWS = 150_000, 20_000, 200
 _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.1}

@@ -16,11 +16,11 @@ from attention_service.models import load_model
 from attention_service.runner import GraphRunner
 from benchmarks.running import await_warm, fleet_of, service, summary
 from moesplit.arrays import Floats, Ints
-from moesplit.checkpoint import Checkpoint
+from moesplit.bench.cases import CASES
+from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient
-from moesplit.cpu import Cpu
-from moesplit.speed_cases import CASES
-from moesplit.stopwatch import Stopwatch
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
 
 _ONE_CORE_EACH = [["taskset", "-c", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2]]
 

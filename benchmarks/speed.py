@@ -11,11 +11,11 @@ from statistics import median
 from typing import TypeAlias
 
 from benchmarks.running import all_services, summary
-from moesplit.ceilings import Ceilings, Workload
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
-from moesplit.speed_cases import CASES, Case
-from moesplit.stopwatch import Stopwatch
+from moesplit.bench.cases import CASES, Case
+from moesplit.bench.roofline import Ceilings, Workload
+from moesplit.bench.stopwatch import Stopwatch
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
 
 PEER_HELP = "run as `PEER MODEL --cases A,B`; prints {case: tokens per second} as JSON. Repeatable"
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from moesplit import _kernels
 from moesplit.arrays import Floats
-from moesplit.cpu import Cpu, grid_of
+from moesplit.host.cpu import Cpu, grid_of
 
 
 def stored_layer(

@@ -11,7 +11,7 @@ from benchmarks.random_blocks import random_blocks
 from benchmarks.rewrite import rewrite
 from benchmarks.speed import PEER_HELP, take_turns
 from moesplit import _kernels
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _CASES = ["prefill", "decode"]
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from expert_service.store import ExpertStore
 from moesplit._kernels import MAX_STRIPS
 from moesplit.errors import InvalidRequest, Overloaded
-from moesplit.expert_sets import ExpertSet, from_bitmap, to_bitmap
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.wire.expert_sets import ExpertSet, from_bitmap, to_bitmap
 
 log = logging.getLogger(__name__)
 

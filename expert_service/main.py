@@ -12,18 +12,19 @@ from pathlib import Path
 from expert_service import metrics, server
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore
-from moesplit import _kernels, budget, process, system
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
+from moesplit import _kernels
 from moesplit.errors import MoesplitError
-from moesplit.listening import accepting
-from moesplit.probes import Probes, serving_probes
-from moesplit.rpc_server import Server
-from moesplit.security import Security
+from moesplit.host import memory_budget, process, system
+from moesplit.host.cpu import Cpu
+from moesplit.hub.resolve import resolve_model
+from moesplit.net.address import Address
+from moesplit.net.grpc_server import Server
+from moesplit.net.metrics_server import Probes, serving_probes
+from moesplit.net.security import Security
+from moesplit.net.sockets import accepting
 from moesplit.sizes import show_size
-from moesplit.sources import resolve_model
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,13 @@ def _bind(numa_node: int) -> int:
 
 
 def _budget(memory: int | None, machine_bytes: int | None) -> int:
-    limit = budget.most_memory(machine_bytes)
+    limit = memory_budget.most_memory(machine_bytes)
     if memory and memory > limit:
         log.warning(
             "--memory is more than the %s that this process may use, so it is lowered",
             show_size(limit),
         )
-    return memory if memory and memory <= limit else budget.usual_budget(machine_bytes)
+    return memory if memory and memory <= limit else memory_budget.usual_budget(machine_bytes)
 
 
 def _drain(keeper: Keeper, store: ExpertStore, wait_s: float) -> None:
@@ -91,7 +92,7 @@ def run(
         )
         cpu = Cpu.start(threads)
         store = ExpertStore(checkpoint, cpu, layers)
-        keeper = Keeper(store, budget.room_for_experts(memory, store.hidden_size))
+        keeper = Keeper(store, memory_budget.room_for_experts(memory, store.hidden_size))
         # Clients know this host by the name that they used for the first listener.
         same_host = stream_listen.is_wildcard or (listen.host and stream_listen.host == listen.host)
         description = pb.DescribeResponse(

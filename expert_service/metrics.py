@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from expert_service.keeper import Keeper
 from expert_service.server import ExpertService
 from expert_service.store import ExpertStore
-from moesplit.probes import metric
+from moesplit.net.metrics_server import metric
 
 
 def collect(store: ExpertStore, keeper: Keeper, service: ExpertService) -> Iterator[Metric]:

@@ -10,15 +10,17 @@ import numpy as np
 
 from expert_service.keeper import Keeper
 from expert_service.store import ExpertStore, Responder
-from moesplit import budget, exchange, rpc
-from moesplit.arrivals import Arrivals
-from moesplit.cpu import Cpu
 from moesplit.errors import Unavailable
-from moesplit.rpc_server import reporting
-from moesplit.seats import Seat, Seats
-from moesplit.security import Security
-from moesplit.thin import calls
+from moesplit.host import memory_budget
+from moesplit.host.cpu import Cpu
+from moesplit.net import channels
+from moesplit.net.connection_limiter import Seat, Seats
+from moesplit.net.grpc_server import reporting
+from moesplit.net.http2 import calls
+from moesplit.net.pending_reads import Arrivals
+from moesplit.net.security import Security
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.wire import exchange
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Experts"].full_name
 THIN_CONNECTIONS = 256
@@ -33,12 +35,12 @@ class ExpertService:
         self, store: ExpertStore, keeper: Keeper, cpu: Cpu, description: pb.DescribeResponse
     ) -> None:
         self._store, self._keeper, self._cpu, self._description = store, keeper, cpu, description
-        largest = budget.largest_request(store.hidden_size)
-        self.max_message_bytes = min(rpc.MAX_MESSAGE_BYTES, max(2 * largest, 8 << 20))
+        largest = memory_budget.largest_request(store.hidden_size)
+        self.max_message_bytes = min(channels.MAX_MESSAGE_BYTES, max(2 * largest, 8 << 20))
         # Enough for two clients' largest requests and replies, in buffers that grow by doubling.
         buffer_bytes = 4 * self.max_message_bytes
         self.thin_seats = Seats(THIN_CONNECTIONS, buffer_bytes)
-        self.max_grpcio_bytes = min(rpc.MAX_MESSAGE_BYTES, max(largest, 8 << 20))
+        self.max_grpcio_bytes = min(channels.MAX_MESSAGE_BYTES, max(largest, 8 << 20))
         self.grpcio_calls = max(_LEAST_GRPCIO_EXCHANGES, _GRPCIO_BYTES // self.max_grpcio_bytes)
         self.grpcio_seats = Seats(self.grpcio_calls, buffer_bytes)
         self.arrivals = Arrivals(GRPCIO_SLOW_CALLS, {exchange.METHOD: self.grpcio_seats})

@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 
 from moesplit import _kernels
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu, grid_of
 from moesplit.errors import MoesplitError
-from moesplit.expert_layers import ExpertLayer
-from moesplit.model_file import ModelFile
+from moesplit.host.cpu import Cpu, grid_of
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.weights.model_file import ModelFile
 
 
 def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:

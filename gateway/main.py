@@ -12,10 +12,10 @@ from gateway.app import create_app
 from gateway.balancer import Balancer
 from gateway.prompting import sandbox
 from gateway.upstream import Upstream
-from moesplit.address import Address
 from moesplit.errors import MoesplitError
-from moesplit.security import Security
-from moesplit.text_files import read_template
+from moesplit.net.address import Address
+from moesplit.net.security import Security
+from moesplit.text.text_files import read_template
 
 log = logging.getLogger(__name__)
 

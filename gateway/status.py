@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from gateway.balancer import Balancer
 from gateway.upstream import Upstream
 from moesplit.errors import MoesplitError
-from moesplit.status_json import status_json
+from moesplit.wire.status_json import status_json
 
 
 class NodeStatus(TypedDict):

@@ -10,14 +10,14 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gateway.prompting.template import ChatTemplate
-from moesplit import rpc
-from moesplit.address import Address
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
-from moesplit.failures import from_failure
-from moesplit.request_limits import MAX_REQUEST_BYTES
-from moesplit.security import Security
+from moesplit.net import channels
+from moesplit.net.address import Address
+from moesplit.net.security import Security
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
+from moesplit.wire.error_details import from_failure
+from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 BEAT_S = 3.0
 _TIMEOUT_S, _CALL_TIMEOUT_S = 3.0, 60.0
@@ -126,7 +126,7 @@ class Link:
                 for event in message.events:
                     self._deliver(event)
         except grpc.RpcError as error:
-            cause = str(rpc.translate(error, upstream.address))
+            cause = str(channels.translate(error, upstream.address))
         finally:
             self.lose(cause)
 
@@ -148,7 +148,7 @@ class Upstream:
     def __init__(self, address: Address, security: Security, template: str | None) -> None:
         self.address, self.metadata, self.template = address, security.metadata, template
         self.problem: str | None = "the attention service has not answered yet"
-        self._channel = rpc.async_channel(address, security)
+        self._channel = channels.async_channel(address, security)
         self.stub = InferenceStub(self._channel)
         self._link: Link | None = None
         self._check: asyncio.Task[None] | None = None
@@ -208,7 +208,7 @@ class Upstream:
         try:
             yield
         except grpc.RpcError as error:
-            if isinstance(cause := rpc.translate(error, self.address), InvalidRequest):
+            if isinstance(cause := channels.translate(error, self.address), InvalidRequest):
                 raise cause from None
             raise Unavailable(f"the attention service is not ready: {cause}") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):  # what a closed channel gives

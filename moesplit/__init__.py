@@ -19,7 +19,7 @@ from moesplit.errors import (
 
 if TYPE_CHECKING:
     from moesplit.client import ExpertClient, InferenceClient
-    from moesplit.security import Security
+    from moesplit.net.security import Security
 
 __all__ = [
     "ContextOverflow",

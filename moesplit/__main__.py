@@ -1,5 +1,5 @@
 import sys
 
-from moesplit.cli import main
+from moesplit.cli.main import main
 
 sys.exit(main())

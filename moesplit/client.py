@@ -10,15 +10,17 @@ from typing import Any, Self, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moesplit import _kernels, exchange, rpc
-from moesplit.address import Address
+from moesplit import _kernels
 from moesplit.arrays import Floats
 from moesplit.errors import InvalidRequest, Unavailable
-from moesplit.exchange_call import ExchangeCall, open_exchange
-from moesplit.failures import from_failure
-from moesplit.security import Security
+from moesplit.net import channels
+from moesplit.net.address import Address
+from moesplit.net.exchange_call import ExchangeCall, open_exchange
+from moesplit.net.security import Security
 from moesplit.v1 import experts_pb2, experts_pb2_grpc, inference_pb2_grpc
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire import exchange
+from moesplit.wire.error_details import from_failure
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[pb.Piece]
 
@@ -59,11 +61,11 @@ class _Client:
         self._address = Address.parse(address)
         self._timeout_s, self._security = timeout_s, security or Security()
         self._metadata = self._security.metadata
-        self._channel = rpc.channel(self._address, self._security)
+        self._channel = channels.channel(self._address, self._security)
 
     def is_serving(self) -> bool:
         """Whether the service can be reached and is ready for work."""
-        return rpc.is_serving(self._channel, self._timeout_s, self._security)
+        return channels.is_serving(self._channel, self._timeout_s, self._security)
 
     def close(self) -> None:
         self._channel.close()
@@ -139,7 +141,7 @@ class InferenceClient(_Client):
             )
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:
-            with rpc.translating(self._address):
+            with channels.translating(self._address):
                 yield from call
         finally:
             call.cancel()
@@ -155,7 +157,7 @@ class InferenceClient(_Client):
         messages = iter([pb.GenerateManyRequest(start=starts)])
         call = self._stub.GenerateMany(messages, timeout=timeout_s, metadata=self._metadata)
         try:
-            with rpc.translating(self._address):
+            with channels.translating(self._address):
                 for event in (event for message in call for event in message.events):
                     if event.HasField("failure"):
                         raise from_failure(event.failure)
@@ -166,7 +168,7 @@ class InferenceClient(_Client):
     def tokenize(self, prompt: Prompt, *, add_bos: bool = False) -> list[int]:
         with _building():
             request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
-        with rpc.translating(self._address):
+        with channels.translating(self._address):
             return list(
                 self._stub.Tokenize(request, timeout=self._timeout_s, metadata=self._metadata).ids
             )
@@ -174,20 +176,20 @@ class InferenceClient(_Client):
     def detokenize(self, ids: Sequence[int], *, skip_control_tokens: bool = False) -> str:
         with _building():
             request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
-        with rpc.translating(self._address):
+        with channels.translating(self._address):
             return self._stub.Detokenize(
                 request, timeout=self._timeout_s, metadata=self._metadata
             ).text
 
     def model_info(self) -> pb.GetModelInfoResponse:
-        with rpc.translating(self._address):
+        with channels.translating(self._address):
             return self._stub.GetModelInfo(
                 pb.GetModelInfoRequest(), timeout=self._timeout_s, metadata=self._metadata
             )
 
     def status(self, *, expert_load: bool = False) -> pb.GetStatusResponse:
         """What the attention service has done, and the expert nodes as it sees them."""
-        with rpc.translating(self._address):
+        with channels.translating(self._address):
             return self._stub.GetStatus(
                 pb.GetStatusRequest(expert_load=expert_load),
                 timeout=self._timeout_s,
@@ -202,7 +204,7 @@ class ExpertClient(_Client):
 
     def describe(self) -> experts_pb2.DescribeResponse:
         stub = experts_pb2_grpc.ExpertsStub(self._channel)
-        with rpc.translating(self._address):
+        with channels.translating(self._address):
             return stub.Describe(
                 experts_pb2.DescribeRequest(), timeout=self._timeout_s, metadata=self._metadata
             )

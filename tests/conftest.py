@@ -9,8 +9,8 @@ from hypothesis import settings
 
 from attention_service.fleet.fleet import Fleet
 from moesplit import InferenceClient
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
+from moesplit.net.address import Address
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.certificates import Certificates
 from tests.support.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
 from tests.support.services import Services

@@ -13,8 +13,8 @@ import pytest
 from benchmarks import qwen_models
 from benchmarks.gpu_suite import Part, check_outcome, run_parts, summarize
 from benchmarks.random_blocks import drawn_blocks
-from moesplit.speed_cases import Case
-from moesplit.stopwatch import Stopwatch
+from moesplit.bench.cases import Case
+from moesplit.bench.stopwatch import Stopwatch
 from moesplit.v1 import inference_pb2 as pb
 from tests.support.services import environment, run, wait_until
 

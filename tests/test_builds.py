@@ -12,7 +12,7 @@ import torch
 
 from attention_service.batch import Limits
 from attention_service.ops import Heads, RouterSpec
-from moesplit.cpu import grid_of
+from moesplit.host.cpu import grid_of
 from tests.support.backends import make_backend, one_sequence, run_ops
 from tests.support.blocks import (
     TYPES,

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.rewrite import rewrite
 from moesplit import InferenceClient
-from moesplit.address import Address
+from moesplit.net.address import Address
 from tests.support.families import HIDDEN
 from tests.support.generating import complete
 from tests.support.marks import long

@@ -17,10 +17,10 @@ from safetensors.numpy import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moesplit import MoesplitError
-from moesplit.checkpoint import Checkpoint
 from moesplit.conversion import writer
 from moesplit.conversion.writer import convert
-from moesplit.sources import resolve_model
+from moesplit.hub.resolve import resolve_model
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import file_logits
 from tests.support.blocks import token_errors
 from tests.support.families import LAYERS
@@ -66,7 +66,7 @@ def test_an_interrupted_conversion_leaves_no_file(stop, folder, tmp_path):
     out.mkdir()
     program = f"""
 import os, sys, gguf
-from moesplit.cli import main
+from moesplit.cli.main import main
 write = gguf.GGUFWriter.write_padding
 gguf.GGUFWriter.write_padding = lambda *a: (write(*a), os.kill(os.getpid(), {stop.value}))
 sys.exit(main())

@@ -7,7 +7,7 @@ from dataclasses import replace
 import kubernetes_validate
 import pytest
 
-from moesplit.cli import COMMANDS
+from moesplit.cli.main import COMMANDS
 from tests.support import deployments
 from tests.support.containers import Engine
 from tests.support.lan import new_lan

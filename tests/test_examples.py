@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from moesplit import InferenceClient, Security
-from moesplit.checkpoint import Checkpoint
-from moesplit.expert_layers import ExpertLayer
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 from tests.support.blocks import oracle_experts
 from tests.support.families import HIDDEN
 from tests.support.generating import complete

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.stored_layers import stored_layer
 from moesplit import ExpertClient, _kernels
-from moesplit.cpu import Cpu
-from moesplit.exchange import BF16, F32, F64, INT8_BLOCKS
+from moesplit.host.cpu import Cpu
+from moesplit.wire.exchange import BF16, F32, F64, INT8_BLOCKS
 from tests.support.blocks import (
     ISAS,
     agrees_with_the_expert_oracle,

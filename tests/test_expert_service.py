@@ -14,14 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from expert_service.store import ExpertStore, Responder
-from moesplit import ExpertClient, InvalidRequest, Security, _kernels, exchange
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
-from moesplit.exchange_call import GrpcioCall, open_exchange
-from moesplit.thin.calls import ThinCall
+from moesplit import ExpertClient, InvalidRequest, Security, _kernels
+from moesplit.host.cpu import Cpu
+from moesplit.net.address import Address
+from moesplit.net.exchange_call import GrpcioCall, open_exchange
+from moesplit.net.http2.calls import ThinCall
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.experts_pb2_grpc import ExpertsStub
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire import exchange
 from tests.support.blocks import oracle_experts, relative_error
 from tests.support.families import EXPERTS, HIDDEN
 

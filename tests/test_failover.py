@@ -18,8 +18,8 @@ from attention_service.fleet import node as node_module
 from attention_service.fleet.fleet import Fleet
 from benchmarks.network import two_hosts
 from moesplit import InferenceClient, Unavailable
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
+from moesplit.net.address import Address
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import make_runner
 from tests.support.blocks import ISAS
 from tests.support.fleets import (
@@ -310,7 +310,7 @@ def test_a_slow_path_is_compact_and_shows_in_the_hop_but_loses_nobody(across, ho
 
 
 def test_pieces_that_wait_behind_a_lost_one_are_sent_again_too(services, tiny, monkeypatch, rng):
-    monkeypatch.setattr("moesplit.budget.PIECE_BYTES", 10_000)
+    monkeypatch.setattr("moesplit.host.memory_budget.PIECE_BYTES", 10_000)
     nodes = services.experts(tiny.gguf, [], [])
     with connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng, 100)

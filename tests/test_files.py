@@ -18,9 +18,9 @@ from attention_service.models import check_model, load_model
 from attention_service.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite
 from moesplit import ExpertClient, MoesplitError
-from moesplit.checkpoint import Checkpoint
-from moesplit.sources import resolve_model
+from moesplit.hub.resolve import resolve_model
 from moesplit.v1.inference_pb2 import Piece
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import make_backend
 from tests.support.blocks import ISAS
 from tests.support.families import EXPERTS, HIDDEN, ONE_OF_EACH

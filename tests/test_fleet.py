@@ -10,9 +10,10 @@ import pytest
 
 from attention_service.fleet import membership
 from attention_service.fleet.node import Node
-from moesplit import ExpertClient, InferenceClient, MoesplitError, Unavailable, budget, system
-from moesplit.address import Address
-from moesplit.exchange import BF16, INT8_BLOCKS
+from moesplit import ExpertClient, InferenceClient, MoesplitError, Unavailable
+from moesplit.host import memory_budget, system
+from moesplit.net.address import Address
+from moesplit.wire.exchange import BF16, INT8_BLOCKS
 from tests.support.blocks import relative_error
 from tests.support.families import EXPERTS, LAYERS
 from tests.support.fleets import (

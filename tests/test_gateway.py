@@ -11,7 +11,7 @@ import numpy as np
 import openai
 import pytest
 
-from moesplit.process import printable
+from moesplit.host.process import printable
 from tests.support.generating import complete
 from tests.support.rest import MESSAGES, SEEDED, connect
 from tests.support.services import health, run

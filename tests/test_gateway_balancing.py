@@ -7,7 +7,7 @@ from functools import partial
 import openai
 import pytest
 
-from moesplit.address import Address
+from moesplit.net.address import Address
 from tests.support.rest import MESSAGES, SEEDED, connect
 from tests.support.scripted import scripted
 from tests.support.services import health, wait_until

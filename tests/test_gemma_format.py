@@ -10,7 +10,7 @@ from gateway.conversation import Call, Conversation, Message, Text, Thought, Too
 from gateway.formats import GEMMA
 from gateway.prompting.template import ChatTemplate
 from moesplit.errors import UnenforceableConstraint
-from moesplit.spellings import any_of
+from moesplit.text.special_tokens import any_of
 from tests.support.formats import GEMMA_CONTROLS, TOOLS, allows, read, source_of
 from tests.support.scripted import info_for
 

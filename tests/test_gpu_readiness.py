@@ -17,7 +17,7 @@ from attention_service.backends.torch_device import triton_obstacle
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import check_model
 from moesplit import MoesplitError
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import make_backend, make_runner
 from tests.support.families import LAYERS, ONE_OF_EACH
 from tests.support.launches import intercepted

@@ -5,10 +5,11 @@ from huggingface_hub import constants, hf_api
 
 from attention_service import plan
 from benchmarks.rewrite import rewrite
-from moesplit import MoesplitError, system
-from moesplit.checkpoint import Checkpoint
-from moesplit.expert_layers import ExpertLayer
-from moesplit.sources import resolve_model
+from moesplit import MoesplitError
+from moesplit.host import system
+from moesplit.hub.resolve import resolve_model
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 from tests.support.hub import NAME, running_hub
 
 Q4_PARTS = [f"Q4_K_M/M-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.rewrite import rewrite
 from moesplit import InferenceClient
-from moesplit.checkpoint import Checkpoint
-from moesplit.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
+from moesplit.text.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import file_logits
 from tests.support.blocks import ISAS, token_errors
 from tests.support.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY, WITH_INDEXER

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from moesplit import _kernels
-from moesplit.cpu import Cpu, grid_of
+from moesplit.host.cpu import Cpu, grid_of
 from tests.support.backends import one_sequence
 from tests.support.blocks import (
     ISAS,

@@ -7,9 +7,9 @@ import pytest
 
 from attention_service.batch import Chunk, StepBatch
 from attention_service.fleet.fleet import Fleet
-from moesplit.address import Address
-from moesplit.architectures import ARCHITECTURES
-from moesplit.checkpoint import Checkpoint
+from moesplit.net.address import Address
+from moesplit.weights.architectures import ARCHITECTURES
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import Choices, LocalExperts, all_logits, file_logits, make_runner
 from tests.support.blocks import ISAS, logprob_errors, token_errors
 from tests.support.families import INDEXED, LLAMA_CPP_DIFFERS, VARIANTS, VOCABULARY, WITH_INDEXER

@@ -14,7 +14,7 @@ import torch
 from attention_service.batch import Chunk, StepBatch
 from attention_service.fleet.agreement import check_capacity
 from moesplit import MoesplitError, Overloaded, _kernels
-from moesplit.address import Address
+from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.experts_pb2 import Capacity, DescribeResponse
 from tests.support.backends import LocalExperts, make_runner
@@ -30,8 +30,8 @@ BATCH = StepBatch.pack([Chunk([5], 0, [0], 1), Chunk([9], 0, [1], 1)])
 # Writes a byte for each Python call on the threads that serve Exchange.
 PROFILED_NODE = """
 import os, sys
-from moesplit.cli import main
-from moesplit.thin import calls
+from moesplit.cli.main import main
+from moesplit.net.http2 import calls
 serve, log = calls.serve_connection, os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 def profiled(*arguments):
     sys.setprofile(lambda *_: os.write(log, b"."))

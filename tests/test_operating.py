@@ -12,13 +12,14 @@ import pytest
 from attention_service import plan
 from expert_service import keeper
 from expert_service.store import ExpertStore
-from moesplit import InferenceClient, InvalidRequest, MoesplitError, system
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
-from moesplit.expert_sets import to_bitmap
+from moesplit import InferenceClient, InvalidRequest, MoesplitError
+from moesplit.host import system
+from moesplit.host.cpu import Cpu
+from moesplit.net.address import Address
 from moesplit.sizes import parse_size
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire.expert_sets import to_bitmap
 from tests.support.families import EXPERTS, LAYERS
 from tests.support.fleets import EXPERT_BYTES, NATIVE, PROMPT, Work, connected, memory_for, settled
 from tests.support.generating import complete

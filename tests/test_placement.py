@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attention_service.fleet.placement import Member, place
-from moesplit.checkpoint import Checkpoint
-from moesplit.expert_layers import ExpertLayer
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 
 LAYERS = dict.fromkeys(range(24), 100)
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.accuracy import GRANITE, PROSE, mean_kl, our_logits, reference_logits
 from moesplit import InferenceClient
-from moesplit.sources import resolve_model
+from moesplit.hub.resolve import resolve_model
 from moesplit.v1.inference_pb2 import Piece
 from tests.support.generating import complete
 from tests.support.services import Services

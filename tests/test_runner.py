@@ -9,7 +9,7 @@ import torch
 
 from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, all_logits, make_runner
 from tests.support.families import LAYERS, ONE_OF_EACH, VOCABULARY
 from tests.support.marks import long

@@ -9,8 +9,8 @@ from attention_service.sampling.sampler import Sampler, score
 from attention_service.sampling.settings import Sampling
 from moesplit import InvalidRequest, MoesplitError
 from moesplit._kernels import Logits
-from moesplit.metadata import Metadata
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.metadata import Metadata
 from tests.support.blocks import ISAS
 from tests.support.sampling import reference_draw, reference_probabilities
 

@@ -20,13 +20,13 @@ from moesplit import (
     Security,
     Unauthenticated,
     Unavailable,
-    arrivals,
-    exchange,
 )
-from moesplit.address import Address
-from moesplit.rpc_server import Server
-from moesplit.seats import Seats, Standing
-from moesplit.thin.calls import ThinCall
+from moesplit.net import pending_reads
+from moesplit.net.address import Address
+from moesplit.net.connection_limiter import Seats, Standing
+from moesplit.net.grpc_server import Server
+from moesplit.net.http2.calls import ThinCall
+from moesplit.wire import exchange
 from tests.support.certificates import Certificates, flags_of
 from tests.support.fleets import NATIVE, PROMPT, Work, connected
 from tests.support.generating import complete

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from moesplit import InferenceClient, Overloaded, Unavailable
-from moesplit.commands import convert
+from moesplit.cli import convert
 from moesplit.v1 import inference_pb2 as pb
 from tests.support.engines import local_engine
 from tests.support.families import VOCABULARY

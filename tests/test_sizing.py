@@ -10,7 +10,7 @@ from attention_service.sizing import Room, Wishes, alternatives, choose_limits, 
 from attention_service.survey import Survey
 from benchmarks.deepseek_model import write_whole_q4_k_m
 from moesplit import InferenceClient, MoesplitError
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.services import run
 
@@ -92,8 +92,8 @@ def test_a_context_that_memory_cuts_short_is_logged_and_the_cache_is_not_touched
 
 
 def test_local_experts_are_left_their_memory_before_they_have_loaded(monkeypatch):
-    monkeypatch.setattr("moesplit.system.memory_limit", lambda: 100 * GIB)
-    monkeypatch.setattr("moesplit.system.memory_available", lambda: 80 * GIB)
+    monkeypatch.setattr("moesplit.host.system.memory_limit", lambda: 100 * GIB)
+    monkeypatch.setattr("moesplit.host.system.memory_available", lambda: 80 * GIB)
 
     assert [host_bytes(GIB, experts * GIB) / GIB for experts in (0, 60, 500)] == [80, 30, 13.5]
 

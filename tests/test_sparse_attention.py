@@ -12,7 +12,7 @@ from attention_service.backends.torch_ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads
 from benchmarks.rewrite import rewrite
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import (
     BACKENDS,
     TRITON,

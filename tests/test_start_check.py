@@ -26,7 +26,7 @@ from attention_service.backends.torch_states import Recurrence
 from attention_service.batch import Limits
 from attention_service.models import check_model
 from moesplit import InferenceClient, MoesplitError
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import (
     KERNEL_DEVICE,
     ON_GPU,

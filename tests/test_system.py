@@ -7,8 +7,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from moesplit import InferenceClient, system
-from moesplit.cpu import Cpu
+from moesplit import InferenceClient
+from moesplit.host import system
+from moesplit.host.cpu import Cpu
 from tests.support.generating import complete
 from tests.support.services import wait_until
 
@@ -82,7 +83,7 @@ def test_a_process_exits_quietly_while_a_thread_is_in_native_code():
     """As a node does that is stopped while it loads."""
     code = """
 import sys, threading, time
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
 
 class Slow:
     def __del__(self, sleep=time.sleep):

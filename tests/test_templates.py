@@ -14,7 +14,7 @@ from gateway.conversation import Call, Conversation, Message, Tool
 from gateway.formats.readers import reader_for
 from gateway.prompting.template import ChatTemplate
 from moesplit import InvalidRequest
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.formats import source_of
 from tests.support.scripted import info_for
 from tests.support.tiny import CONTROLS, TEMPLATE

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from attention_service.text_stream import TextStream
 from attention_service.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite
-from moesplit.checkpoint import Checkpoint
 from moesplit.v1.inference_pb2 import Piece, TokenIds
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.tiny import CONTROLS
 
 fragments = st.sampled_from([*CONTROLS, "<think>", "the", " cat", " ", "\n", "é", "12", "🙂", "<|"])

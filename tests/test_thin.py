@@ -13,13 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moesplit import Security, rpc
-from moesplit.address import Address
-from moesplit.listening import accepting
-from moesplit.seats import Seats
-from moesplit.thin import calls as thin
-from moesplit.thin import frames as http2
-from moesplit.thin.transport import Transport
+from moesplit import Security
+from moesplit.net import channels
+from moesplit.net.address import Address
+from moesplit.net.connection_limiter import Seats
+from moesplit.net.http2 import calls as thin
+from moesplit.net.http2 import frames as http2
+from moesplit.net.http2.transport import Transport
+from moesplit.net.sockets import accepting
 
 METHOD = "/test.Echo/Reverse"
 # Around the default frame and window, and in all beyond the step in which windows reopen.
@@ -84,7 +85,7 @@ def grpcio_server(address, security):
 
 
 def channel_to(address, security=None):
-    return rpc.channel(address, security or Security())
+    return channels.channel(address, security or Security())
 
 
 @pytest.mark.parametrize("server", ["thin_server", "grpcio_server"])

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from moesplit.spellings import any_of
+from moesplit.text.special_tokens import any_of
 from tests.support.formats import ARGS, CONTROLS, SCHEMA, THOUGHTS, WRITTEN, source_of
 from tests.support.scripted import info_for, scripted
 from tests.support.services import Services

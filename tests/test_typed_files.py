@@ -6,8 +6,8 @@ import pytest
 
 from attention_service.fleet.membership import Membership
 from gateway.prompting import sandbox
-from moesplit.commands import convert
-from moesplit.text_files import read_template
+from moesplit.cli import convert
+from moesplit.text.text_files import read_template
 from tests.support.tiny import TEMPLATE
 
 WAYS = {

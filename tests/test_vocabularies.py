@@ -17,13 +17,13 @@ from tokenizers import pre_tokenizers
 
 from attention_service.text_stream import TextStream
 from attention_service.tokenizer import Tokenizer
-from moesplit.byte_level import token_bytes
-from moesplit.checkpoint import Checkpoint
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
-from moesplit.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
-from moesplit.spellings import DSML
+from moesplit.text.byte_level import token_bytes
+from moesplit.text.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
+from moesplit.text.special_tokens import DSML
 from moesplit.v1.inference_pb2 import Piece
+from moesplit.weights.checkpoint import Checkpoint
 
 FRAGMENTS = [
     *[

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 from attention_service.backends.base import INSTALL_GPU_EXTRA, Device
 from attention_service.backends.native import NativeDevice
-from moesplit import system
 from moesplit.errors import MoesplitError
+from moesplit.host import system
 
 log = logging.getLogger(__name__)
 

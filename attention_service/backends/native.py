@@ -17,10 +17,11 @@ from attention_service.batch import Limits, StepBatch
 from attention_service.matrix_types import transposed_type
 from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
 from attention_service.survey import Survey
-from moesplit import _kernels, tensors
+from moesplit import _kernels
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
 from moesplit.arrays import Floats
-from moesplit.cpu import Cpu
+from moesplit.host.cpu import Cpu
+from moesplit.weights import tensors
 
 
 def _fields(spec: RouterSpec | DeltaSpec) -> dict[str, Any]:

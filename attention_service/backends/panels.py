@@ -17,8 +17,9 @@ from attention_service.batch import Limits
 from attention_service.matrix_types import device_type, stack_shape
 from attention_service.ops import Weights
 from attention_service.panel_layouts import LAYOUTS, PANEL_ROWS, Layout, code_table
-from moesplit import _kernels, tensors
+from moesplit import _kernels
 from moesplit.errors import MoesplitError
+from moesplit.weights import tensors
 
 _LOADED_VALUES = 1 << 22  # repacked at a time, which bounds the host's memory
 _DECODED_VALUES = 1 << 23  # at a time by the plain product, which bounds the device's

@@ -22,9 +22,9 @@ from attention_service.ops import (
     Update,
     Weights,
 )
-from moesplit import tensors
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
+from moesplit.weights import tensors
 
 _QUERY_ROWS = 64  # at a time, which bounds the memory of the scores
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

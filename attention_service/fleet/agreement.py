@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from moesplit.address import Address
 from moesplit.errors import MoesplitError
+from moesplit.net.address import Address
 from moesplit.v1 import experts_pb2 as pb
 
 _MODEL_FIELDS = (

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from attention_service.fleet.routes import Routes
 from attention_service.scheduling.costs import ENOUGH_TOKENS
-from moesplit import _kernels, budget
+from moesplit import _kernels
+from moesplit.host import memory_budget
 
 
 class Dispatcher(_kernels.Dispatcher):
@@ -12,5 +13,5 @@ class Dispatcher(_kernels.Dispatcher):
 
     def __init__(self, routes: Routes, reroute: Callable[[], None]) -> None:
         """`reroute` replaces `routes`, leaving out links that are broken."""
-        super().__init__(routes, budget.PIECE_BYTES, ENOUGH_TOKENS)
+        super().__init__(routes, memory_budget.PIECE_BYTES, ENOUGH_TOKENS)
         self.reroute = reroute

@@ -15,14 +15,14 @@ from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.node import Node, Terms
 from attention_service.fleet.routes import Routes
-from moesplit import process
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
 from moesplit.errors import MoesplitError
-from moesplit.expert_layers import ExpertLayer
-from moesplit.security import Security
+from moesplit.host import process
+from moesplit.net.address import Address
+from moesplit.net.security import Security
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from statistics import median
 
 from moesplit import _kernels
-from moesplit.exchange_call import ExchangeCall
-from moesplit.thin.calls import ThinCall
+from moesplit.net.exchange_call import ExchangeCall
+from moesplit.net.http2.calls import ThinCall
 
 
 class Timings(_kernels.Timings):

@@ -5,10 +5,10 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from moesplit import process
-from moesplit.address import Address
 from moesplit.errors import MoesplitError
-from moesplit.text_files import read_text
+from moesplit.host import process
+from moesplit.net.address import Address
+from moesplit.text.text_files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -15,14 +15,14 @@ import grpc
 import numpy as np
 
 from attention_service.fleet.link import Link, Timings
-from moesplit import rpc
-from moesplit.address import Address
 from moesplit.errors import MoesplitError, Unavailable
-from moesplit.exchange_call import open_exchange
-from moesplit.expert_sets import ExpertSet, from_bitmap, to_bitmap
-from moesplit.security import Security
+from moesplit.net import channels
+from moesplit.net.address import Address
+from moesplit.net.exchange_call import open_exchange
+from moesplit.net.security import Security
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.experts_pb2_grpc import ExpertsStub
+from moesplit.wire.expert_sets import ExpertSet, from_bitmap, to_bitmap
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Node:
         self.assigned: ExpertSet = np.zeros_like(self.resident)
         self._wish: tuple[list[ExpertSet], tuple[int, int]] | None = None
 
-        self._channel = rpc.channel(address, terms.security)
+        self._channel = channels.channel(address, terms.security)
         self._instance, self._busy = "", (time.monotonic(), 0)
         self._idle_since_ns = 0
         self._answered: object = None
@@ -198,7 +198,7 @@ class Node:
             return MoesplitError(f"{self.address} is not an expert node")
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return MoesplitError(f"the expert node at {self.address} says: {error.details()}")
-        return Unavailable(str(rpc.translate(error, self.address)))
+        return Unavailable(str(channels.translate(error, self.address)))
 
     def _prepare(self, request: pb.PrepareRequest, timeout_s: float) -> pb.PrepareResponse:
         request.client_id, stub = self._terms.client_id, ExpertsStub(self._channel)

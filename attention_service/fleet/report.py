@@ -6,7 +6,7 @@ from prometheus_client.core import Metric
 
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.node import Node
-from moesplit.probes import metric
+from moesplit.net.metrics_server import metric
 from moesplit.v1 import inference_pb2 as pb
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from attention_service.fleet.link import Link
 from moesplit import _kernels
-from moesplit.expert_sets import ExpertSet
+from moesplit.wire.expert_sets import ExpertSet
 
 # From the best claim to an expert's work to the worst.
 _WARM, _WARM_BUT_LEAVING, _COLD, _LAST_RESORT, _NONE = range(5)

@@ -7,7 +7,7 @@ from attention_service.layers.basic import Linear, branches
 from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
 from attention_service.ops import Branch, Heads, Norm, Ops, Tensor, Update, Weights
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 
 def head_size(checkpoint: Checkpoint, suffix: str = "") -> int:

@@ -4,10 +4,10 @@ import numpy as np
 
 from moesplit._kernels import RowReader
 from moesplit.arrays import Floats, Ints
-from moesplit.cpu import chosen_isa, grid_of
 from moesplit.errors import MoesplitError
-from moesplit.model_file import ModelFile
-from moesplit.tensors import Tensor
+from moesplit.host.cpu import chosen_isa, grid_of
+from moesplit.weights.model_file import ModelFile
+from moesplit.weights.tensors import Tensor
 
 
 class Embeddings:

@@ -17,8 +17,8 @@ from attention_service.ops import (
     Weights,
 )
 from moesplit._kernels import MAX_TOP_K
-from moesplit.checkpoint import Checkpoint
-from moesplit.expert_layers import ExpertLayer
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
 
 
 @dataclass(frozen=True, slots=True)

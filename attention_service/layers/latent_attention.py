@@ -11,7 +11,7 @@ from attention_service.layers.carried import Carried
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.loader import Loader
 from attention_service.ops import Heads, Norm, Ops, Tensor, Update, Weights
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _LATENT_EPSILON = 1e-6  # as the models were trained, whatever their other norms use
 

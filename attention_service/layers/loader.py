@@ -8,8 +8,8 @@ import numpy as np
 from attention_service.layers.basic import Linear
 from attention_service.ops import Loading, Norm
 from moesplit.arrays import Floats
-from moesplit.checkpoint import Checkpoint
-from moesplit.tensors import Tensor
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.tensors import Tensor
 
 
 class Loader:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moesplit.arrays import Floats
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 
 def yarn_factor(checkpoint: Checkpoint) -> float:

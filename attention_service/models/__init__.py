@@ -17,7 +17,7 @@ from attention_service.models import (
 )
 from attention_service.ops import Loading
 from attention_service.survey import Survey
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 _FAMILIES = {
     "deepseek2": deepseek2.load,

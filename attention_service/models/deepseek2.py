@@ -14,7 +14,7 @@ from attention_service.layers.indexer import Indexer
 from attention_service.layers.latent_attention import LatentAttention, LatentSizes
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope, yarn_factor
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 
 # Groups, and how many are kept, by hidden size and expert count.
 _GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}  # V2; V3 and R1

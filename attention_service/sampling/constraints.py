@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 
 from attention_service.tokenizer import Tokenizer
 from moesplit.errors import InvalidRequest, Overloaded, UnenforceableConstraint
-from moesplit.json_grammar import JSON_WHITESPACE
+from moesplit.host.workers import Worker
+from moesplit.text.json_grammar import JSON_WHITESPACE
 from moesplit.v1 import inference_pb2 as pb
-from moesplit.workers import Worker
 
 MAX_CONSTRAINT_BYTES, MAX_GRAMMARS = 256 << 10, 256
 _KEPT_GRAMMARS = 16

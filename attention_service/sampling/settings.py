@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moesplit.errors import InvalidRequest
-from moesplit.metadata import Metadata
-from moesplit.request_limits import BIAS_RANGE, SAMPLING_RANGES
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.metadata import Metadata
+from moesplit.wire.request_limits import BIAS_RANGE, SAMPLING_RANGES
 
 log = logging.getLogger(__name__)
 

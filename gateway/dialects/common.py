@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 from gateway.answering import Started
 from gateway.conversation import MEDIA_NOTE, Json
 from gateway.formats.calls import TOOL_NAME
-from moesplit.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 
 MAX_MESSAGES, MAX_TOOLS = 16384, 1024
 _MAX_UINT32 = 2**32 - 1

@@ -24,8 +24,8 @@ from gateway.dialects.openai import (
 )
 from gateway.upstream import Link
 from moesplit.errors import InvalidRequest
-from moesplit.request_limits import MAX_REQUEST_BYTES
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 _MAX_COMPLETIONS = 512
 _OPENING = 256  # characters or ids, by which a prompt finds the service that has its prefix

@@ -15,8 +15,8 @@ from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
 from gateway.upstream import Link
-from moesplit.request_limits import MAX_DETOKENIZE_IDS
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 
 _STARTED = int(time.time())
 

@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from gateway.conversation import Json, new_id
 from gateway.dialects.common import Body, Options, Stops
-from moesplit.request_limits import MAX_CHOICES
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import MAX_CHOICES
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gateway.formats.braces import Braces
 from gateway.formats.calls import CallFormat
 from gateway.formats.tags import Tags
-from moesplit.spellings import DSML
+from moesplit.text.special_tokens import DSML
 
 
 def _deepseek(words: str) -> str:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 
 from gateway.conversation import Json
-from moesplit.json_grammar import JSON_WHITESPACE
-from moesplit.spellings import any_of
+from moesplit.text.json_grammar import JSON_WHITESPACE
+from moesplit.text.special_tokens import any_of
 
 _LOCAL_REFERENCE = re.compile(r'"\$ref": "#(?=["/])')
 _BEYOND_DEFINITIONS = re.compile(_LOCAL_REFERENCE.pattern + r"(?!/\$defs/|/definitions/)")

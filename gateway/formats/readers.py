@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 from gateway.conversation import Call, Part, Text, Thought, Tool
 from gateway.formats.calls import CallFormat, make_call
 from gateway.formats.tags import Tags
-from moesplit.spellings import any_of, unfinished
+from moesplit.text.special_tokens import any_of, unfinished
 
 CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
 

@@ -5,7 +5,7 @@ from queue import LifoQueue
 
 from gateway.conversation import Json
 from moesplit.errors import InvalidRequest
-from moesplit.workers import Worker
+from moesplit.host.workers import Worker
 
 _SCRIPT, _COUNT = Path(__file__).with_name("sandbox_worker.py"), 4
 _idle: LifoQueue[Worker | None] = LifoQueue()

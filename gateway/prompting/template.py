@@ -15,7 +15,7 @@ from gateway.prompting import sandbox
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
 from gateway.prompting.habits import Habits, observe
 from moesplit.errors import InvalidRequest
-from moesplit.spellings import any_of, unfinished
+from moesplit.text.special_tokens import any_of, unfinished
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -95,7 +95,7 @@ class PyResponder : public Responder {
 
 void TranslateErrors(const std::exception_ptr& thrown, void*) {
   const auto raise = [](const char* name, auto... arguments) {
-    const nb::object type = nb::module_::import_("moesplit.thin.errors").attr(name);
+    const nb::object type = nb::module_::import_("moesplit.net.http2.errors").attr(name);
     PyErr_SetObject(type.ptr(), type(arguments...).ptr());
   };
   try {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moesplit.errors import MoesplitError
-from moesplit.text_files import read_text
+from moesplit.text.text_files import read_text
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import tokenizers
 from gguf import TokenType
 
-from moesplit.byte_level import token_text
 from moesplit.conversion.settings import JsonFile
 from moesplit.errors import MoesplitError
-from moesplit.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
-from moesplit.text_files import read_text
+from moesplit.text.byte_level import token_text
+from moesplit.text.pre_tokenizers import GEMMA_MARKUP, PRE_TOKENIZERS
+from moesplit.text.text_files import read_text
 
 # Any two known pre-tokenizers that differ split this differently.
 _PROBE = (

@@ -8,7 +8,7 @@ from gguf import GGUFWriter, TokenType
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.tokenizer_files import Vocabulary, read_vocabulary
 from moesplit.errors import MoesplitError
-from moesplit.text_files import read_template
+from moesplit.text.text_files import read_template
 
 
 def _chat_template(folder: Path, settings: JsonFile) -> str | None:

@@ -23,8 +23,8 @@ from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 from moesplit.conversion.vocabulary import write_vocabulary
 from moesplit.errors import MoesplitError
+from moesplit.host.system import whole_or_nothing
 from moesplit.sizes import show_size
-from moesplit.system import whole_or_nothing
 
 log = logging.getLogger(__name__)
 

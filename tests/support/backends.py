@@ -15,9 +15,9 @@ from attention_service.models import check_model, load_model
 from attention_service.runner import GraphRunner
 from expert_service.store import ExpertStore
 from moesplit import _kernels
-from moesplit.checkpoint import Checkpoint
-from moesplit.cpu import Cpu
-from moesplit.exchange import F32
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire.exchange import F32
 from tests.support.blocks import ISAS
 
 PAGE = _kernels.PAGE_TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.random_blocks import random_blocks
 from moesplit import _kernels
-from moesplit.tensors import Tensor
+from moesplit.weights.tensors import Tensor
 
 TYPES = _kernels.tensor_types()
 ISAS = _kernels.available_isas()

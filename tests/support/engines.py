@@ -13,7 +13,7 @@ from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.tokenizer import Tokenizer
-from moesplit.checkpoint import Checkpoint
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, make_runner
 from tests.support.blocks import ISAS
 

@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from attention_service.fleet.fleet import Fleet, Spread
-from moesplit.address import Address
-from moesplit.checkpoint import Checkpoint
+from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.families import EXPERTS, HIDDEN, LAYERS
 from tests.support.generating import complete
 from tests.support.services import wait_until
@@ -30,7 +30,7 @@ def before_loads(statement):
     code = f"""
 import os, sys, time
 from expert_service import keeper
-from moesplit.cli import main
+from moesplit.cli.main import main
 advance, keeper._RETRY_S = keeper.Keeper._advance, 0.05
 def hindered(self):
     {statement}

@@ -9,7 +9,7 @@ from gateway import formats
 from gateway.conversation import Call, Conversation, Message, Tool
 from gateway.formats.grammars import grammar_for
 from gateway.formats.readers import reader_for
-from moesplit.spellings import any_of
+from moesplit.text.special_tokens import any_of
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from moesplit.commands import convert
+from moesplit.cli import convert
 from tests.support.families import config_of
 
 CONTROLS = ["<|end_of_text|>", "<|role|>", "<|body|>"]

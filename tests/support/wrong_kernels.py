@@ -165,8 +165,8 @@ def with_fault(fault, kind=Exact):
 
 if __name__ == "__main__":
     from attention_service.backends import triton_ops
-    from moesplit import cli
+    from moesplit.cli import main
 
     triton_ops.TritonOps = with_fault(sys.argv[1], TritonOps)
     del sys.argv[1:5]
-    sys.exit(cli.main())
+    sys.exit(main.main())

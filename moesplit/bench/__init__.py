@@ -1,0 +1,1 @@
+"""Times a running server, for `moesplit bench` and the benchmarks."""

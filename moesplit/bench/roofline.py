@@ -1,0 +1,65 @@
+"""How near a speed comes to this machine's memory bandwidth and int8 peak."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import median
+
+from moesplit.bench.cases import Case
+from moesplit.host.cpu import Cpu
+from moesplit.weights.checkpoint import Checkpoint
+
+_PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES = 32 << 20, 512 << 20  # well beyond the caches
+
+
+@dataclass(frozen=True, slots=True)
+class Ceilings:
+    bytes_per_s: float
+    ops_per_s: float  # of int8, a multiply-add being two
+
+    @classmethod
+    def measure(cls, cpu: Cpu) -> "Ceilings":
+        size = max(_LEAST_PROBE_BYTES, _PROBE_BYTES_PER_THREAD * cpu.threads)
+        # On a thread of its own, because pinning this one would also pin its child processes.
+        with ThreadPoolExecutor(1, initializer=cpu.adopt_thread) as caller:
+            reads = caller.submit(cpu.native.measure_reads, size)
+            return cls(reads.result(), caller.submit(cpu.native.measure_dots).result())
+
+    @classmethod
+    def median(cls, rounds: Sequence["Ceilings"]) -> "Ceilings":
+        return cls(median(c.bytes_per_s for c in rounds), median(c.ops_per_s for c in rounds))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.bytes_per_s / 1e9:.1f} GB/s of reads, {self.ops_per_s / 1e9:.0f} GOP/s of int8"
+        )
+
+
+class Workload:
+    """The least that a model's matrices ask of a case. Attention over the KV cache is left out."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        share = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
+        head = "output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight"
+        # In the last layer, prompt tokens that need no logits get no further than attention.
+        last = f"blk.{checkpoint.layers[-1]}."
+        blocks = tuple(f"blk.{layer}." for layer in checkpoint.layers)
+        self._prompt_ops = self._decode_ops = self._decode_bytes = 0.0
+        for name, tensor in checkpoint.tensors.items():
+            if len(tensor.shape) == 1 or not (name == head or name.startswith(blocks)):
+                continue
+            used = share if "_exps." in name else 1
+            ops = 2 * math.prod(tensor.shape) * used
+            self._decode_ops += ops
+            self._decode_bytes += tensor.data.nbytes * used
+            if name != head and not name.startswith((f"{last}ffn", f"{last}attn_output")):
+                self._prompt_ops += ops
+
+    def shares(self, case: Case, tokens_per_s: float, ceilings: Ceilings) -> str:
+        """What several tokens read together depends on their routing, and is not given."""
+        ops = self._decode_ops if case.steps else self._prompt_ops
+        text = f"{ops * tokens_per_s / ceilings.ops_per_s:4.0%} of int8 peak"
+        if case.steps and case.sequences == 1:
+            text += f", {self._decode_bytes * tokens_per_s / ceilings.bytes_per_s:.0%} of bandwidth"
+        return text

@@ -1,0 +1,61 @@
+"""`moesplit status`."""
+
+import json as json_module
+
+from moesplit.cli.device_summary import describe_device
+from moesplit.client import InferenceClient
+from moesplit.errors import Unavailable
+from moesplit.host.process import printable
+from moesplit.host.tables import print_table
+from moesplit.net.address import Address
+from moesplit.net.security import Security
+from moesplit.sizes import show_size
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.status_json import state_of, status_json
+
+
+def _row(node: pb.NodeStatus) -> list[str]:
+    row = [node.name or "-", node.address, state_of(node)]
+    if node.problem:
+        return row + ["-"] * 6
+    timed = [
+        f"{time:,.0f} µs" if node.exchanges else "-" for time in (node.compute_us, node.hop_us)
+    ]
+    memory = f"{show_size(node.held_bytes)} of {show_size(node.memory_bytes)}"
+    return [
+        *row,
+        f"{node.experts_held} of {node.experts_assigned}",
+        memory,
+        f"{node.load:.0%}",
+        *timed,
+        node.wire,
+    ]
+
+
+def run(attention: Address, json: bool | None, **credentials: str | None) -> None:
+    with InferenceClient(str(attention), timeout_s=5, security=Security(**credentials)) as client:
+        try:
+            status = client.status()
+        except Unavailable as error:
+            raise Unavailable(
+                f"{error}; name a running attention service with --attention"
+            ) from None
+    if json:
+        print(json_module.dumps(status_json(status), indent=2))
+        return
+    copies = "split by width" if status.split == "width" else f"--replicas {status.replicas}"
+    print(printable(f"Not ready: {status.problem}") if status.problem else "Ready.")
+    warm = status.experts - status.cold_experts
+    print(f"{warm:,} of {status.experts:,} experts are in memory, with {copies}.")
+    if missing := status.missing_bytes:
+        print(f"Degraded: the nodes lack {show_size(missing)}, so the rest is read from disk.")
+        if any(node.held_bytes and not node.experts_held for node in status.nodes):
+            print("They hold another attention service's split; give both one --split and list.")
+    if status.HasField("device"):
+        print(printable("\n".join(describe_device(status.device))))
+    print()
+    titles = ["node", "address", "state", "experts", "memory", "load", "compute", "hop", "wire"]
+    print_table(titles, [_row(node) for node in status.nodes])
+    for node in status.nodes:
+        if node.problem:
+            print(printable(f"{node.address} {node.problem}"))

@@ -1,0 +1,104 @@
+"""Turns the text of a flag into its value, or says what is wrong with it."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from moesplit.errors import MoesplitError
+from moesplit.net.address import Address
+from moesplit.sizes import parse_size
+
+LOCAL = "local"  # in `serve --experts`, a node on this machine
+
+
+def whole(low: int, high: int) -> Callable[[str], int]:
+    def parsed(text: str) -> int:
+        if not (text.strip().isdecimal() and low <= int(text) <= high):
+            raise MoesplitError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parsed
+
+
+def number(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parsed(text: str) -> float:
+        with suppress(ValueError):
+            if low <= float(text) <= high and math.isfinite(float(text)):
+                return float(text)
+        upper = "up" if high == math.inf else f"to {high:.10g}"
+        raise MoesplitError(f"{text!r} is not a number from {low:g} {upper}")
+
+    return parsed
+
+
+from_zero, weight = number(0), number(1e-3, 1e6)
+
+
+def seconds(text: str) -> float:
+    return min(from_zero(text.strip().removesuffix("s")), 1e6)
+
+
+def switch(text: str) -> bool:
+    return one_of("1", "true", "0", "false")(text) in ("1", "true")
+
+
+def _sized_node(text: str) -> tuple[int, float]:
+    memory, colon, share = text.partition(":")
+    return parse_size(memory), weight(share) if colon else 1.0
+
+
+def sized_nodes(text: str) -> list[tuple[int, float]]:
+    """Such as 64G,3x128G:2."""
+    nodes = []
+    for item in text.split(","):
+        count, _, node = item.lower().rpartition("x")
+        nodes += [_sized_node(node)] * whole(1, 256)(count or "1")
+    return nodes
+
+
+def expert_source(text: str) -> Address | str:
+    text = text.strip()
+    if text.startswith("@") and len(text) > 1:
+        return f"@{Path(text[1:]).expanduser().absolute()}"
+    return Address.parse(text)
+
+
+def own_source(text: str) -> Address | str:
+    return LOCAL if text.strip().lower() == LOCAL else expert_source(text)
+
+
+def not_empty(text: str) -> str:
+    """An unset shell variable must not open every interface, or turn the key off."""
+    if not text.strip():
+        raise MoesplitError("it is empty")
+    return text.strip()
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parsed(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.strip().lower():
+                return choice
+        raise MoesplitError(f"{text!r} is not one of {', '.join(choices)}")
+
+    return parsed
+
+
+def list_of(parse_item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parsed(text: str) -> list[Any]:
+        items = [parse_item(item) for item in text.split(",") if item.strip()]
+        if not items or len(set(items)) < len(items):
+            raise MoesplitError(f"{text!r} is empty, or names something twice")
+        return items
+
+    return parsed
+
+
+def layers(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,6})(?:-([0-9]{1,6}))?\s*", text)
+    if not match or not (chosen := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise MoesplitError(f"{text!r} is not a range of layers such as 0-11")
+    return chosen

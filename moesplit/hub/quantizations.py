@@ -1,0 +1,111 @@
+"""Picks one of a repository's GGUF models by the QUANT in `NAME:QUANT`, and downloads it."""
+
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from moesplit.errors import MoesplitError, Unavailable
+from moesplit.hub.remote_headers import remote_headers
+from moesplit.hub.repository import Needs, Repository, downloaded_files
+from moesplit.sizes import show_size
+from moesplit.text.pre_tokenizers import pre_tokenizer_of
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.weights.gguf_names import how_to_join, models_among, part_names, tag_of
+
+log = logging.getLogger(__name__)
+
+
+def _labelled(names: Iterable[str]) -> dict[str, list[str]]:
+    """Each model's files, by its quantisation where that tells it apart, and else by its name."""
+    models = models_among(names)
+    tags = [tag_of(stem) or PurePath(stem).name for stem in models]
+    folded = [tag.lower() for tag in tags]
+    return {
+        tag if folded.count(tag.lower()) == 1 else stem: files
+        for tag, (stem, files) in zip(tags, models.items(), strict=True)
+    }
+
+
+def _matches(models: dict[str, list[str]], quant: str, loosely: bool = True) -> list[str]:
+    wanted = quant.lower()
+    exact = [
+        label
+        for label, files in models.items()
+        if wanted in (label.lower(), *(file.lower() for file in files))
+    ]
+    ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}$")
+    return exact or [label for label in models if loosely and ending.search(label.lower())]
+
+
+def find_downloaded(name: str, quant: str, loosely: bool) -> Path | None:
+    """The first part, if an earlier download of just this model is whole.
+
+    A loose match among the few that are here might not be the repository's best one.
+    """
+    files = downloaded_files(name)
+    models = _labelled(files)
+    labels = _matches(models, quant, loosely) if quant else list(models) * loosely
+    if len(labels) != 1 or not (first := files.get(models[labels[0]][0])):
+        return None
+    return first if all(first.with_name(part).exists() for part in part_names(first.name)) else None
+
+
+def _choices(repository: Repository) -> str:
+    models = _labelled(repository.sizes)
+    sizes = {label: sum(repository.sizes.get(f, 0) for f in models[label]) for label in models}
+    listing = ", ".join(
+        f"{label} ({show_size(sizes[label])})" for label in sorted(sizes, key=sizes.__getitem__)
+    )
+    return f"one of these as {repository.name}:QUANT: {listing}"
+
+
+def choose_files(repository: Repository, quant: str) -> list[str]:
+    models, joining = _labelled(repository.sizes), how_to_join(repository.sizes)
+    labels = _matches(models, quant) if quant else list(models)
+    if len(labels) == 1 and (quant or not joining):
+        return models[labels[0]]
+    problem = "several quantisations" if labels else f"no {quant}"
+    pieces = f". Others are in pieces, to download by hand; {joining}" * bool(joining)
+    raise MoesplitError(f"{repository.name} has {problem}; name {_choices(repository)}{pieces}")
+
+
+def _needed_files(repository: Repository, files: list[str], layers: range | None) -> list[str]:
+    """Refuses from the headers what would be refused after the download."""
+    try:
+        with remote_headers(repository, files) as path:
+            checkpoint = Checkpoint.open_supported(path)
+            pre_tokenizer_of(checkpoint)
+            found = [ExpertLayer.find(checkpoint, i) for i in checkpoint.moe_layers]
+    except Unavailable as error:
+        log.warning("cannot check the model before downloading it: %s", error)
+        return files
+    experts = sum(t.data.size for layer in found for t in layer.matrices)
+    others = repository.size(files) - experts
+    log.info(
+        "its experts take %s of memory, and attention about %s",
+        show_size(experts),
+        show_size(others),
+    )
+    if layers is None:
+        return files
+    held = {
+        checkpoint.tensors[n].path.name
+        for layer in found
+        if layer.index in layers
+        for n in layer.names
+    }
+    return [files[0], *(file for file in files[1:] if PurePath(file).name in held)]
+
+
+def download_quantization(
+    repository: Repository, quant: str, holds_experts: bool, layers: range | None
+) -> Path:
+    files = _needed_files(repository, choose_files(repository, quant), layers)
+    advice = (
+        "Make room, put the experts on other machines with --experts, serve some of them from disk "
+        f"with --memory, or name {_choices(repository)}"
+    )
+    repository.check_room(files, Needs(repository.size(files) if holds_experts else 0), advice)
+    return repository.fetch_all(files)[0]

@@ -1,0 +1,1 @@
+"""Addresses, TLS, gRPC servers and channels, and the limits on their peers."""

@@ -1,0 +1,156 @@
+"""A grpcio server with health, reflection, TLS, the token, and limits on its peers."""
+
+import resource
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from moesplit.errors import MoesplitError
+from moesplit.net.address import Address
+from moesplit.net.connection_limiter import Seats
+from moesplit.net.pending_reads import MOST, Arrivals
+from moesplit.net.security import WRONG_TOKEN, Security
+
+# grpcio turns newcomers away at its limit, and lets us close no connection. So the limit is high,
+# and a connection without a call soon goes; its client reconnects unseen.
+MAX_CONNECTIONS = 4096
+_WATCHERS = 32  # of health or by reflection
+_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
+
+
+def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+
+
+def _connection_limit() -> int:
+    """It leaves half of the descriptors to the other ports and to files."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
+
+
+class _Doorman(grpc.ServerInterceptor):
+    """Checks the token before a message is read, and throws out calls that only hold a place."""
+
+    def __init__(self, security: Security, arrivals: Arrivals) -> None:
+        self._security, self._arrivals = security, arrivals
+        self._watchers = Seats(_WATCHERS)
+
+    def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Any],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if not self._security.accepts(str(dict(details.invocation_metadata).get("authorization"))):
+            return grpc.stream_stream_rpc_method_handler(_refuse)
+        if (handler := continuation(details)) is None or details.method in self._arrivals.seated:
+            return handler
+        coding = handler.request_deserializer, handler.response_serializer
+
+        def receive(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
+            with self._arrivals.awaiting(context.cancel, not handler.request_streaming):
+                request = next(requests, None)
+            if request is None and not handler.request_streaming:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
+            return request
+
+        def unary(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
+            return handler.unary_unary(receive(requests, context), context)
+
+        def streaming(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+            if details.method.startswith("/grpc."):
+                seat = self._watchers.take(context.cancel)
+                context.add_callback(lambda: self._watchers.leave(seat))
+            request = receive(requests, context)
+            if not handler.request_streaming:
+                yield from handler.unary_stream(request, context)
+            elif request is not None:
+                if details.method.startswith("/grpc."):  # reflection waits for each request
+                    requests = iter(partial(receive, requests, context), None)
+                yield from handler.stream_stream(chain([request], requests), context)
+
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(streaming, *coding)
+        return grpc.stream_unary_rpc_method_handler(unary, *coding)
+
+
+class Server:
+    """It starts unhealthy."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        service: str,
+        security: Security,
+        max_calls: int,
+        max_message_bytes: int,
+        arrivals: Arrivals | None = None,
+        idle_s: int = 3,
+    ) -> None:
+        """Claim the addresses first: grpcio gives no cause, and would take over a unix socket."""
+        self._arrivals = arrivals or Arrivals()
+        self._service, max_calls = service, max_calls + MOST + _WATCHERS + 32
+        self.grpc = grpc.server(
+            ThreadPoolExecutor(max_calls, thread_name_prefix="grpc"),
+            interceptors=[_Doorman(security, self._arrivals)],
+            options=[
+                ("grpc.so_reuseport", 0),
+                # Or each connection that has once sent fast keeps megabytes.
+                ("grpc.experimental.tcp_max_read_buffer_size", 256 << 10),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+                ("grpc.max_receive_message_length", max_message_bytes),
+                ("grpc.max_allowed_incoming_connections", _connection_limit()),
+                ("grpc.server_handshake_timeout_ms", 5_000),
+                ("grpc.max_connection_idle_ms", 1000 * idle_s),
+            ],
+            maximum_concurrent_rpcs=max_calls,
+        )
+        self._health = health.HealthServicer(experimental_non_blocking=False)
+        self._healthy = True
+        self.set_healthy(False)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+        for address in addresses:
+            security.warn_if_open(address)
+            try:
+                if credentials := security.server_credentials(address):
+                    self.grpc.add_secure_port(str(address), credentials)
+                else:
+                    self.grpc.add_insecure_port(str(address))
+            except RuntimeError:
+                raise MoesplitError(f"cannot listen on {address}") from None
+
+    def set_healthy(self, healthy: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        if healthy != self._healthy:  # watchers would hear of it even if nothing changed
+            self._healthy = healthy
+            for name in ("", self._service):
+                self._health.set(name, states.SERVING if healthy else states.NOT_SERVING)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stopped = threading.Event()
+        threading.Thread(target=self._arrivals.sweep_until, args=[stopped], daemon=True).start()
+        self.grpc.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            self.grpc.stop(grace=0).wait()
+
+
+@contextmanager
+def reporting(context: grpc.ServicerContext) -> Iterator[None]:
+    """Ends a handler's call with the status of a MoesplitError raised inside."""
+    try:
+        yield
+    except MoesplitError as error:
+        context.abort(_STATUS_CODES[error.code], str(error))

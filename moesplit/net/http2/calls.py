@@ -1,0 +1,167 @@
+"""gRPC over a Connection: the client's call and the server's loop."""
+
+import re
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from moesplit.host.system import keep_alive
+from moesplit.net.address import Address
+from moesplit.net.channels import MAX_MESSAGE_BYTES
+from moesplit.net.connection_limiter import Seat, Standing
+from moesplit.net.http2 import frames
+from moesplit.net.http2.connection import Connection, Stream
+from moesplit.net.http2.errors import CallError, ProtocolError
+from moesplit.net.http2.transport import TlsTransport, Transport
+from moesplit.net.security import WRONG_TOKEN, Security
+
+OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 0, 4, 8, 9
+UNIMPLEMENTED, INTERNAL, UNAUTHENTICATED = 12, 13, 16
+
+GREETING_TIMEOUT_S = 5.0  # for a peer to start its first call
+# A client notices a broken path this soon. The node's kernel answers however long it computes.
+_CLIENT_PATIENCE_S, _SERVER_PATIENCE_S = 2, 30
+
+_INSTANCE = "moesplit-instance"
+_CONTENT_TYPE = "application/grpc"
+_RESPONSE = {":status": "200", "content-type": _CONTENT_TYPE}
+_TIMEOUT_UNITS_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+
+
+class ThinCall:
+    """The client's end. Methods raise OSError when the call is over."""
+
+    def __init__(
+        self, address: Address, method: str, timeout_s: float, instance: str, security: Security
+    ) -> None:
+        """With `instance`, waits for the server to confirm that it is the one meant."""
+        sock, tls = address.connect(timeout_s), security.client_context(address)
+        keep_alive(sock, _CLIENT_PATIENCE_S)
+        transport = (
+            TlsTransport(sock, tls, security.server_name(address), timeout_s)
+            if tls
+            else Transport(sock)
+        )
+        self.connection = connection = Connection(transport, True, MAX_MESSAGE_BYTES)
+        try:
+            transport.set_deadline(timeout_s)
+            while not connection.settled:
+                connection.poll()
+            self.stream = connection.open_stream(1)
+            headers = {
+                ":method": "POST",
+                ":scheme": "https" if tls else "http",
+                ":path": method,
+                ":authority": "localhost" if address.path else str(address),
+                "te": "trailers",
+                "content-type": _CONTENT_TYPE,
+                **dict(security.metadata),
+            }
+            connection.send_headers(
+                self.stream, headers | ({_INSTANCE: instance} if instance else {})
+            )
+            while instance and not (self.stream.headers or self.stream.ended):
+                connection.poll()
+            if self.stream.ended:
+                self.receive()  # raises its status
+            transport.set_deadline(None)
+        except OSError:
+            connection.close()
+            raise
+
+    def send(self, message: bytes) -> None:
+        self.connection.send_message(self.stream, message)
+
+    def receive(self) -> bytes:
+        message = self.connection.receive_message(self.stream)
+        if message is None:
+            status = self.stream.headers.get("grpc-status", "")
+            reason = unquote(self.stream.headers.get("grpc-message", "the server ended the call"))
+            raise CallError(int(status) if re.fullmatch("[0-9]{1,2}", status) else INTERNAL, reason)
+        return message
+
+    def has_hung_up(self) -> bool:
+        return self.connection.transport.has_hung_up()
+
+    def interrupt(self) -> None:
+        """Makes `send` or `receive` fail on another thread."""
+        self.connection.transport.interrupt()
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    method: str
+    answer: Callable[[Connection, Stream], None]  # each message, until the client is done
+    security: Security
+    tls: ssl.SSLContext | None = None
+    instance: str = ""
+    max_message_bytes: int = MAX_MESSAGE_BYTES
+
+
+def serve_connection(sock: socket.socket, service: Service, seat: Seat) -> None:
+    """Answers each message of each call, until the client leaves. Raises OSError if TLS fails."""
+    keep_alive(sock, _SERVER_PATIENCE_S)
+    transport = (
+        TlsTransport(sock, service.tls, None, GREETING_TIMEOUT_S)
+        if service.tls
+        else Transport(sock)
+    )
+    transport.set_deadline(GREETING_TIMEOUT_S)
+    connection = Connection(transport, False, service.max_message_bytes, seat.charge)
+    seat.idle_s = connection.idle_s
+    try:
+        while True:
+            while connection.stream is None:
+                connection.poll()
+            if refusal := _refusal(connection.stream.headers, service):
+                connection.finish(connection.stream, refusal)
+            else:
+                seat.touch(Standing.ADMITTED)
+                _serve_call(connection, connection.stream, service, seat)
+    except OSError as error:
+        broke_rules = isinstance(error, ProtocolError)
+        connection.close(frames.PROTOCOL_ERROR if broke_rules else frames.NO_ERROR)
+    finally:
+        seat.idle_s = None  # or the cycle keeps the buffers
+        transport.close()
+
+
+def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None:
+    if not headers.get("content-type", "").startswith(_CONTENT_TYPE):
+        return {":status": "415"}
+    if not service.security.accepts(headers.get("authorization", "")):
+        return _RESPONSE | _trailers(UNAUTHENTICATED, WRONG_TOKEN)
+    if headers.get(":path") != service.method:
+        return _RESPONSE | _trailers(UNIMPLEMENTED, f"this port serves only {service.method}")
+    if headers.get(_INSTANCE, service.instance) != service.instance:
+        return _RESPONSE | _trailers(FAILED_PRECONDITION, "that port belongs to another node")
+    return None
+
+
+def _serve_call(connection: Connection, stream: Stream, service: Service, seat: Seat) -> None:
+    transport = connection.transport
+    transport.set_deadline(None)
+    if not stream.reset:
+        connection.send_headers(stream, _RESPONSE)
+    if timeout := re.fullmatch(r"([0-9]{1,8})([HMSmun])", stream.headers.get("grpc-timeout", "")):
+        transport.set_deadline(int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]])
+    trailers = _trailers(OK, "")
+    try:
+        if not stream.reset and connection.await_message(stream):
+            seat.touch(Standing.SERVED)
+            service.answer(connection, stream)
+    except CallError as error:
+        trailers = _trailers(error.status, str(error))
+    except TimeoutError:
+        trailers = _trailers(DEADLINE_EXCEEDED, "the deadline has passed")
+    transport.set_deadline(None)
+    connection.finish(stream, trailers)
+
+
+def _trailers(status: int, message: str) -> dict[str, str]:
+    return {"grpc-status": str(status), "grpc-message": quote(message, safe=" /,;")}

@@ -1,0 +1,1 @@
+"""What the tokenizer, the converter and the grammars share about text."""

@@ -1,0 +1,1 @@
+"""Reads GGUF files: their headers, metadata and tensors."""

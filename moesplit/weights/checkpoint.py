@@ -1,0 +1,131 @@
+"""A GGUF model on disk: its metadata, and its tensors mapped into memory."""
+
+import math
+import mmap
+import stat
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moesplit import _kernels
+from moesplit.errors import MoesplitError
+from moesplit.weights.architectures import why_unsupported
+from moesplit.weights.gguf_header import BadHeader, Header, parse_header
+from moesplit.weights.gguf_names import how_to_join, parts_of
+from moesplit.weights.metadata import ANOTHER_FILE, Metadata
+from moesplit.weights.tensors import Tensor
+
+
+def _map(path: Path) -> tuple[mmap.mmap, Header]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadHeader("is not a regular file; name a GGUF file")
+        if joining := how_to_join([path.name]):
+            raise BadHeader(f"is only a piece of a GGUF file; {joining}")
+        with path.open("rb") as file:
+            if not file.read(1):
+                parse_header(b"", 0)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mapping, parse_header(mapping, len(mapping))
+    except OSError as error:
+        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    except BadHeader as error:
+        raise MoesplitError(f"{path} {error}") from None
+
+
+class Checkpoint(Metadata):
+    def __init__(self, path: Path, lazily: bool = False) -> None:
+        """`lazily` opens the parts after the first only as `seek` needs them."""
+        self.tensors: dict[str, Tensor] = {}
+        self._parts = parts_of(path)
+        self._unopened = set(range(1, len(self._parts)))
+        self._failures: list[MoesplitError] = []
+        super().__init__(path, self._open_part(0))
+        while self._unopened and not lazily:
+            self._open_part(min(self._unopened))
+
+    @classmethod
+    def open_supported(cls, path: Path, lazily: bool = False) -> "Checkpoint":
+        """Opens a model, or says at once why it cannot be served."""
+        self = cls(path, lazily)
+        if problem := why_unsupported(self.metadata, self.tensors):
+            raise self.error(problem)
+        return self
+
+    def _open_part(self, index: int) -> dict[str, Any]:
+        self._unopened.discard(index)
+        path, count = self._parts[index], len(self._parts)
+        if count > 1 and not path.exists():
+            raise MoesplitError(
+                f"{path} is missing; download all {count} parts of the model into one folder"
+            )
+        mapping, header = _map(path)
+        claim = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if claim != (index, count):
+            raise MoesplitError(
+                f"{path} says that it is split number {claim[0]!r:.10} (from 0) of "
+                f"{claim[1]!r:.10}, which its name does not; give each part its original name, "
+                "such as NAME-00001-of-00003.gguf"
+            )
+        types = _kernels.tensor_types()
+        for record in header.tensors:
+            if record.type not in types:
+                raise MoesplitError(
+                    f"{path} stores {record.name!r} in the unsupported tensor type {record.type}; "
+                    f"use a quantisation made of {', '.join(types)}"
+                )
+            if record.name in self.tensors:
+                raise MoesplitError(
+                    f"{path} repeats the tensor {record.name!r}; download the model again"
+                )
+            data = np.frombuffer(mapping, np.uint8, record.nbytes, record.offset)
+            rows = data.reshape(math.prod(record.shape[:-1]), -1)
+            self.tensors[record.name] = Tensor(
+                path, record.name, record.type, record.shape, record.offset, rows, mapping
+            )
+        return header.metadata
+
+    def seek(self, layer: int, *names: str) -> None:
+        """Opens parts, the likeliest first, until one of these tensors of a layer is known.
+
+        Only a tensor that is in none of the others makes a missing or damaged part an error.
+        """
+        guess = (layer + 0.5) / self.size("block_count") * len(self._parts) - 0.5
+        while self.tensors.keys().isdisjoint(names):
+            if not self._unopened:
+                if self._failures:
+                    raise MoesplitError(
+                        f"no part that can be read has {names[0]}: {self._failures[0]}"
+                    )
+                return
+            try:
+                self._open_part(min(self._unopened, key=lambda index: abs(index - guess)))
+            except MoesplitError as error:
+                self._failures.append(error)
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """A tensor that must have this shape. None stands for any size."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise self.error(f"lacks the tensor {name}, so it is not whole; {ANOTHER_FILE}")
+        actual = (1,) * len(shape) + tensor.shape  # writers keep or drop leading sizes of 1
+        extra, actual = actual[: -len(shape)], actual[-len(shape) :]
+        if math.prod(extra) != 1 or any(
+            wanted not in (None, size) for wanted, size in zip(shape, actual, strict=True)
+        ):
+            raise self.error(f"has {name} in the shape {tensor.shape}, not {shape}; {ANOTHER_FILE}")
+        return replace(tensor, shape=actual)
+
+    def unknown_tensor(self, name: str) -> MoesplitError:
+        """Ignoring a tensor, such as a scale, would give wrong answers without a sign."""
+        remedy = (
+            "use a standard quantisation such as Q4_K_M"
+            if name.endswith("scale")
+            else "run it with another engine"
+        )
+        return self.error(
+            f"has the tensor {name!r}, which moesplit does not know in a {self.architecture} "
+            f"model; {remedy}"
+        )

@@ -1,0 +1,1 @@
+"""What the protos' messages mean: their errors, limits, bitmaps and JSON."""
