@@ -6,24 +6,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from attention_service import server
+from attention_service.api import service
+from attention_service.api.metrics import metrics_of
 from attention_service.backends import choose_device
 from attention_service.backends.base import Device
 from attention_service.batch import Limits
-from attention_service.engine import MAX_REQUESTS, Engine
+from attention_service.engine.engine import MAX_REQUESTS, Engine
+from attention_service.engine.generation import Terms
 from attention_service.fleet.fleet import Fleet, Spread
 from attention_service.fleet.membership import Membership
-from attention_service.generation import Terms
-from attention_service.loading import load
-from attention_service.metrics import metrics_of
-from attention_service.models import check_model
-from attention_service.sampling.constraints import Grammars
-from attention_service.sampling.settings import DEFAULTED, Sampling
-from attention_service.scheduling.costs import Costs
-from attention_service.scheduling.pages import PagePool
-from attention_service.scheduling.scheduler import Scheduler
-from attention_service.scheduling.snapshots import places
-from attention_service.sizing import (
+from attention_service.memory.footprint import Survey
+from attention_service.memory.sizing import (
     Room,
     Wishes,
     alternatives,
@@ -32,8 +25,15 @@ from attention_service.sizing import (
     expert_bytes,
     host_bytes,
 )
-from attention_service.survey import Survey
-from attention_service.tokenizer import Tokenizer
+from attention_service.models import check_model
+from attention_service.runner.loading import load
+from attention_service.sampling.constraints import Grammars
+from attention_service.sampling.settings import DEFAULTED, Sampling
+from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.pages import PagePool
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.scheduling.snapshots import places
+from attention_service.text.tokenizer import Tokenizer
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.host import process
 from moesplit.hub.resolve import resolve_model
@@ -104,7 +104,7 @@ def run(
     security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
     main = Server(
-        addresses, server.SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S
+        addresses, service.SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S
     )
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)
@@ -124,7 +124,7 @@ def run(
         terms = Terms(
             tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
         )
-        info = server.model_info(checkpoint, terms, kv_tokens)
+        info = service.model_info(checkpoint, terms, kv_tokens)
         loaded = load(checkpoint, target, limits, fleet, tune_time)
         runner = loaded.runner
         cleanup.callback(runner.close)
@@ -132,7 +132,7 @@ def run(
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
         engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
-        service = server.InferenceService(engine, fleet, terms, info, loaded.status)
+        service = service.InferenceService(engine, fleet, terms, info, loaded.status)
 
         def on_change() -> None:
             main.set_healthy(not service.problem())

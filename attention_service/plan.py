@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attention_service.batch import Limits
-from attention_service.fleet.agreement import check_distinct, check_weights
-from attention_service.fleet.arrangements import expert_bytes_of, members_of
 from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
+from attention_service.fleet.node_checks import check_distinct, check_weights
 from attention_service.fleet.placement import Member, Placement, place
+from attention_service.fleet.splits import expert_bytes_of, members_of
+from attention_service.memory.sizing import Room, alternatives, costs_of, expert_bytes, host_bytes
 from attention_service.models import check_model
 from attention_service.scheduling.snapshots import places
-from attention_service.sizing import Room, alternatives, costs_of, expert_bytes, host_bytes
 from moesplit import _kernels
 from moesplit.client import ExpertClient
 from moesplit.errors import MoesplitError

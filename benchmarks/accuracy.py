@@ -13,7 +13,7 @@ from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.fleet.fleet import Spread
 from attention_service.models import load_model
-from attention_service.runner import GraphRunner
+from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.running import fleet_of
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats

@@ -19,7 +19,7 @@ import numpy as np
 from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
-from attention_service.runner import GraphRunner
+from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.deepseek_model import write_model
 from benchmarks.running import one_node
 from benchmarks.speed import Rounds

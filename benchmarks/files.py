@@ -20,7 +20,7 @@ from statistics import median
 import tokenizers
 
 from attention_service.models import check_model
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.tokenizer import Tokenizer
 from benchmarks.deepseek_model import start_file, tensor_plan
 from benchmarks.random_models import leave_sparse
 from moesplit.text.byte_level import token_text

@@ -17,15 +17,15 @@ from statistics import median
 import numpy as np
 import torch
 
-from attention_service.backends.cuda_graphs import CudaCapture
-from attention_service.backends.panels import PanelOps
 from attention_service.backends.stand_ins import DeviceExperts, HostExperts
-from attention_service.backends.torch_backend import TorchBackend
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.torch.cuda_graphs import CudaCapture
+from attention_service.backends.torch.panels import PanelOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.layers.decoder import Decoder
 from attention_service.models import load_model
 from attention_service.ops import Heads
-from attention_service.runner import GraphRunner
+from attention_service.runner.graph_runner import GraphRunner
 from benchmarks import qwen_models
 from benchmarks.random_models import leave_sparse
 from moesplit._kernels import PAGE_TOKENS
@@ -41,7 +41,7 @@ _SHAPES = {"Qwen3-30B": (32, 4, 128), "gpt-oss": (64, 8, 64), "DeepSeek-V3": (12
 def _backend(device: torch.device, limits: Limits, hidden_size: int) -> TorchBackend:
     if device.type != "cuda":
         return TorchBackend(PanelOps(device, limits), hidden_size, None)
-    from attention_service.backends.triton_ops import TritonOps
+    from attention_service.backends.triton.ops import TritonOps
 
     return TorchBackend(TritonOps(device, limits), hidden_size, CudaCapture(device))
 

@@ -21,11 +21,11 @@ from triton.runtime.jit import KernelInterface
 
 from attention_service.backends.base import Action, Cut
 from attention_service.backends.stand_ins import HostExperts
-from attention_service.backends.torch_backend import TorchBackend
-from attention_service.backends.triton_ops import TritonOps
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.triton.ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
-from attention_service.runner import GraphRunner
+from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.family_files import FAMILIES, write_family
 from moesplit.weights.checkpoint import Checkpoint
 

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
 interpreted = pytest.mark.skipif(ON_GPU, reason="only the interpreter shows what is touched")
 
-INDEXER = "attention_service.backends.triton_kernels.indexer"
+INDEXER = "attention_service.backends.triton.kernels.indexer"
 
 
 class Step:
@@ -128,7 +128,7 @@ def test_work_follows_the_length_and_neither_the_context_nor_the_grid(attend):
 @pytest.mark.parametrize(("heads", "reads"), [(20, 1), (64, 1), (128, 2)])
 def test_each_latent_is_read_once_for_every_64_heads(heads, reads, monkeypatch):
     step, length = Step("triton", [32], processors=1), 32
-    monkeypatch.setattr("attention_service.backends.triton_kernels.splits._merge", Unlaunched())
+    monkeypatch.setattr("attention_service.backends.triton.kernels.splits._merge", Unlaunched())
 
     with watched_traffic() as traffic:
         step.attend_latents(heads, 512)

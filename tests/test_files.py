@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from attention_service.batch import Limits
 from attention_service.fleet.fleet import Fleet
 from attention_service.models import check_model, load_model
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite
 from moesplit import ExpertClient, MoesplitError
 from moesplit.hub.resolve import resolve_model

@@ -11,11 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attention_service import loading
 from attention_service.backends import choose_device
 from attention_service.backends.torch_device import triton_obstacle
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import check_model
+from attention_service.runner import loading
 from moesplit import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import make_backend, make_runner

@@ -132,4 +132,4 @@ def test_the_cuda_image_has_what_triton_needs_at_run_time(builder):
 
     assert output_of(*inside, "id", "-u") == "10001\n"
     assert output_of(*inside, "python", "-c", COMPILE).startswith("/data/")
-    output_of(*inside, "python", "-c", "import attention_service.backends.triton_ops")
+    output_of(*inside, "python", "-c", "import attention_service.backends.triton.ops")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention_service import models
-from attention_service.backends.torch_ops import TorchOps
+from attention_service.backends.torch.ops import TorchOps
 from benchmarks.family_files import FAMILIES, write_family
 
 launches = pytest.importorskip("benchmarks.launches", reason="needs Triton")

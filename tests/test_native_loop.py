@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from attention_service.batch import Chunk, StepBatch
-from attention_service.fleet.agreement import check_capacity
+from attention_service.fleet.node_checks import check_capacity
 from moesplit import MoesplitError, Overloaded, _kernels
 from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb

@@ -6,15 +6,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from attention_service.backends.panels import load_panels
-from attention_service.backends.tiles import (
+from attention_service.backends.torch.panels import load_panels
+from attention_service.backends.torch.tiles import (
     TOKEN_CLASSES,
     Tiles,
     candidate_tiles,
     default_tiles,
     token_class,
 )
-from attention_service.backends.triton_kernels import matmul
+from attention_service.backends.triton.kernels import matmul
 from tests.support.backends import KERNEL_DEVICE, ON_GPU
 from tests.support.blocks import TYPES, as_tensor, block_size, random_weights, token_errors
 from tests.support.launches import intercepted

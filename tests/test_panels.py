@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from attention_service.backends import panels
-from attention_service.backends.panels import load_panels, plain_product
-from attention_service.matrix_types import device_bytes
-from attention_service.panel_layouts import LAYOUTS
+from attention_service.backends.matrix_types import device_bytes
+from attention_service.backends.panel_layouts import LAYOUTS
+from attention_service.backends.torch import panels
+from attention_service.backends.torch.panels import load_panels, plain_product
 from moesplit import MoesplitError, _kernels
 from tests.support.blocks import TYPES, as_tensor, block_size, random_weights, relative_error
 from tests.support.recording import RecordingCapture
@@ -88,7 +88,9 @@ def test_the_plain_product_can_be_captured(kind, rng):
 
 @pytest.mark.full
 def test_the_plain_product_needs_no_triton():
-    code = "import sys; sys.modules['triton'] = None; import attention_service.backends.panels"
+    code = (
+        "import sys; sys.modules['triton'] = None; import attention_service.backends.torch.panels"
+    )
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

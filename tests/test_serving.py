@@ -191,7 +191,7 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_loses_nothing(tiny, sta
 
 
 def test_a_call_that_leaves_too_much_unread_is_told_so(tiny, monkeypatch):
-    monkeypatch.setattr("attention_service.outbox.MAX_UNREAD_TOKENS", 50)
+    monkeypatch.setattr("attention_service.engine.outbox.MAX_UNREAD_TOKENS", 50)
     with local_engine(tiny.gguf) as (engine, submit):
         outbox = submit(request_for([5], max_tokens=500)).outbox
         wait_until(lambda: not engine.requests)

@@ -4,10 +4,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from attention_service.memory.footprint import Survey
+from attention_service.memory.sizing import Room, Wishes, alternatives, choose_limits, host_bytes
 from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
-from attention_service.sizing import Room, Wishes, alternatives, choose_limits, host_bytes
-from attention_service.survey import Survey
 from benchmarks.deepseek_model import write_whole_q4_k_m
 from moesplit import InferenceClient, MoesplitError
 from moesplit.weights.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attention_service.backends.native import NativeOps
-from attention_service.backends.torch_ops import TorchOps
+from attention_service.backends.torch.ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads
 from benchmarks.rewrite import rewrite

@@ -13,18 +13,19 @@ import torch
 
 pytest.importorskip("triton")
 
-from attention_service import loading
-from attention_service.backends import choose_device, triton_ops
-from attention_service.backends.panels import PanelMatrix
+from attention_service.backends import choose_device
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.comparison import ROUNDED_TOLERANCE
 from attention_service.backends.start_check.differences import choice_error, relative_error
 from attention_service.backends.start_check.steps import Trials
-from attention_service.backends.torch_backend import TorchBackend
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.torch.panels import PanelMatrix
+from attention_service.backends.torch.states import Recurrence
 from attention_service.backends.torch_device import TorchDevice
-from attention_service.backends.torch_states import Recurrence
+from attention_service.backends.triton import ops
 from attention_service.batch import Limits
 from attention_service.models import check_model
+from attention_service.runner import loading
 from moesplit import InferenceClient, MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import (
@@ -196,7 +197,7 @@ def test_tiles_are_timed_before_the_check_and_a_failure_there_is_survived(
     caplog.set_level("INFO")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(triton_ops, "TritonOps", Exact)
-    monkeypatch.setattr("attention_service.backends.tuning.tune", tune)
+    monkeypatch.setattr("attention_service.backends.triton.tuning.tune", tune)
     checkpoint = Checkpoint.open_supported(tiny_model("granitemoe", kind="Q8_0").gguf)
 
     loaded = loading.load(checkpoint, TorchDevice("cpu", 1, ["F32"]), LIMITS, None, tune_s=7)

@@ -6,7 +6,7 @@ import httpx
 import numpy as np
 import pytest
 
-from attention_service.fleet import census
+from attention_service.fleet import expert_load
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.link import Link, Timings
 from attention_service.fleet.routes import Routes
@@ -59,7 +59,7 @@ def test_each_routed_token_counts_once_even_after_its_node_is_lost(
     monkeypatch.setattr(census, "_TIMEOUT_S", 10)
     nodes = services.experts(tiny.gguf, [], [] if split == "width" else ["--layers", "1-2"])
     with connected(tiny.gguf, nodes, split=split) as fleet:
-        ids, counter = Work(fleet, rng)._inputs[1], census.Census(fleet)
+        ids, counter = Work(fleet, rng)._inputs[1], expert_load.Census(fleet)
         expected = np.tile(np.bincount(ids.ravel(), minlength=EXPERTS), LAYERS).tolist()
 
         assert np.frombuffer(counter.load().tokens, "<u8").tolist() == expected

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.tokenizer import Tokenizer
 from gateway import formats
 from gateway.conversation import Call, Conversation, Message, Tool
 from gateway.formats.readers import reader_for

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attention_service.text_stream import TextStream
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.text_stream import TextStream
+from attention_service.text.tokenizer import Tokenizer
 from benchmarks.rewrite import rewrite
 from moesplit.v1.inference_pb2 import Piece, TokenIds
 from moesplit.weights.checkpoint import Checkpoint

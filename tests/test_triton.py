@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from attention_service.backends.cuda_graphs import CudaCapture
+from attention_service.backends.torch.cuda_graphs import CudaCapture
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.layers.decoder import Decoder
 from attention_service.ops import Heads, RouterSpec

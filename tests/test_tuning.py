@@ -8,11 +8,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from attention_service.backends import tuning
-from attention_service.backends.panels import PanelMatrix
-from attention_service.backends.tiles import Tiles
-from attention_service.backends.triton_kernels import matmul
-from attention_service.backends.tuning import time_on_gpu, tune
+from attention_service.backends.torch.panels import PanelMatrix
+from attention_service.backends.torch.tiles import Tiles
+from attention_service.backends.triton import tuning
+from attention_service.backends.triton.kernels import matmul
+from attention_service.backends.triton.tuning import time_on_gpu, tune
 from benchmarks import gpu_matmul
 from tests.support.backends import KERNEL_DEVICE, ON_GPU
 from tests.support.launches import intercepted

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
-from attention_service.text_stream import TextStream
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.text_stream import TextStream
+from attention_service.text.tokenizer import Tokenizer
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
 from moesplit.text.byte_level import token_bytes

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from attention_service.batch import Limits, StepBatch
+from attention_service.memory.footprint import Survey
 from attention_service.ops import Ops, Tensor
-from attention_service.survey import Survey
 from moesplit.arrays import Floats
 
 INSTALL_GPU_EXTRA = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"

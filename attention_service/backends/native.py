@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
+from attention_service.backends.matrix_types import transposed_type
 from attention_service.batch import Limits, StepBatch
-from attention_service.matrix_types import transposed_type
+from attention_service.memory.footprint import Survey
 from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
-from attention_service.survey import Survey
 from moesplit import _kernels
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
 from moesplit.arrays import Floats

@@ -11,17 +11,17 @@ from pathlib import Path
 import torch
 
 from attention_service.backends.base import INSTALL_GPU_EXTRA, Backend
-from attention_service.backends.cuda_graphs import CudaCapture
-from attention_service.backends.panels import PanelMatrix, PanelOps
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.check import StartCheck
 from attention_service.backends.start_check.fallback import ALL, is_named, require_known
 from attention_service.backends.start_check.faults import KernelFailure, cause_of, contained
-from attention_service.backends.torch_backend import TorchBackend
-from attention_service.backends.torch_ops import TorchOps
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.torch.cuda_graphs import CudaCapture
+from attention_service.backends.torch.ops import TorchOps
+from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.batch import Limits
 from attention_service.layers.decoder import Decoder
-from attention_service.survey import Survey
+from attention_service.memory.footprint import Survey
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _choose_ops(
             log.warning("--plain-ops does nothing, since torch runs no GPU kernels on the CPU")
         return TorchOps, None
     try:
-        from attention_service.backends.triton_ops import TritonOps
+        from attention_service.backends.triton.ops import TritonOps
     except Exception as error:  # a Triton of another version may raise anything
         return PanelOps, f"they cannot be imported ({cause_of(error)})"
     require_known(plain_ops, TritonOps)
@@ -119,7 +119,7 @@ class TorchDevice:
         return check
 
     def _tune(self, matrices: list[PanelMatrix], tune_s: float) -> None:
-        from attention_service.backends.tuning import tune
+        from attention_service.backends.triton.tuning import tune
 
         used = [each for each in matrices if not is_named(f"project:{each.type}", self._plain_ops)]
         try:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attention_service.fleet.agreement import check_capacity, check_distinct, check_weights
-from attention_service.fleet.arrangements import Arrangement, ByExperts, ByWidth
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.node import Node, Terms
+from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.routes import Routes
+from attention_service.fleet.splits import Arrangement, ByExperts, ByWidth
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 from moesplit.net.address import Address

@@ -2,6 +2,7 @@
 
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.loader import Loader
+from attention_service.memory.footprint import Survey
 from attention_service.models import (
     deepseek2,
     gemma4,
@@ -16,7 +17,6 @@ from attention_service.models import (
     qwen3next,
 )
 from attention_service.ops import Loading
-from attention_service.survey import Survey
 from moesplit.weights.checkpoint import Checkpoint
 
 _FAMILIES = {

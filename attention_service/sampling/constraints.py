@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.tokenizer import Tokenizer
 from moesplit.errors import InvalidRequest, Overloaded, UnenforceableConstraint
 from moesplit.host.workers import Worker
 from moesplit.text.json_grammar import JSON_WHITESPACE

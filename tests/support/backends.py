@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from attention_service.backends.native import NativeBackend
-from attention_service.backends.torch_backend import TorchBackend
-from attention_service.backends.torch_ops import TorchOps
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.torch.ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import check_model, load_model
-from attention_service.runner import GraphRunner
+from attention_service.runner.graph_runner import GraphRunner
 from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.host.cpu import Cpu
@@ -33,7 +33,7 @@ def make_backend(name, limits, width, threads=2, capture=None, device=None):
     """`name` is an instruction set, torch for the plain ops, or triton."""
     if name == "triton":
         pytest.importorskip("triton")
-        from attention_service.backends.triton_ops import TritonOps
+        from attention_service.backends.triton.ops import TritonOps
 
         return TorchBackend(TritonOps(device or KERNEL_DEVICE, limits), width, capture)
     if name == "torch":

@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attention_service.backends.torch_backend import TorchBackend
-from attention_service.backends.triton_ops import TritonOps
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.triton.ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Branch, Heads, Norm, RouterSpec, Update
 from benchmarks.gpu_disassembly import compile_launch

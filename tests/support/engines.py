@@ -4,15 +4,15 @@ import threading
 from contextlib import contextmanager
 
 from attention_service.batch import Limits
-from attention_service.engine import Engine
-from attention_service.generation import Generation, Terms
-from attention_service.outbox import Outbox
+from attention_service.engine.engine import Engine
+from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.outbox import Outbox
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
-from attention_service.tokenizer import Tokenizer
+from attention_service.text.tokenizer import Tokenizer
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import LocalExperts, make_runner
 from tests.support.blocks import ISAS

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from attention_service.backends.panels import PanelOps, plain_product
 from attention_service.backends.start_check.fallback import kernel_ops
-from attention_service.backends.triton_ops import TritonOps
+from attention_service.backends.torch.panels import PanelOps, plain_product
+from attention_service.backends.triton.ops import TritonOps
 from attention_service.ops import Routing
 
 
@@ -164,9 +164,9 @@ def with_fault(fault, kind=Exact):
 
 
 if __name__ == "__main__":
-    from attention_service.backends import triton_ops
+    from attention_service.backends.triton import ops
     from moesplit.cli import main
 
-    triton_ops.TritonOps = with_fault(sys.argv[1], TritonOps)
+    ops.TritonOps = with_fault(sys.argv[1], TritonOps)
     del sys.argv[1:5]
     sys.exit(main.main())

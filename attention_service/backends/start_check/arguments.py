@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from attention_service.backends.panels import PanelMatrix
-from attention_service.backends.torch_cache import Slots
-from attention_service.backends.torch_states import Recurrence
+from attention_service.backends.torch.cache import Slots
+from attention_service.backends.torch.panels import PanelMatrix
+from attention_service.backends.torch.states import Recurrence
 
 _Leaf = TypeVar("_Leaf")
 

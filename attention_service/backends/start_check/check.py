@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_service.backends.panels import PanelOps
 from attention_service.backends.stand_ins import DeviceExperts
 from attention_service.backends.start_check import memory
 from attention_service.backends.start_check.arguments import find, signature
@@ -32,7 +31,8 @@ from attention_service.backends.start_check.fallback import (
 )
 from attention_service.backends.start_check.faults import KernelFailure, contained
 from attention_service.backends.start_check.steps import Trials, TrialStep
-from attention_service.backends.torch_backend import TorchBackend
+from attention_service.backends.torch.backend import TorchBackend
+from attention_service.backends.torch.panels import PanelOps
 from attention_service.batch import StepBatch
 from attention_service.layers.decoder import Decoder
 from moesplit.arrays import Floats

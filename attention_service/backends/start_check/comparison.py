@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_service.backends.panels import PanelMatrix, PanelOps
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.differences import (
     LEAST_VALUES,
@@ -20,6 +19,7 @@ from attention_service.backends.start_check.differences import (
     relative_error,
 )
 from attention_service.backends.start_check.memory import TrialMemory, has_memory
+from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.ops import Routing
 from moesplit._kernels import PAGE_TOKENS
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from attention_service.backends.panels import PanelMatrix, PanelOps
+from attention_service.backends.panel_layouts import LAYOUTS
 from attention_service.backends.start_check.arguments import find
+from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.ops import Loading
-from attention_service.panel_layouts import LAYOUTS
 from moesplit.errors import MoesplitError
 
 ALL, GRAPHS = "all", "graphs"  # what --plain-ops takes besides ops and types

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from attention_service.backends.panels import PanelMatrix
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.steps import Trials
-from attention_service.backends.torch_cache import Slots
-from attention_service.backends.torch_states import Recurrence
+from attention_service.backends.torch.cache import Slots
+from attention_service.backends.torch.panels import PanelMatrix
+from attention_service.backends.torch.states import Recurrence
 from moesplit._kernels import PAGE_TOKENS
 
 _SUMMED_BYTES = 1 << 24  # at a time, since torch first widens them to 64 bits

@@ -1,0 +1,1 @@
+"""The Inference service of gRPC, and the figures that it reports."""

@@ -1,0 +1,125 @@
+"""One GenerateMany call. One thread reads its requests while another writes its responses."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from attention_service.engine.engine import MAX_REQUESTS, Engine
+from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.outbox import Outbox, Result
+from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.error_details import to_failure
+
+log = logging.getLogger(__name__)
+
+_MAX_UNREAD_ENDS = 4 * MAX_REQUESTS
+
+
+def compile_and_submit(engine: Engine, generation: Generation) -> None:
+    """For a request that has its places in the queue."""
+    try:
+        generation.compile()
+    except BaseException:
+        engine.withdraw(generation)
+        raise
+    engine.submit([generation])
+
+
+class SharedCall:
+    def __init__(self, engine: Engine, terms: Terms) -> None:
+        self._engine, self._terms = engine, terms
+        self._outbox = Outbox()
+        self._change = threading.Condition()
+        # The ids whose last event has not been sent. None stands for one that was refused.
+        self._open: dict[int, Generation | None] = {}
+        self._reading, self._cancelled = True, False
+        self._error: MoesplitError | None = None
+
+    def read(self, messages: Iterator[pb.GenerateManyRequest]) -> None:
+        try:
+            for message in messages:
+                self._start(message)
+                for request_id in message.cancel:
+                    if generation := self._open.get(request_id):
+                        self._engine.cancel(generation)
+                with self._change:  # a client that does not read is not read either
+                    self._change.wait_for(
+                        lambda: self._cancelled or len(self._open) < _MAX_UNREAD_ENDS
+                    )
+        except InvalidRequest as error:
+            self._error = error
+        except grpc.RpcError:
+            pass  # the call is over, and cancel_all sees to the rest
+        finally:
+            self._reading = False
+            self._outbox.put([])
+
+    def cancel_all(self) -> None:
+        with self._change:
+            self._cancelled = True
+            for generation in filter(None, self._open.values()):
+                self._engine.cancel(generation)
+            self._change.notify()
+        self._outbox.put([])
+
+    def responses(self) -> Iterator[pb.GenerateManyResponse]:
+        while not self._cancelled and (self._reading or self._open) and not self._error:
+            if results := self._outbox.get():
+                yield pb.GenerateManyResponse(events=list(map(self._event, results)))
+        if self._error:
+            raise self._error
+
+    def _start(self, message: pb.GenerateManyRequest) -> None:
+        if len(message.start) > MAX_REQUESTS:
+            raise InvalidRequest(f"one message can start at most {MAX_REQUESTS} requests")
+        together = []
+        try:
+            for start in message.start:
+                if start.id in self._open:
+                    raise InvalidRequest(f"the id {start.id} is already in use on this call")
+                with self._change:
+                    self._open[start.id] = None
+                with self._reporting(start.id):
+                    generation = Generation(start.request, self._terms, self._outbox, start.id)
+                    self._engine.reserve(generation)
+                    with self._change:
+                        self._open[start.id], generation.is_cancelled = generation, self._cancelled
+                    if generation.needs_compiling:
+                        threading.Thread(
+                            target=self._compile, args=[generation], daemon=True
+                        ).start()
+                    else:
+                        together.append(generation)
+        finally:
+            self._engine.submit(together)
+
+    def _compile(self, generation: Generation) -> None:
+        """On a thread of its own, so that a slow grammar delays no other request."""
+        with self._reporting(generation.id):
+            compile_and_submit(self._engine, generation)
+
+    @contextmanager
+    def _reporting(self, request_id: int) -> Iterator[None]:
+        try:
+            yield
+        except MoesplitError as error:
+            self._outbox.put([Result(request_id, error, True)])
+        except Exception:  # a gateway's other requests share this call, and must go on
+            log.exception("cannot start a request")
+            self._outbox.put(
+                [Result(request_id, MoesplitError("the request could not be started"), True)]
+            )
+
+    def _event(self, result: Result) -> pb.GenerateManyResponse.Event:
+        request_id, outcome = result.request_id, result.outcome
+        if result.is_last:
+            with self._change:
+                del self._open[request_id]
+                self._change.notify()
+        if isinstance(outcome, MoesplitError):
+            return pb.GenerateManyResponse.Event(id=request_id, failure=to_failure(outcome))
+        return pb.GenerateManyResponse.Event(id=request_id, response=outcome)

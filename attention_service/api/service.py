@@ -1,0 +1,140 @@
+"""The Inference service of inference.proto."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from attention_service.api.activity import activity_of
+from attention_service.api.generate_many import SharedCall, compile_and_submit
+from attention_service.engine.engine import STOPPING, Engine
+from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.outbox import Outbox
+from attention_service.fleet.expert_load import Census
+from attention_service.fleet.fleet import Fleet
+from attention_service.fleet.report import status_of
+from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.net.grpc_server import reporting
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.v1.inference_pb2_grpc import InferenceServicer
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.wire.error_details import to_trailers
+from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_MAX_TOKENIZE_BYTES = 4 << 20
+
+
+def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetModelInfoResponse:
+    tokenizer = terms.tokenizer
+
+    def spelled(token: int | None) -> str:
+        return "" if token is None else tokenizer.decode([token])
+
+    return pb.GetModelInfoResponse(
+        name=checkpoint.get("general.name", str, "") or checkpoint.path.stem,
+        architecture=checkpoint.architecture,
+        context_tokens=terms.context_tokens,
+        vocabulary_size=len(tokenizer),
+        chat_template=checkpoint.get("tokenizer.chat_template", str, ""),
+        control_tokens=[
+            pb.Token(id=token, spelling=text.encode(), control=True)
+            for text, token in tokenizer.control_ids.items()
+        ],
+        bos_token=spelled(tokenizer.bos_id),
+        eos_token=spelled(tokenizer.eos_id),
+        default_sampling=terms.sampling.to_proto(),
+        kv_tokens=kv_tokens,
+    )
+
+
+@contextmanager
+def _detailing(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except MoesplitError as error:
+        context.set_trailing_metadata(to_trailers(error))
+        raise
+
+
+class InferenceService(InferenceServicer):
+    def __init__(
+        self,
+        engine: Engine,
+        fleet: Fleet,
+        terms: Terms,
+        info: pb.GetModelInfoResponse,
+        device_status: Callable[[], pb.DeviceStatus],
+    ) -> None:
+        self._device_status = device_status
+        self.engine, self._fleet, self._terms, self._info = engine, fleet, terms, info
+        self._tokenizer, self._census = terms.tokenizer, Census(fleet)
+        self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
+
+    def problem(self) -> str | None:
+        """Why the service is not ready."""
+        return STOPPING if self.engine.stop_by is not None else self._fleet.problem()
+
+    def Generate(
+        self, request: pb.GenerateRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.GenerateResponse]:
+        with reporting(context), _detailing(context):
+            generation = Generation(request, self._terms, Outbox())
+            self.engine.reserve(generation)
+            if not context.add_callback(lambda: self.engine.cancel(generation)):
+                self.engine.cancel(generation)
+            compile_and_submit(self.engine, generation)
+            while True:
+                for result in generation.outbox.get():
+                    if isinstance(result.outcome, MoesplitError):
+                        raise result.outcome
+                    yield result.outcome
+                    if result.is_last:
+                        return
+
+    def GenerateMany(
+        self, request_iterator: Iterator[pb.GenerateManyRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.GenerateManyResponse]:
+        call = SharedCall(self.engine, self._terms)
+        if context.add_callback(call.cancel_all):
+            threading.Thread(target=call.read, args=[request_iterator], daemon=True).start()
+            with reporting(context):
+                yield from call.responses()
+
+    def Tokenize(
+        self, request: pb.TokenizeRequest, context: grpc.ServicerContext
+    ) -> pb.TokenizeResponse:
+        with reporting(context):
+            if request.ByteSize() > _MAX_TOKENIZE_BYTES:
+                raise InvalidRequest(f"Tokenize takes at most {_MAX_TOKENIZE_BYTES >> 20} MiB")
+            return pb.TokenizeResponse(ids=self._tokenizer.encode(request.pieces, request.add_bos))
+
+    def Detokenize(
+        self, request: pb.DetokenizeRequest, context: grpc.ServicerContext
+    ) -> pb.DetokenizeResponse:
+        with reporting(context):
+            if len(request.ids) > MAX_DETOKENIZE_IDS:
+                raise InvalidRequest(f"Detokenize takes at most {MAX_DETOKENIZE_IDS} ids")
+            text = self._tokenizer.decode(request.ids, request.skip_control_tokens)
+            return pb.DetokenizeResponse(text=text)
+
+    def GetModelInfo(
+        self, request: pb.GetModelInfoRequest, context: grpc.ServicerContext
+    ) -> pb.GetModelInfoResponse:
+        return self._info
+
+    def GetStatus(
+        self, request: pb.GetStatusRequest, context: grpc.ServicerContext
+    ) -> pb.GetStatusResponse:
+        status, uptime_s = (
+            status_of(self._fleet, self.problem()),
+            time.monotonic() - self._started_at,
+        )
+        status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
+        status.device.CopyFrom(self._device_status())
+        if request.expert_load:
+            status.expert_load.CopyFrom(self._census.load())
+        return status

@@ -1,0 +1,1 @@
+"""The backend in plain torch, with CUDA graphs on a GPU."""

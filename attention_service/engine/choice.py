@@ -1,0 +1,112 @@
+"""One of a request's completions: turns the logits of its chunks into responses."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from attention_service.batch import Chunk
+from attention_service.engine.generation import Generation
+from attention_service.sampling.constraints import Constraint
+from attention_service.sampling.sampler import Sampler, score
+from attention_service.scheduling.drafts import Drafter
+from attention_service.scheduling.sequence import Sequence
+from attention_service.text.text_stream import TextStream
+from moesplit._kernels import Logits
+from moesplit.arrays import Floats
+from moesplit.v1 import inference_pb2 as pb
+
+
+class Choice:
+    def __init__(self, generation: Generation, index: int) -> None:
+        request, terms, prompt = generation.request, generation.terms, generation.prompt
+        self.generation, self._index, self._tokenizer = generation, index, terms.tokenizer
+        self.sequence = Sequence(
+            list(prompt),
+            min(len(prompt) + (request.max_tokens or terms.context_tokens), terms.context_tokens),
+            request.cache_salt,
+            0 if request.HasField("prompt_logprobs") and index == 0 else None,
+            Drafter(terms.draft_tokens) if terms.draft_tokens else None,
+            request=id(generation),
+            message_starts=generation.message_starts,
+        )
+        self._stops = list(request.stop)
+        self._text = TextStream(self._stops)
+        self._candidates = request.top_logprobs if request.HasField("top_logprobs") else None
+        endless = request.ignore_eos and not generation.grammar
+        self._end_ids = set() if endless else terms.tokenizer.end_ids
+
+    # These two cost memory, so a choice has them only once it runs.
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.generation.sampling, self.generation.prompt, self._index)
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        return Constraint(self.generation.grammar) if self.generation.grammar else None
+
+    def advance(self, chunk: Chunk, logits: Floats, work: Logits) -> Iterator[pb.GenerateResponse]:
+        """Appends the tokens that follow from a chunk's logits, [outputs, vocabulary].
+
+        Each is sampled just as it would be without a draft. A guess that equals it only means that
+        the next row is valid too.
+        """
+        first = len(chunk.token_ids) - chunk.outputs
+        if self.sequence.wants_from is not None:
+            known = min(chunk.outputs, len(self.generation.prompt) - 1 - chunk.start - first)
+            yield self._score_prompt(chunk.start + first, logits[:known], work)
+            if known == chunk.outputs:
+                return
+            self.sequence.wants_from, first, logits = None, first + known, logits[known:]
+        for at, row in enumerate(logits, first + 1):
+            yield (response := self._generate(row, work))
+            if (
+                response.finish_reason
+                or self.sequence.token_ids[-1] not in chunk.token_ids[at : at + 1]
+            ):
+                return
+
+    def _score_prompt(self, position: int, logits: Floats, work: Logits) -> pb.GenerateResponse:
+        prompt, candidates = self.generation.prompt, self.generation.request.prompt_logprobs
+        tokens = [] if position else [self._token(prompt[0])]
+        tokens += [
+            self._scored(prompt[at], row, candidates, work)
+            for at, row in enumerate(logits, position + 1)
+        ]
+        self.sequence.wants_from = position + len(logits)
+        return pb.GenerateResponse(prompt_tokens=tokens)
+
+    def _generate(self, row: Floats, work: Logits) -> pb.GenerateResponse:
+        constraint, ids = self._constraint, self.sequence.token_ids
+        token_id = self._sampler.sample(work, row, constraint.allowed() if constraint else None)
+        if constraint:
+            constraint.accept(token_id)
+        ids.append(token_id)
+        token = self._scored(token_id, row, self._candidates, work)
+
+        ends, full = token_id in self._end_ids, len(ids) >= self.sequence.last_length
+        silent = token.control or ends
+        text = self._text.feed(b"" if silent else token.spelling, flush=silent or full)
+        response = pb.GenerateResponse(tokens=[token], text=text, choice=self._index)
+        if ends and not self._text.stopped:
+            response.finish_reason = pb.FINISH_REASON_END_TOKEN
+        elif self._text.stopped or (token.control and token.spelling.decode() in self._stops):
+            response.finish_reason = pb.FINISH_REASON_STOP_STRING
+            response.stop = self._text.stopped or token.spelling.decode()
+        elif full:
+            response.finish_reason = pb.FINISH_REASON_LENGTH
+        if response.finish_reason:
+            response.usage.prompt_tokens = prompt_tokens = len(self.generation.prompt)
+            response.usage.completion_tokens = len(ids) - prompt_tokens
+            response.usage.cached_tokens = self.sequence.cached or 0
+        return response
+
+    def _scored(self, token_id: int, row: Floats, candidates: int | None, work: Logits) -> pb.Token:
+        if candidates is None:
+            return self._token(token_id)
+        scored = score(work, row, token_id, candidates)
+        token = self._token(token_id, scored.logprob)
+        token.candidates.extend(self._token(*candidate) for candidate in scored.candidates)
+        return token
+
+    def _token(self, token_id: int, logprob: float | None = None) -> pb.Token:
+        spelling, control = self._tokenizer.spelling(token_id), self._tokenizer.is_control(token_id)
+        return pb.Token(id=token_id, spelling=spelling, control=control, logprob=logprob)

@@ -1,0 +1,290 @@
+"""The loop that turns requests into steps, and steps into responses."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from attention_service.backends.base import is_out_of_memory
+from attention_service.batch import Chunk, StepBatch
+from attention_service.engine.choice import Choice
+from attention_service.engine.generation import Generation
+from attention_service.engine.outbox import MAX_UNREAD_TOKENS, Outbox, Result
+from attention_service.runner.graph_runner import GraphRunner
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.scheduling.sequence import Sequence, Step
+from moesplit._kernels import Logits
+from moesplit.arrays import Floats
+from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable, Uncovered
+from moesplit.host.cpu import chosen_isa
+from moesplit.v1 import inference_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS = 1024  # running and waiting, each choice counted
+_STEP_ATTEMPTS = 5  # a step that keeps bringing its nodes down is given up
+STOPPING = "the attention service is stopping"
+_CANCELLED = "the request was cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """Of the completed steps. Replaced, never changed, so that other threads see parts that fit."""
+
+    steps: int = 0
+    whole_s: float = 0.0
+    experts_s: float = 0.0
+    hop_s: float = 0.0
+
+    def after(self, whole_s: float, experts_ns: int, hop_ns: int) -> "StepTimes":
+        return StepTimes(
+            self.steps + 1,
+            self.whole_s + whole_s,
+            self.experts_s + experts_ns / 1e9,
+            self.hop_s + hop_ns / 1e9,
+        )
+
+
+@dataclass(slots=True)
+class Totals:
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    failures: int = 0
+    times: StepTimes = field(default_factory=StepTimes)
+
+
+class _Abandoned(Exception):
+    """Ends a step between two layers."""
+
+
+class Engine:
+    """All but `run` may be called from any thread. Every request gets a last result."""
+
+    def __init__(
+        self,
+        runner: GraphRunner,
+        scheduler: Scheduler,
+        outage: Callable[[], str | None],
+        recovery_wait_s: float,
+        spent_ns: Callable[[], tuple[int, int]],
+    ) -> None:
+        """While there is an `outage`, each request waits for so long, and then fails with it.
+
+        `spent_ns` gives the time so far in the experts and in the hop.
+        """
+        self.totals, self.scheduler = Totals(), scheduler
+        self.requests = 0  # from `reserve` to their last result
+        self.stop_by: float | None = None  # set while it drains
+        self._spent_ns = spent_ns
+        self._runner, self._work = runner, Logits(chosen_isa())
+        self._outage, self._recovery_wait_s = outage, recovery_wait_s
+        self._counting = threading.Lock()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._generations: dict[Generation, list[Choice]] = {}  # with their unfinished choices
+        self._choices: dict[Sequence, Choice] = {}
+        # With when they came. They are accepted only once there are nodes, so that a refusal can
+        # still be the first that a client hears.
+        self._newcomers: dict[Generation, float] = {}
+        self._attempts = 0
+        self._fatal: MoesplitError | None = None
+        self._mail: defaultdict[Outbox, list[Result]] = defaultdict(list)
+
+    def reserve(self, generation: Generation) -> None:
+        """Takes places in the queue, or raises at once. `submit` or `withdraw` must follow."""
+        with self._counting:
+            if self.requests + generation.choices > MAX_REQUESTS:
+                self.totals.failures += 1
+                raise Overloaded(f"the queue is full: it takes {MAX_REQUESTS} requests")
+            self.requests += generation.choices
+
+    def withdraw(self, generation: Generation) -> None:
+        self._vacate(generation.choices)
+
+    def submit(self, generations: list[Generation]) -> None:
+        self._post(partial(self._admit, generations))
+
+    def cancel(self, generation: Generation) -> None:
+        """Also before `submit`. Does nothing to a request that has ended."""
+        generation.is_cancelled = True
+        self._post(partial(self._fail, generation, Cancelled(_CANCELLED)))
+
+    def drain(self, wait_s: float) -> None:
+        """Refuses new requests, and has `run` return when the others are done or the time is up."""
+        self.stop_by = time.monotonic() + wait_s
+        self._post(lambda: None)
+
+    def abort(self, error: MoesplitError) -> None:
+        """Has `run` raise this."""
+        self._fatal = error
+        self._post(lambda: None)
+
+    def run(self) -> None:
+        while self.stop_by is None or (self._generations and time.monotonic() < self.stop_by):
+            if self._fatal:
+                raise self._fatal
+            if not (self._generations and self._commands.empty()):
+                self._deliver()
+                self._commands.get()()
+            elif self._outage():
+                self._await_nodes()
+            else:
+                self._step()
+        for generation in list(self._generations):
+            self._fail(generation, Unavailable(STOPPING))
+        self._deliver()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        self._runner.interrupt()
+
+    def _vacate(self, places: int) -> None:
+        with self._counting:
+            self.requests -= places
+
+    def _admit(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            choices = [Choice(generation, index) for index in range(generation.choices)]
+            self._generations[generation], self._newcomers[generation] = choices, time.monotonic()
+            for choice in choices:
+                self._choices[choice.sequence] = choice
+                self.scheduler.add(choice.sequence)
+            if generation.is_cancelled:
+                self._fail(generation, Cancelled(_CANCELLED))
+            elif self.stop_by is not None:
+                self._fail(generation, Unavailable(STOPPING))
+
+    def _accept_newcomers(self) -> None:
+        for generation in self._newcomers:
+            self._mail[generation.outbox].append(
+                Result(generation.id, generation.accepted(), False)
+            )
+        self._newcomers.clear()
+
+    def _await_nodes(self) -> None:
+        began = time.monotonic()
+        while self._generations and not self._fatal and (problem := self._outage()):
+            now = time.monotonic()
+            for generation in list(self._generations):
+                waited_s = now - max(began, self._newcomers.get(generation, began))
+                if waited_s >= self._recovery_wait_s or now >= (self.stop_by or now + 1):
+                    self._fail(generation, Unavailable(problem))
+            self._deliver()
+            with suppress(Empty):
+                self._commands.get(timeout=0.01)()
+
+    def _step(self) -> None:
+        self._accept_newcomers()
+        step, began = self.scheduler.next_step(), time.monotonic()
+        batch = StepBatch.pack([chunk for _, chunk in step])
+        before_ns = self._spent_ns()
+        try:
+            # The last step's responses go out while this one computes, rather than before it.
+            logits = self._runner.step(batch, self._deliver, partial(self._between_layers, step))
+        except _Abandoned:
+            return
+        except MoesplitError as error:
+            self._attempts += 1
+            if not isinstance(error, Uncovered) or self._attempts >= _STEP_ATTEMPTS:
+                log.warning("a step of %d sequences failed: %s", len(step), error)
+                for sequence, _ in step:
+                    if choice := self._choices.get(sequence):
+                        self._fail(choice.generation, error.with_traceback(None))
+                self._attempts = 0
+            return
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shed_largest(step)
+            return
+        self._attempts = row = 0
+        for sequence, chunk in step:
+            if choice := self._choices.get(sequence):
+                self._advance(choice, chunk, logits[row : row + chunk.outputs])
+            row += chunk.outputs
+        self.scheduler.observe(step, seconds := time.monotonic() - began)
+        self.totals.computed_tokens += len(batch.token_ids)
+        experts_ns, hop_ns = self._spent_ns()
+        self.totals.times = self.totals.times.after(
+            seconds, experts_ns - before_ns[0], hop_ns - before_ns[1]
+        )
+
+    def _shed_largest(self, step: Step) -> None:
+        """Fails the request that most likely took the memory. The others run again without it."""
+        tokens = sum(len(chunk.token_ids) for _, chunk in step)
+        problem = f"the attention service ran out of memory in a step of {tokens} tokens"
+        log.warning(
+            "%s; free some of its device's, or lower --chunk-tokens or --kv-tokens", problem
+        )
+        running = [(sequence, chunk) for sequence, chunk in step if sequence in self._choices]
+        if running:
+            sequence, _ = max(running, key=lambda each: (len(each[1].token_ids), each[1].start))
+            self._fail(self._choices[sequence].generation, Overloaded(problem))
+
+    def _between_layers(self, step: Step) -> None:
+        """Takes requests in and lets them go, and drops a step that is now mostly in vain."""
+        if self._commands.empty():
+            return
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        self._accept_newcomers()
+        self._deliver()
+        if self.scheduler.drops(step):
+            raise _Abandoned
+
+    def _advance(self, choice: Choice, chunk: Chunk, logits: Floats) -> None:
+        sequence, generation = choice.sequence, choice.generation
+        length = len(sequence.token_ids)
+        try:
+            responses = list(choice.advance(chunk, logits, self._work)) if chunk.outputs else []
+        except MoesplitError as error:
+            self._fail(generation, error.with_traceback(None))
+            return
+        self.scheduler.advance(sequence, chunk)
+        self.totals.generated_tokens += (generated := len(sequence.token_ids) - length)
+        if (drafted := chunk.start + len(chunk.token_ids) - length) > 0:
+            self.totals.drafted_tokens += drafted
+            self.totals.accepted_tokens += generated - 1
+        for response in responses:
+            self._respond(choice, response)
+        if generation.outbox.is_overfull:
+            unread = f"the client has left {MAX_UNREAD_TOKENS} tokens of its responses unread"
+            self._fail(generation, Overloaded(unread))
+
+    def _respond(self, choice: Choice, response: pb.GenerateResponse) -> None:
+        generation = choice.generation
+        if response.finish_reason:
+            self._remove(choice)
+        tokens = response.tokens or response.prompt_tokens
+        size = len(tokens) * (1 + len(tokens[-1].candidates)) if tokens else 0
+        if size:
+            is_last = generation not in self._generations
+            self._mail[generation.outbox].append(Result(generation.id, response, is_last, size))
+
+    def _fail(self, generation: Generation, error: MoesplitError) -> None:
+        if generation in self._generations:
+            for choice in self._generations[generation][::-1]:
+                self._remove(choice)
+            self._mail[generation.outbox].append(Result(generation.id, error, True))
+            self.totals.failures += not isinstance(error, Cancelled)
+
+    def _remove(self, choice: Choice) -> None:
+        self.scheduler.remove(choice.sequence)
+        del self._choices[choice.sequence]
+        (unfinished := self._generations[choice.generation]).remove(choice)
+        if not unfinished:
+            del self._generations[choice.generation]
+            self._newcomers.pop(choice.generation, None)
+        self._vacate(1)
+
+    def _deliver(self) -> None:
+        """One item for each call, since every message that grpcio sends takes our GIL."""
+        for outbox, results in self._mail.items():
+            outbox.put(results)
+        self._mail.clear()

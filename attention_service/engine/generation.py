@@ -1,0 +1,78 @@
+"""One request: its checks, and what its choices have in common."""
+
+from dataclasses import dataclass
+
+from attention_service.engine.outbox import Outbox
+from attention_service.sampling.constraints import Grammar, Grammars
+from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.snapshots import message_starts
+from attention_service.text.prompts import encode_prompt
+from attention_service.text.tokenizer import Tokenizer
+from moesplit.errors import InvalidRequest
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
+
+MAX_STOPS, MAX_STOP_CHARACTERS, MAX_SALT_CHARACTERS = 64, 1024, 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What holds for every request to this server."""
+
+    tokenizer: Tokenizer
+    context_tokens: int
+    sampling: Sampling
+    grammars: Grammars
+    draft_tokens: int
+    boundaries: frozenset[int] = (
+        frozenset()
+    )  # tokens before which a recurrent state is worth keeping
+
+
+def _check_options(request: pb.GenerateRequest) -> None:
+    if request.HasField("max_tokens") and request.max_tokens == 0:
+        raise InvalidRequest("max_tokens must be at least 1")
+    if request.HasField("n") and not 1 <= request.n <= MAX_CHOICES:
+        raise InvalidRequest(f"n must be from 1 to {MAX_CHOICES}, not {request.n}")
+    for name in ("top_logprobs", "prompt_logprobs"):
+        if (count := getattr(request, name)) > MAX_TOP_LOGPROBS:
+            raise InvalidRequest(f"{name} can be at most {MAX_TOP_LOGPROBS}, not {count}")
+    if len(request.stop) > MAX_STOPS or not all(
+        0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop
+    ):
+        raise InvalidRequest(
+            f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
+        )
+    if len(request.cache_salt) > MAX_SALT_CHARACTERS:
+        raise InvalidRequest(f"cache_salt can have at most {MAX_SALT_CHARACTERS} characters")
+
+
+class Generation:
+    def __init__(
+        self, request: pb.GenerateRequest, terms: Terms, outbox: Outbox, request_id: int = 0
+    ) -> None:
+        """Raises InvalidRequest."""
+        _check_options(request)
+        self.request, self.terms, self.outbox, self.id = request, terms, outbox, request_id
+        self.sampling = terms.sampling.overridden_by(request.sampling)
+        terms.tokenizer.check_ids(list(self.sampling.logit_bias))
+        self.prompt = encode_prompt(request.prompt, terms.tokenizer, terms.context_tokens)
+        self.message_starts = (
+            message_starts(self.prompt, terms.boundaries) if terms.boundaries else []
+        )
+        self.choices = request.n or 1
+        self.grammar: Grammar | None = None
+        self.is_cancelled = False
+
+    @property
+    def needs_compiling(self) -> bool:
+        wanted = self.request.constraint
+        return bool(wanted.json_object or wanted.WhichOneof("kind") not in (None, "json_object"))
+
+    def compile(self) -> None:
+        """The part of the checks that can take seconds. Raises InvalidRequest."""
+        if self.needs_compiling and not self.is_cancelled:
+            self.grammar = self.terms.grammars.compiled(self.request.constraint)
+
+    def accepted(self) -> pb.GenerateResponse:
+        return pb.GenerateResponse(usage=pb.Usage(prompt_tokens=len(self.prompt)))

@@ -1,0 +1,69 @@
+"""Stands in for a backend while a model loads, and only adds up what it would hold."""
+
+from dataclasses import dataclass
+
+from attention_service.backends.matrix_types import device_bytes
+from attention_service.batch import Q8_BLOCK
+from attention_service.ops import DeltaSpec, RouterSpec
+from moesplit.arrays import Floats
+from moesplit.weights.tensors import Tensor
+
+_HEADS = ("output.weight", "token_embd.weight")
+
+
+@dataclass(slots=True)
+class Survey:
+    weight_bytes: int = 0  # as they are in the file
+    gpu_weight_bytes: int = 0
+    weight_values: int = 0
+    cache_values: int = 0  # for each token
+    cache_blocks: int = 0
+    state_bytes: int = 0  # of one recurrent state
+    widest: int = 0  # of the results within a layer
+    hidden: int = 0
+
+    @property
+    def activation_bytes(self) -> int:
+        """About what a step needs for each of its tokens."""
+        return 4 * (3 * self.widest + 8 * self.hidden)
+
+    def token_bytes(self, kv_type: str) -> int:
+        return self.cache_blocks * (Q8_BLOCK + 2) if kv_type == "q8" else self.cache_values * 2
+
+    def load_matrix(self, tensor: Tensor, transposed: bool = False) -> None:
+        count, rows, columns = (1, *tensor.shape)[-3:]
+        self.weight_bytes += tensor.data.size
+        self.gpu_weight_bytes += device_bytes(tensor, transposed)
+        self.weight_values += count * rows * columns
+        if tensor.name in _HEADS:
+            self.hidden = columns
+        else:
+            self.widest = max(self.widest, count * max(rows, columns))
+
+    def load_vector(self, values: Floats) -> None:
+        self.weight_bytes += values.nbytes
+        self.gpu_weight_bytes += values.nbytes
+
+    def load_router(self, spec: RouterSpec) -> None:
+        """Its matrix is counted with the others."""
+
+    def new_cache(self, kv_heads: int, head_dim: int) -> None:
+        self._add_cache(2 * kv_heads, head_dim)
+
+    def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> None:
+        self._add_cache(1, latent_dim)
+        self._add_cache(1, rotary_dim)
+
+    def new_key_cache(self, size: int) -> None:
+        self._add_cache(1, size)
+
+    def new_recurrence(self, spec: DeltaSpec) -> None:
+        self.load_vector(spec.taps)
+        self.state_bytes += (
+            4 * spec.value_heads * spec.key_dim * spec.value_dim + spec.taps[1:].nbytes
+        )
+        self.widest = max(self.widest, 2 * spec.taps.shape[1])  # several of its kind live at once
+
+    def _add_cache(self, count: int, size: int) -> None:
+        self.cache_values += count * size
+        self.cache_blocks += count * -(-size // Q8_BLOCK)

@@ -1,0 +1,1 @@
+"""Loads the model onto a backend, and runs its steps."""
