@@ -7,11 +7,11 @@ from pathlib import Path
 
 import uvicorn
 
-from gateway.access import Access
-from gateway.app import create_app
-from gateway.balancer import Balancer
 from gateway.prompting import sandbox
-from gateway.upstream import Upstream
+from gateway.rest.access import Access
+from gateway.rest.app import create_app
+from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import Upstream
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
 from moesplit.net.security import Security

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway import formats
+from gateway import tool_formats
 from gateway.conversation import Call, Text, Thought, Tool
-from gateway.formats.calls import CallFormat
-from gateway.formats.readers import reader_for
+from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.readers import reader_for
 from moesplit.errors import UnenforceableConstraint
 from tests.support.formats import ARGS, CALL, DSML, OBJECT, THOUGHTS, TOOLS, WRITTEN, allows, read
 
@@ -148,7 +148,7 @@ def test_odd_output_loses_nothing(name, stage, output, parts):
 
 
 def test_text_is_given_as_soon_as_it_cannot_be_a_marker():
-    reader = reader_for(formats.QWEN, TOOLS, "answering")
+    reader = reader_for(tool_formats.QWEN, TOOLS, "answering")
 
     assert [reader.feed(piece) for piece in ("a <to", "p")] == [[Text("a")], [Text(" <top")]]
 
@@ -196,7 +196,7 @@ def test_tagged_arguments_follow_references():
 
     for arguments, allowed in ({"unit": "k"}, True), ({"unit": "x"}, False), ({}, False):
         assert (
-            allows("QWEN_CODER", formats.QWEN_CODER.write([("f", arguments)]), tools=tools)
+            allows("QWEN_CODER", tool_formats.QWEN_CODER.write([("f", arguments)]), tools=tools)
             == allowed
         )
 
@@ -241,8 +241,10 @@ def test_dsml_says_itself_which_values_are_strings():
     tools = [Tool("f", "", {"properties": {"a": {"type": ["string", "integer"]}, "b": {}}})]
 
     for arguments in {"a": "1", "b": "[]"}, {"a": 1, "b": []}, {"a": f"</ <{DSML[1:]}"}:
-        written = formats.DEEPSEEK_V3_2.write([("f", arguments)])
+        written = tool_formats.DEEPSEEK_V3_2.write([("f", arguments)])
         [call] = read("DEEPSEEK_V3_2", written, tools=tools)
         assert json.loads(call.arguments) == arguments
         assert allows("DEEPSEEK_V3_2", f"\n\n{written}", "answering", tools=tools)
-    assert not allows("DEEPSEEK_V3_2", formats.DEEPSEEK_V3_2.write([("f", {"a": []})]), tools=tools)
+    assert not allows(
+        "DEEPSEEK_V3_2", tool_formats.DEEPSEEK_V3_2.write([("f", {"a": []})]), tools=tools
+    )

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.conversation import Call, Conversation, Message, Text, Thought, Tool
-from gateway.formats import GEMMA
 from gateway.prompting.template import ChatTemplate
+from gateway.tool_formats import GEMMA
 from moesplit.errors import UnenforceableConstraint
 from moesplit.text.special_tokens import any_of
 from tests.support.formats import GEMMA_CONTROLS, TOOLS, allows, read, source_of

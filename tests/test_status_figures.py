@@ -10,7 +10,7 @@ from attention_service.fleet import expert_load
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.link import Link, Timings
 from attention_service.fleet.routes import Routes
-from gateway import status as route
+from gateway.rest import status as route
 from moesplit import InferenceClient
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.experts_pb2 import ExchangeResponse

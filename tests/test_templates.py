@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from attention_service.text.tokenizer import Tokenizer
-from gateway import formats
+from gateway import tool_formats
 from gateway.conversation import Call, Conversation, Message, Tool
-from gateway.formats.readers import reader_for
 from gateway.prompting.template import ChatTemplate
+from gateway.tool_formats.readers import reader_for
 from moesplit import InvalidRequest
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.formats import source_of
@@ -153,7 +153,7 @@ def test_a_call_that_a_template_writes_is_read_back(name, shared):
         Message("assistant", calls=(call,)),
         Message("tool", "@@"),
     ]
-    form = formats.recognise(source)
+    form = tool_formats.recognise(source)
 
     written = prompt_of(source, messages, tools=[TOOL]).partition("question")[2].partition("@@")[0]
 

@@ -8,8 +8,6 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.answering import Answer, Finish, answer
-from gateway.balancer import Balancer
 from gateway.conversation import (
     Call,
     Conversation,
@@ -44,6 +42,8 @@ from gateway.dialects.openai import (
     logprob_of,
     spelling_of,
 )
+from gateway.upstream.answering import Answer, Finish, answer
+from gateway.upstream.balancer import Balancer
 from moesplit.v1 import inference_pb2 as pb
 
 _FINISH_REASONS: dict[Finish | None, FinishReason] = {

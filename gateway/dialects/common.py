@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from gateway.answering import Started
 from gateway.conversation import MEDIA_NOTE, Json
-from gateway.formats.calls import TOOL_NAME
+from gateway.tool_formats.calls import TOOL_NAME
+from gateway.upstream.answering import Started
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 

@@ -8,8 +8,6 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.answering import GRAMMAR_CONFLICT, Started, start
-from gateway.balancer import Balancer
 from gateway.conversation import Json
 from gateway.dialects.common import Candidates, Event, Items, Reply, TokenId
 from gateway.dialects.openai import (
@@ -22,7 +20,9 @@ from gateway.dialects.openai import (
     logprob_of,
     spelling_of,
 )
-from gateway.upstream import Link
+from gateway.upstream.answering import GRAMMAR_CONFLICT, Started, start
+from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import Link
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES

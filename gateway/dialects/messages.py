@@ -7,8 +7,6 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.answering import Answer, Finish, Update, answer
-from gateway.balancer import Balancer
 from gateway.conversation import (
     Call,
     Json,
@@ -21,6 +19,8 @@ from gateway.dialects.common import (
     Reply,
 )
 from gateway.dialects.messages_input import MessagesRequest
+from gateway.upstream.answering import Answer, Finish, Update, answer
+from gateway.upstream.balancer import Balancer
 
 _STOP_REASONS: dict[Finish, str] = {
     "end": "end_turn",

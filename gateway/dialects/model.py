@@ -9,12 +9,12 @@ from pydantic import Field, RootModel
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
-from gateway.balancer import Balancer
 from gateway.conversation import Conversation, Json
 from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
-from gateway.upstream import Link
+from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import Link
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 

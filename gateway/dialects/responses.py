@@ -9,12 +9,12 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.answering import Update, answer
-from gateway.balancer import Balancer
 from gateway.conversation import Call, Json, Text, Thought, new_id
 from gateway.dialects.common import Event, Reply
 from gateway.dialects.openai import CachedTokens
 from gateway.dialects.responses_input import ResponsesRequest
+from gateway.upstream.answering import Update, answer
+from gateway.upstream.balancer import Balancer
 from moesplit.errors import ContextOverflow
 
 

@@ -21,7 +21,7 @@ from gateway.dialects.common import (
     text_of,
 )
 from gateway.dialects.openai import ResponseFormat
-from gateway.formats.calls import TOOL_NAME
+from gateway.tool_formats.calls import TOOL_NAME
 from moesplit.errors import InvalidRequest
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input"

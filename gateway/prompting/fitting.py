@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gateway.conversation import Call, Json, Message, Role, Tool
-from gateway.formats.calls import CallFormat
-from gateway.formats.values import parse_json
-from gateway.prompting.habits import SCHEMA_KEYWORDS, Habits
+from gateway.prompting.capabilities import SCHEMA_KEYWORDS, Habits
+from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.values import parse_json
 
 
 def _joined(*texts: str) -> str:

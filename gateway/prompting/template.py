@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from gateway.conversation import Call, Conversation, Json, Message, Tool
-from gateway.formats import recognise
-from gateway.formats.readers import CHANNEL, MESSAGE, Stage
 from gateway.prompting import sandbox
+from gateway.prompting.capabilities import Habits, observe
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
-from gateway.prompting.habits import Habits, observe
+from gateway.tool_formats import recognise
+from gateway.tool_formats.readers import CHANNEL, MESSAGE, Stage
 from moesplit.errors import InvalidRequest
 from moesplit.text.special_tokens import any_of, unfinished
 from moesplit.v1 import inference_pb2 as pb

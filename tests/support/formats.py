@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from gateway import formats
+from gateway import tool_formats
 from gateway.conversation import Call, Conversation, Message, Tool
-from gateway.formats.grammars import grammar_for
-from gateway.formats.readers import reader_for
+from gateway.tool_formats.grammars import grammar_for
+from gateway.tool_formats.readers import reader_for
 from moesplit.text.special_tokens import any_of
 
 PROPERTIES = {

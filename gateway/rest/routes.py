@@ -15,11 +15,11 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from gateway import status
-from gateway.balancer import Balancer
 from gateway.dialects import chat, completions, messages, model, responses
 from gateway.dialects.messages_input import CountRequest, MessagesRequest
 from gateway.dialects.responses_input import ResponsesRequest
+from gateway.rest import status
+from gateway.upstream.balancer import Balancer
 from moesplit.errors import Unavailable
 
 _REGISTRY = CollectorRegistry()

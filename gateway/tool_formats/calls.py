@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.conversation import Call, Json, Tool
-from gateway.formats.braces import Braces
-from gateway.formats.tags import Tags
-from gateway.formats.values import lenient_json
+from gateway.tool_formats.braces import Braces
+from gateway.tool_formats.tags import Tags
+from gateway.tool_formats.values import lenient_json
 
 TOOL_NAME = r"[\w.:/-]{1,128}"
 

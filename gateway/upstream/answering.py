@@ -7,12 +7,12 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from gateway.balancer import Balancer
 from gateway.conversation import Call, Conversation, Part, new_id
-from gateway.formats.grammars import grammar_for
-from gateway.formats.readers import reader_for
 from gateway.prompting.template import Prompt
-from gateway.upstream import Arrival, Link
+from gateway.tool_formats.grammars import grammar_for
+from gateway.tool_formats.readers import reader_for
+from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import Arrival, Link
 from moesplit.errors import InvalidRequest, UnenforceableConstraint
 from moesplit.v1 import inference_pb2 as pb
 

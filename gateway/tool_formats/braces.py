@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.conversation import Tool
-from gateway.formats.values import PYTHON_WORDS, lenient_json
+from gateway.tool_formats.values import PYTHON_WORDS, lenient_json
 
 QUOTE = '<|"|>'
 

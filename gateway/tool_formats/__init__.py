@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from gateway.formats.braces import Braces
-from gateway.formats.calls import CallFormat
-from gateway.formats.tags import Tags
+from gateway.tool_formats.braces import Braces
+from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.tags import Tags
 from moesplit.text.special_tokens import DSML
 
 

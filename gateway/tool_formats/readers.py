@@ -10,8 +10,8 @@ from functools import cache
 from typing import Literal, TypeAlias
 
 from gateway.conversation import Call, Part, Text, Thought, Tool
-from gateway.formats.calls import CallFormat, make_call
-from gateway.formats.tags import Tags
+from gateway.tool_formats.calls import CallFormat, make_call
+from gateway.tool_formats.tags import Tags
 from moesplit.text.special_tokens import any_of, unfinished
 
 CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"

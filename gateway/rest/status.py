@@ -5,8 +5,8 @@ import asyncio
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from gateway.balancer import Balancer
-from gateway.upstream import Upstream
+from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import Upstream
 from moesplit.errors import MoesplitError
 from moesplit.wire.status_json import status_json
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.conversation import Json, Tool
-from gateway.formats.schemas import properties_of, type_of, types_of
-from gateway.formats.values import PYTHON_WORDS, parse_json
+from gateway.tool_formats.schemas import properties_of, type_of, types_of
+from gateway.tool_formats.values import PYTHON_WORDS, parse_json
 
 
 def _typed(text: str, types: set[str]) -> Any:

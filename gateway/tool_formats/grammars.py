@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from gateway.conversation import Conversation, Tool
-from gateway.formats.brace_grammar import braced_arguments
-from gateway.formats.braces import Braces
-from gateway.formats.calls import CallFormat
-from gateway.formats.lark import Rules, plain
-from gateway.formats.readers import CHANNEL, END, MESSAGE, START, Stage
-from gateway.formats.schemas import (
+from gateway.tool_formats.brace_grammar import braced_arguments
+from gateway.tool_formats.braces import Braces
+from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.lark import Rules, plain
+from gateway.tool_formats.readers import CHANNEL, END, MESSAGE, START, Stage
+from gateway.tool_formats.schemas import (
     COMBINING,
     members_of,
     properties_of,
@@ -16,7 +16,7 @@ from gateway.formats.schemas import (
     resolved,
     types_of,
 )
-from gateway.formats.tags import Tags
+from gateway.tool_formats.tags import Tags
 
 _BLANKS = r"/[ \n]{1,4}/?"
 _ANY_KEY = r'/[^<>"\n]+/'

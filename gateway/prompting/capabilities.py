@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from gateway.conversation import Json, Tool
-from gateway.formats.calls import CallFormat
 from gateway.prompting.sandbox import TemplateFailure
+from gateway.tool_formats.calls import CallFormat
 
 SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 

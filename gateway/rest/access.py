@@ -10,7 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway import errors, status_page
+from gateway import errors
+from gateway.status_page.files import FILES
 
 OPEN_PATHS = ("/health", "/metrics", "/openapi.json", "/docs")
 
@@ -41,7 +42,7 @@ class Access:
                 403, "this Host is not one of loopback's; add it to --allowed-hosts"
             )
         # These hold no data. Browsers name an Origin for a module, which a proxy can make foreign.
-        if path in status_page.FILES:
+        if path in FILES:
             return None
         own = origin is None or origin.lower().partition("://")[2] == host
         if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):

@@ -1,9 +1,15 @@
 """A tool's schema as rules for Gemma's arguments. llguidance compiles a schema only to JSON."""
 
 from gateway.conversation import Json, Tool
-from gateway.formats.braces import QUOTE, Braces, in_order
-from gateway.formats.lark import Rules, plain
-from gateway.formats.schemas import COMBINING, members_of, refuse_if_strict, resolved, target_of
+from gateway.tool_formats.braces import QUOTE, Braces, in_order
+from gateway.tool_formats.lark import Rules, plain
+from gateway.tool_formats.schemas import (
+    COMBINING,
+    members_of,
+    refuse_if_strict,
+    resolved,
+    target_of,
+)
 
 _ANY: Json = {}
 _ANY_KEY = r'/[^\s:,{}\[\]<"][^\n:,{}\[\]<"]*:/'

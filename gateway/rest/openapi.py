@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from gateway import errors
-from gateway.access import OPEN_PATHS
 from gateway.conversation import Json
-from gateway.routes import Route
+from gateway.rest.access import OPEN_PATHS
+from gateway.rest.routes import Route
 
 _STATUSES = {
     "400": "The request is wrong, or too long for the context",

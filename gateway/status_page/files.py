@@ -1,4 +1,4 @@
-"""Serves the files of the status page, which are in `static/`."""
+"""Serves the files of the status page, which are in this folder."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import Response
 
-_FOLDER = Path(__file__).with_name("static")
+_FOLDER = Path(__file__).parent
 # Not the system's table of types, since browsers refuse a module that it gets wrong.
 _TYPES = {
     ".html": "text/html",
@@ -20,7 +20,7 @@ _TYPES = {
 
 FILES = {
     "/" if file.name == "index.html" else f"/static/{file.name}": file
-    for file in _FOLDER.iterdir()
+    for file in _FOLDER.rglob("*")
     if file.suffix in _TYPES
 }
 

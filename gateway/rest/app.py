@@ -8,14 +8,16 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from gateway import errors, openapi, status_page
-from gateway.access import Access
-from gateway.balancer import Balancer
-from gateway.bodies import read_body
+from gateway import errors
 from gateway.conversation import Json
-from gateway.openapi_page import page
-from gateway.routes import GENERATIONS, ROUTES, Route
-from gateway.transport import respond, while_connected
+from gateway.rest import openapi
+from gateway.rest.access import Access
+from gateway.rest.bodies import read_body
+from gateway.rest.openapi_page import page
+from gateway.rest.replies import respond, while_connected
+from gateway.rest.routes import GENERATIONS, ROUTES, Route
+from gateway.status_page.files import FILES, endpoint
+from gateway.upstream.balancer import Balancer
 
 
 def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable[Response]]:
@@ -61,8 +63,8 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
 
     app.add_route("/openapi.json", lambda _: JSONResponse(document()))
     app.add_route("/docs", lambda _: HTMLResponse(page(document())))
-    for path in status_page.FILES:
-        app.add_route(path, status_page.endpoint(path))
+    for path in FILES:
+        app.add_route(path, endpoint(path))
     for kind in errors.EXPECTED:
         app.add_exception_handler(kind, report)
     app.add_exception_handler(ClientDisconnect, client_left)

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from gateway.upstream import Link, Upstream
+from gateway.upstream.client import Link, Upstream
 from moesplit.errors import Overloaded, Unavailable
 
 _CHECK_S, _EAGER_CHECK_S, _HEALTH_WAIT_S = 1.0, 0.25, 0.05

@@ -1,0 +1,1 @@
+"""The HTTP server: routes, keys, request bodies, event streams and OpenAPI."""

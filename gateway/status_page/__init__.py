@@ -1,0 +1,1 @@
+"""The web page at `/`, with its scripts and styles."""
