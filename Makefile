@@ -55,7 +55,7 @@ test-gpu: TORCH_DEVICE ?= cuda:0
 test-gpu: RESULTS ?= build/gpu-results
 test-gpu: build-test-gpu
 	@test -n "$(GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
-	$(BIN)/python -m benchmarks.gpu_suite --device $(TORCH_DEVICE) --results "$(RESULTS)" $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.suite --device $(TORCH_DEVICE) --results "$(RESULTS)" $(ARGS)
 
 # All that test-gpu needs the network for.
 build-test-gpu: build $(if $(GPU),$(VENV)/.gpu-test)

@@ -14,7 +14,7 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.fleet.fleet import Spread
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
-from benchmarks.running import fleet_of
+from benchmarks.support.services import fleet_of
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 from moesplit.host.cpu import Cpu

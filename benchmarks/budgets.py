@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import median
 
-from benchmarks.running import await_warm, service, status_mb
+from benchmarks.support.services import await_warm, service, status_mb
 from moesplit.bench.cases import CASES
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient

@@ -20,9 +20,9 @@ from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
-from benchmarks.deepseek_model import write_model
-from benchmarks.running import one_node
+from benchmarks.models.deepseek import write_model
 from benchmarks.speed import Rounds
+from benchmarks.support.services import one_node
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint

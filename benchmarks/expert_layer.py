@@ -7,8 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.random_blocks import random_blocks
-from benchmarks.stored_layers import stored_layer
+from benchmarks.models.random_blocks import random_blocks
+from benchmarks.support.stored_layers import stored_layer
 from moesplit import _kernels
 from moesplit.bench.roofline import Ceilings
 from moesplit.host.cpu import Cpu

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.network import Host, two_hosts
-from benchmarks.running import Process, await_warm, service
+from benchmarks.support.network import Host, two_hosts
+from benchmarks.support.services import Process, await_warm, service
 from moesplit.client import InferenceClient
 from moesplit.net.address import Address
 

@@ -21,8 +21,8 @@ import tokenizers
 
 from attention_service.models import check_model
 from attention_service.text.tokenizer import Tokenizer
-from benchmarks.deepseek_model import start_file, tensor_plan
-from benchmarks.random_models import leave_sparse
+from benchmarks.models.deepseek import start_file, tensor_plan
+from benchmarks.models.random_models import leave_sparse
 from moesplit.text.byte_level import token_text
 from moesplit.weights.checkpoint import Checkpoint
 

@@ -10,7 +10,7 @@ from statistics import median
 import httpx
 import psutil
 
-from benchmarks.running import status_mb
+from benchmarks.support.services import status_mb
 from moesplit.bench.cases import CASES
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient

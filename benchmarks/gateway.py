@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.running import summary
+from benchmarks.support.services import summary
 from moesplit.bench.cases import FLAT_TEMPERATURE
 from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from attention_service.fleet.fleet import Fleet
-from benchmarks.running import one_node
+from benchmarks.support.services import one_node
 from moesplit._kernels import Interrupt, StepProgram
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.running import all_services, summary
+from benchmarks.support.services import all_services, summary
 from moesplit.bench.cases import FLAT_TEMPERATURE
 from moesplit.client import InferenceClient
 

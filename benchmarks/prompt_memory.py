@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from attention_service.models import check_model
-from benchmarks.rewrite import rewrite
-from benchmarks.running import await_warm, service, status_mb
+from benchmarks.support.rewrite import rewrite
+from benchmarks.support.services import await_warm, service, status_mb
 from moesplit.client import InferenceClient
 from moesplit.weights.checkpoint import Checkpoint
 

@@ -14,7 +14,7 @@ from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.fleet.fleet import Fleet, Spread
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
-from benchmarks.running import await_warm, fleet_of, service, summary
+from benchmarks.support.services import await_warm, fleet_of, service, summary
 from moesplit.arrays import Floats, Ints
 from moesplit.bench.cases import CASES
 from moesplit.bench.stopwatch import Stopwatch

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.running import all_services, summary
+from benchmarks.support.services import all_services, summary
 from gateway.conversation import Conversation, Message
 from gateway.prompting.template import ChatTemplate
 from moesplit import sizes

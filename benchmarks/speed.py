@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import TypeAlias
 
-from benchmarks.running import all_services, summary
+from benchmarks.support.services import all_services, summary
 from moesplit.bench.cases import CASES, Case
 from moesplit.bench.roofline import Ceilings, Workload
 from moesplit.bench.stopwatch import Stopwatch

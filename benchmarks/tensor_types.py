@@ -7,9 +7,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.random_blocks import random_blocks
-from benchmarks.rewrite import rewrite
+from benchmarks.models.random_blocks import random_blocks
 from benchmarks.speed import PEER_HELP, take_turns
+from benchmarks.support.rewrite import rewrite
 from moesplit import _kernels
 from moesplit.weights.checkpoint import Checkpoint
 

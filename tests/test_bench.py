@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import qwen_models
-from benchmarks.gpu_suite import Part, check_outcome, run_parts, summarize
-from benchmarks.random_blocks import drawn_blocks
+from benchmarks.gpu.suite import Part, check_outcome, run_parts, summarize
+from benchmarks.models import qwen
+from benchmarks.models.random_blocks import drawn_blocks
 from moesplit.bench.cases import Case
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.v1 import inference_pb2 as pb
@@ -115,7 +115,7 @@ def test_what_was_measured_outlives_a_service_that_dies(services, tiny, tmp_path
 
 
 def test_the_suite_goes_on_past_a_failure_and_a_hang(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("benchmarks.gpu_suite._STOP_WAIT_S", 0.1)
+    monkeypatch.setattr("benchmarks.gpu.suite._STOP_WAIT_S", 0.1)
     hang = (
         "import os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); "
         "os.fork() or print(os.getpid()); time.sleep(600)"
@@ -155,11 +155,11 @@ def test_the_suite_counts_a_replaced_kernel_as_a_failure(tmp_path):
 
 
 def test_the_whole_model_has_the_size_of_the_real_one():
-    model = qwen_models.MODELS["qwen3-30b"]
-    values = sum(np.prod(shape) for _, shape in qwen_models.tensor_plan(model).values())
+    model = qwen.MODELS["qwen3-30b"]
+    values = sum(np.prod(shape) for _, shape in qwen.tensor_plan(model).values())
 
     assert round(values / 1e9, 1) == 30.5
-    assert round(qwen_models.weight_bytes(model) / 1e9, 1) == 18.6
+    assert round(qwen.weight_bytes(model) / 1e9, 1) == 18.6
 
 
 def test_blocks_from_a_pool_make_different_rows_of_the_right_spread(rng):
@@ -175,7 +175,7 @@ def test_blocks_from_a_pool_make_different_rows_of_the_right_spread(rng):
 def test_the_suite_runs_every_part_on_the_cpu(tmp_path):
     folders = "--results", tmp_path / "results", "--scratch", tmp_path / "scratch"
     flags = "--device", "cpu", "--shape", "qwen3-small", "--tests", "tests/test_triton.py -k rout"
-    command = [sys.executable, "-m", "benchmarks.gpu_suite", *folders, *flags]
+    command = [sys.executable, "-m", "benchmarks.gpu.suite", *folders, *flags]
 
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
 

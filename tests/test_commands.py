@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit import InferenceClient
 from moesplit.net.address import Address
 from tests.support.families import HIDDEN

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.stored_layers import stored_layer
+from benchmarks.support.stored_layers import stored_layer
 from moesplit import ExpertClient, _kernels
 from moesplit.host.cpu import Cpu
 from moesplit.wire.exchange import BF16, F32, F64, INT8_BLOCKS

@@ -16,7 +16,7 @@ import pytest
 from attention_service.batch import Chunk, StepBatch
 from attention_service.fleet import node as node_module
 from attention_service.fleet.fleet import Fleet
-from benchmarks.network import two_hosts
+from benchmarks.support.network import two_hosts
 from moesplit import InferenceClient, Unavailable
 from moesplit.net.address import Address
 from moesplit.weights.checkpoint import Checkpoint

@@ -16,7 +16,7 @@ from attention_service.batch import Limits
 from attention_service.fleet.fleet import Fleet
 from attention_service.models import check_model, load_model
 from attention_service.text.tokenizer import Tokenizer
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit import ExpertClient, MoesplitError
 from moesplit.hub.resolve import resolve_model
 from moesplit.v1.inference_pb2 import Piece

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from attention_service import plan
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit import MoesplitError
 from moesplit.host import system
 from moesplit.hub.resolve import resolve_model

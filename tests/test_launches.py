@@ -8,9 +8,9 @@ import torch
 
 from attention_service import models
 from attention_service.backends.torch.ops import TorchOps
-from benchmarks.family_files import FAMILIES, write_family
+from benchmarks.models.families import FAMILIES, write_family
 
-launches = pytest.importorskip("benchmarks.launches", reason="needs Triton")
+launches = pytest.importorskip("benchmarks.gpu.launches", reason="needs Triton")
 
 
 def count(name, folder, tokens=1):

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit import InferenceClient
 from moesplit.text.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
 from moesplit.weights.checkpoint import Checkpoint

@@ -17,7 +17,7 @@ CONSUMER_SHARED_BYTES = 99 << 10
 
 def disassembled(*arguments):
     """The benchmark's table. It compiles, and so must run outside the interpreter."""
-    command = [sys.executable, "-m", "benchmarks.gpu_disassembly", *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks.gpu.disassembly", *map(str, arguments)]
     output = subprocess.check_output(command, env=environment(TRITON_INTERPRET=0), text=True)
     titles, _, *rows = (line.strip("|").split("|") for line in output.splitlines())
     return [dict(zip(titles, row, strict=True)) for row in rows]

@@ -8,7 +8,7 @@ from attention_service.memory.footprint import Survey
 from attention_service.memory.sizing import Room, Wishes, alternatives, choose_limits, host_bytes
 from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
-from benchmarks.deepseek_model import write_whole_q4_k_m
+from benchmarks.models.deepseek import write_whole_q4_k_m
 from moesplit import InferenceClient, MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete

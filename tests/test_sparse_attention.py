@@ -11,7 +11,7 @@ from attention_service.backends.native import NativeOps
 from attention_service.backends.torch.ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Heads
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.backends import (
     BACKENDS,

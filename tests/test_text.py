@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from attention_service.text.text_stream import TextStream
 from attention_service.text.tokenizer import Tokenizer
-from benchmarks.rewrite import rewrite
+from benchmarks.support.rewrite import rewrite
 from moesplit.v1.inference_pb2 import Piece, TokenIds
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.tiny import CONTROLS

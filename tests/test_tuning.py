@@ -13,7 +13,7 @@ from attention_service.backends.torch.tiles import Tiles
 from attention_service.backends.triton import tuning
 from attention_service.backends.triton.kernels import matmul
 from attention_service.backends.triton.tuning import time_on_gpu, tune
-from benchmarks import gpu_matmul
+from benchmarks.gpu import matmul
 from tests.support.backends import KERNEL_DEVICE, ON_GPU
 from tests.support.launches import intercepted
 
@@ -199,8 +199,8 @@ def test_the_benchmark_gives_the_share_of_bandwidth_and_notices_a_wrong_product(
     capsys, monkeypatch
 ):
     def report():
-        cases = [gpu_matmul.Case("F16", 64, 250, 1, copies=2)]  # 32,000 bytes each
-        return gpu_matmul.report(cases, KERNEL_DEVICE, lambda *_: 2e-6, peak_gb_s=40, seconds=60)
+        cases = [matmul.Case("F16", 64, 250, 1, copies=2)]  # 32,000 bytes each
+        return matmul.report(cases, KERNEL_DEVICE, lambda *_: 2e-6, peak_gb_s=40, seconds=60)
 
     assert report()
     assert "|1.0|32|80%|" in capsys.readouterr().out

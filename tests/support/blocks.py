@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.random_blocks import random_blocks
+from benchmarks.models.random_blocks import random_blocks
 from moesplit import _kernels
 from moesplit.weights.tensors import Tensor
 

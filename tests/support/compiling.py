@@ -20,7 +20,7 @@ from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.triton.ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Branch, Heads, Norm, RouterSpec, Update
-from benchmarks.gpu_disassembly import compile_launch
+from benchmarks.gpu.disassembly import compile_launch
 from tests.support.launches import intercepted
 from tests.support.oracles import random_delta
 

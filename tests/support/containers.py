@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.network import Host
+from benchmarks.support.network import Host
 from tests.support.deployments import DOCKER, Container
 from tests.support.programs import program
 from tests.support.services import COMMAND, Service

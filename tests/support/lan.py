@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.network import Host
+from benchmarks.support.network import Host
 from tests.support.programs import output_of, program
 
 _NEW_NETWORK = 0x40000000  # CLONE_NEWNET

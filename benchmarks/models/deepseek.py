@@ -4,7 +4,7 @@ from pathlib import Path
 
 import gguf
 
-from benchmarks.random_models import (
+from benchmarks.models.random_models import (
     Plan,
     Vocabulary,
     fill_randomly,

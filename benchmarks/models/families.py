@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import gguf
 import numpy as np
 
-from benchmarks.random_models import Plan, plain_vocabulary, write_header
+from benchmarks.models.random_models import Plan, plain_vocabulary, write_header
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 

@@ -26,7 +26,7 @@ from attention_service.backends.triton.ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
-from benchmarks.family_files import FAMILIES, write_family
+from benchmarks.models.families import FAMILIES, write_family
 from moesplit.weights.checkpoint import Checkpoint
 
 _COPY, _WAIT, _EXCHANGE = "copy", "wait", "exchange"

@@ -18,7 +18,7 @@ from attention_service.backends.panel_layouts import LAYOUTS, PANEL_ROWS
 from attention_service.backends.torch.panels import PanelMatrix
 from attention_service.backends.triton.kernels.matmul import project
 from attention_service.backends.triton.tuning import Timer, time_on_gpu
-from benchmarks.random_blocks import random_blocks
+from benchmarks.models.random_blocks import random_blocks
 from moesplit import _kernels
 
 _TARGET = 0.7

@@ -26,8 +26,8 @@ from attention_service.layers.decoder import Decoder
 from attention_service.models import load_model
 from attention_service.ops import Heads
 from attention_service.runner.graph_runner import GraphRunner
-from benchmarks import qwen_models
-from benchmarks.random_models import leave_sparse
+from benchmarks.models import qwen
+from benchmarks.models.random_models import leave_sparse
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -139,10 +139,10 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         print(f"{torch.cuda.get_device_name(device)}, with torch {torch.__version__}")
-    shape = replace(qwen_models.MODELS[arguments.shape], vocabulary=_VOCABULARY)
+    shape = replace(qwen.MODELS[arguments.shape], vocabulary=_VOCABULARY)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "layers.gguf")
-        time_layers(leave_sparse(path, qwen_models.start_file(path, shape)), device, 1024)
+        time_layers(leave_sparse(path, qwen.start_file(path, shape)), device, 1024)
     for name in _SHAPES:
         time_attention(name, device, 32768 if arguments.shape == "qwen3-30b" else 256)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import gguf
 
-from benchmarks.random_models import Plan, fill_randomly, plain_vocabulary, write_header
+from benchmarks.models.random_models import Plan, fill_randomly, plain_vocabulary, write_header
 from moesplit.sizes import show_size
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import gguf
 import numpy as np
 
-from benchmarks.random_blocks import drawn_blocks, random_blocks
+from benchmarks.models.random_blocks import drawn_blocks, random_blocks
 from moesplit.text.byte_level import token_text
 
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape

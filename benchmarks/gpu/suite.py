@@ -22,7 +22,7 @@ from typing import IO
 from moesplit.host import system
 from moesplit.host.tables import print_table
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _DEADLINE_S = 520  # which leaves some of 9 minutes for make and for deleting the model
 _STOP_WAIT_S = 7  # a bench gives its services 5
 _CASES = "decode,prefill,batch8,short,batch32,deep,long"  # the most telling first
@@ -53,10 +53,10 @@ def parts_for(device: str, shape: str, model: Path, results: Path, tests: list[s
     pytest = ["-m", "pytest", "-v", "-m", "kernels and not full", "-n", str(processes)]
     pytest += ["--dist", "load", f"--junitxml={results / 'kernel-tests.xml'}", *tests]
     return [
-        Part("model", ["-m", "benchmarks.qwen_models", shape, str(model)], 0.12),
+        Part("model", ["-m", "benchmarks.models.qwen", shape, str(model)], 0.12),
         Part("bench", [*bench, "--report", str(results / "bench.json")], 0.46, needs="model"),
-        Part("layer", ["-m", "benchmarks.gpu", "--device", device, "--shape", shape], 0.08),
-        Part("matmul", ["-m", "benchmarks.gpu_matmul", "--device", device], 0.1),
+        Part("layer", ["-m", "benchmarks.gpu.layer", "--device", device, "--shape", shape], 0.08),
+        Part("matmul", ["-m", "benchmarks.gpu.matmul", "--device", device], 0.1),
         # Without that variable, the tests take Triton's interpreter.
         Part(
             "kernel-tests",

@@ -1,6 +1,6 @@
 """Compiles the matmul kernels for GPUs that need not be here, and reads their machine code.
 
-    python -m benchmarks.gpu_disassembly --targets 89 --types Q4_K Q6_K
+    python -m benchmarks.gpu.disassembly --targets 89 --types Q4_K Q6_K
 
 Loads and instructions are those of the loop over a row's columns, for one thread. Where one
 turn takes the whole row there is no loop, and they are those of the whole kernel.

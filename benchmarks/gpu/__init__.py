@@ -1,0 +1,1 @@
+"""Measurements of a GPU, and of GPU code without one."""

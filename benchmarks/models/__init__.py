@@ -1,0 +1,1 @@
+"""Writes model files of random weights, to measure speed on."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: running services, peers and network namespaces."""
