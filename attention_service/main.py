@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from attention_service.api import service
 from attention_service.api.metrics import metrics_of
+from attention_service.api.service import SERVICE, InferenceService, model_info
 from attention_service.backends import choose_device
 from attention_service.backends.base import Device
 from attention_service.batch import Limits
@@ -103,9 +103,7 @@ def run(
     defaults = {name: settings.pop(name) for name in DEFAULTED}
     security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
-    main = Server(
-        addresses, service.SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S
-    )
+    main = Server(addresses, SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S)
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
     survey = check_model(checkpoint)
     pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
@@ -124,7 +122,7 @@ def run(
         terms = Terms(
             tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
         )
-        info = service.model_info(checkpoint, terms, kv_tokens)
+        info = model_info(checkpoint, terms, kv_tokens)
         loaded = load(checkpoint, target, limits, fleet, tune_time)
         runner = loaded.runner
         cleanup.callback(runner.close)
@@ -132,7 +130,7 @@ def run(
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
         engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
-        service = service.InferenceService(engine, fleet, terms, info, loaded.status)
+        service = InferenceService(engine, fleet, terms, info, loaded.status)
 
         def on_change() -> None:
             main.set_healthy(not service.problem())

@@ -12,9 +12,9 @@ from moesplit import InferenceClient
 from moesplit.net.address import Address
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.certificates import Certificates
-from tests.support.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
+from tests.support.models.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
+from tests.support.models.tiny import make_tiny
 from tests.support.services import Services
-from tests.support.tiny import make_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -14,8 +14,8 @@ from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.text.tokenizer import Tokenizer
 from moesplit.weights.checkpoint import Checkpoint
-from tests.support.backends import LocalExperts, make_runner
-from tests.support.blocks import ISAS
+from tests.support.models.backends import LocalExperts, make_runner
+from tests.support.models.blocks import ISAS
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from attention_service.fleet.fleet import Fleet, Spread
 from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
-from tests.support.families import EXPERTS, HIDDEN, LAYERS
 from tests.support.generating import complete
+from tests.support.models.families import EXPERTS, HIDDEN, LAYERS
 from tests.support.services import wait_until
 
 PROMPT = list(range(10, 60))

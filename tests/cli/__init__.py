@@ -1,0 +1,1 @@
+"""The commands, and the host that they run on."""

@@ -1,0 +1,1 @@
+"""Packages, images, deployments and examples."""

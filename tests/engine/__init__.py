@@ -1,0 +1,1 @@
+"""The attention service: requests, scheduling, sampling and the graph runner."""

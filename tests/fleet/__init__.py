@@ -1,0 +1,1 @@
+"""Expert nodes, and several of them together."""

@@ -1,0 +1,48 @@
+"""Services of an earlier release, built from git's history, beside today's."""
+
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from moesplit import InferenceClient
+from tests.support.fleets import NATIVE, PROMPT, settled
+from tests.support.generating import complete
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module", params=["27cbbcc"])
+def as_release(request, tmp_path_factory):
+    """A wrapper for a service's command, which runs it from that release."""
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this clone lacks the commit {request.param}")
+    source, installed = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
+    subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.check_call([*pip, "--target", installed, source])
+    # Without `site`, today's editable install is not found first.
+    path = f"PYTHONPATH={installed}:{sysconfig.get_path('purelib')}"
+    return ["sh", "-c", f'python=$1; shift; {path} exec "$python" -S -P "$@"', "sh"]
+
+
+@pytest.mark.parametrize("old_attention", [False, True])
+def test_a_mixed_fleet_gives_the_same_bits(old_attention, as_release, server, services, tiny):
+    nodes = [services.expert(tiny.gguf, wrapper=as_release), services.expert(tiny.gguf)]
+    wrapper = as_release if old_attention else ()
+    attention = services.attention(tiny.gguf, nodes, *NATIVE, wrapper=wrapper)
+
+    with InferenceClient(attention.address) as client:
+        settled(client, 2)
+        tokens = complete(client, PROMPT, max_tokens=60).tokens
+        assert all(node.exchanges and not node.losses for node in client.status().nodes)
+
+    assert tokens == complete(server.client, PROMPT, max_tokens=60).tokens
+    for service, is_old in (nodes[0], True), (nodes[1], False), (attention, old_attention):
+        assert ("/installed" in Path(f"/proc/{service.process.pid}/maps").read_text()) == is_old
+    assert "slower round trip" not in attention.log

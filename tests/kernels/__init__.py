@@ -1,0 +1,1 @@
+"""The C++ kernels and the plain ops, against numpy."""

@@ -1,0 +1,1 @@
+"""Whole models, against transformers and llama.cpp."""

@@ -1,0 +1,1 @@
+"""HTTP/2, TLS, the token and the limits on peers."""

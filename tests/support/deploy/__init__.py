@@ -1,0 +1,1 @@
+"""Containers and networks, without an engine."""

@@ -1,0 +1,156 @@
+"""One call as each family writes it, and the means to try a format's reader and grammar."""
+
+from itertools import groupby
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from gateway import tool_formats
+from gateway.conversation import Call, Conversation, Message, Tool
+from gateway.tool_formats.grammars import grammar_for
+from gateway.tool_formats.readers import reader_for
+from moesplit.text.special_tokens import any_of
+
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"$ref": "#/$defs/n"},
+    "flags": {"type": "array"},
+}
+SCHEMA = {
+    "properties": PROPERTIES,
+    "required": ["text", "count"],
+    "$defs": {"n": {"type": "integer"}},
+}
+TOOLS = [Tool("say", "", SCHEMA), Tool("wait")]
+ARGS = '{"text": "12", "count": 3, "flags": [true]}'
+CALL = Call("say", ARGS)
+OBJECT = f'{{"name": "say", "arguments": {ARGS}}}'
+
+
+def deepseek(text):
+    return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
+DSML = deepseek("|DSML|")
+GEMMA_CONTROLS = [
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|tool_response>", "<tool_response|>", "<|turn>", "<turn|>"),
+]
+# Calls in DeepSeek-V3.2's form, which comes without a template.
+DSML_TEMPLATE = """{{ tools | tojson }}
+{% for m in messages %}
+[{{ m.role }}]{{ m.content }}
+{% if m.tool_calls %}
+<@function_calls>
+{% for call in m.tool_calls %}
+<@invoke name="{{ call.function.name }}">
+{% for key, value in call.function.arguments | items %}
+<@parameter name="{{ key }}" string="{{ (value is string) | tojson }}">
+{{- value if value is string else value | tojson }}</@parameter>
+{% endfor %}
+</@invoke>
+{% endfor %}
+</@function_calls>
+{% endif %}
+{% endfor %}
+[assistant]<think>{{ '' if thinking else '</think>' }}""".replace("@", DSML)
+
+# As the models write them.
+WRITTEN = {
+    "QWEN": f"<tool_call>\n{OBJECT}\n</tool_call>",
+    "GRANITE": f"<|tool_call|>[{OBJECT}]",
+    "MISTRAL": f"[TOOL_CALLS][{OBJECT}]",
+    "QWEN_CODER": "<tool_call>\n<function=say>\n<parameter=text>\n12\n</parameter>\n"
+    "<parameter=count>\n3\n</parameter>\n"
+    "<parameter=flags>\n[true]\n</parameter>\n</function>\n</tool_call>",
+    "GLM": "<tool_call>say\n<arg_key>text</arg_key>\n<arg_value>12</arg_value>\n"
+    "<arg_key>count</arg_key>\n"
+    "<arg_value>3</arg_value>\n<arg_key>flags</arg_key>\n<arg_value>[true]</arg_value>\n</tool_call>",
+    "MINIMAX": '<minimax:tool_call>\n<invoke name="say">\n<parameter name="text">12</parameter>\n'
+    '<parameter name="count">3</parameter>\n<parameter name="flags">[true]</parameter>\n'
+    "</invoke>\n</minimax:tool_call>",
+    "DEEPSEEK": deepseek(
+        f"<|tool_calls_begin|><|tool_call_begin|>say<|tool_sep|>{ARGS}<|tool_call_end|><|tool_calls_end|>"
+    ),
+    "DEEPSEEK_R1": deepseek(
+        f"<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>say\n```json\n{ARGS}\n```"
+        "<|tool_call_end|><|tool_calls_end|>"
+    ),
+    "KIMI": "<|tool_calls_section_begin|><|tool_call_begin|>functions.say:0"
+    f"<|tool_call_argument_begin|>{ARGS}<|tool_call_end|><|tool_calls_section_end|>",
+    "HARMONY": f"<|channel|>commentary to=functions.say <|constrain|>json<|message|>{ARGS}",
+}
+WRITTEN["GEMMA"] = '<|tool_call>call:say{count:3,flags:[true],text:<|"|>12<|"|>}<tool_call|>'
+WRITTEN["DEEPSEEK_V3_2"] = (
+    '<@function_calls>\n<@invoke name="say">\n'
+    '<@parameter name="text" string="true">12</@parameter>\n'
+    '<@parameter name="count" string="false">3</@parameter>\n'
+    '<@parameter name="flags" string="false">[true]</@parameter>\n</@invoke>\n</@function_calls>'
+).replace("@", DSML)
+WRITTEN["GLM_4_7"] = WRITTEN["GLM"].replace("\n", "")
+THOUGHTS = dict.fromkeys(WRITTEN, "<think>\nhm\n</think>\n\n")
+THOUGHTS["GEMMA"] = "<|channel>thought\nhm\n<channel|>"
+THOUGHTS["HARMONY"] = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+
+
+def source_of(template, shared):
+    path = shared / "templates" / f"{template}.jinja"
+    return DSML_TEMPLATE if template == "DSML" else path.read_text()
+
+
+def read(name, pieces, stage="free", tools=TOOLS, **options):
+    reader = reader_for(getattr(tool_formats, name), tools, stage, **options)
+    parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", True)
+    merged = []
+    for kind, group in groupby(parts, type):
+        run = list(group)
+        merged += run if kind is Call else [kind("".join(part.text for part in run))]
+    return merged
+
+
+CONTROLS = [
+    *(
+        "<|tool_call|>",
+        "[TOOL_CALLS]",
+        "</arg_value>",
+        "<|end|>",
+        "<|start|>",
+        "<|channel|>",
+        "<|message|>",
+        "<|constrain|>",
+    ),
+    *("<|tool_call_begin|>", "<|tool_call_end|>", deepseek("<|tool_sep|>"), "<eos>"),
+    *GEMMA_CONTROLS,
+    *(DSML, "<arg_key>", "</arg_key>", "<arg_value>"),
+]
+
+
+def allows(name, text, stage="free", loose=False, **options):
+    ids = {control: 256 + index for index, control in enumerate(CONTROLS)}
+
+    class Vocabulary(SimpleNamespace):
+        def __call__(self, text):
+            return list(text)
+
+    tokens = [bytes([byte]) for byte in range(256)] + [control.encode() for control in CONTROLS]
+    outline = Vocabulary(
+        tokens=tokens,
+        special_token_ids=[*ids.values()],
+        eos_token_id=ids["<eos>"],
+        bos_token_id=None,
+    )
+    conversation = Conversation(
+        [Message("user")], **{"tools": TOOLS, "tool_choice": "required"} | options
+    )
+    grammar = grammar_for(conversation, getattr(tool_formats, name), ids, stage, loose)
+    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(outline)), grammar, log_level=0)
+    assert not matcher.get_error()
+    parts = any_of(CONTROLS).split(text + "<eos>")
+    for token in (
+        t for i, part in enumerate(parts) for t in ([ids[part]] if i % 2 else part.encode())
+    ):
+        if not (
+            matcher.compute_bitmask()[token // 8] >> token % 8 & 1 and matcher.consume_token(token)
+        ):
+            return False
+    return True

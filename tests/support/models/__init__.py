@@ -1,0 +1,1 @@
+"""Tiny models, and the references that they are compared with."""

@@ -1,0 +1,1 @@
+"""Tokenizers, text streams, and files that people type."""

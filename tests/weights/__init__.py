@@ -1,0 +1,1 @@
+"""Reading, downloading and converting model files."""

@@ -1,0 +1,191 @@
+"""Models by their Hugging Face names."""
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from attention_service import plan
+from benchmarks.support.rewrite import rewrite
+from moesplit import MoesplitError
+from moesplit.host import system
+from moesplit.hub.resolve import resolve_model
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+from tests.support.models.hub import NAME, running_hub
+
+Q4_PARTS = [f"Q4_K_M/M-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+OTHERS = ["M-Q4_K_S.gguf", "M-UD-Q4_K_XL.gguf", "m.f16.gguf", "M-BF16.gguf", "mmproj-F16.gguf"]
+OTHERS += [
+    "eagle3-M-Q8_0.gguf",
+    "M-IQ1_S-imatrix.gguf",
+    "imatrix.gguf",
+    "Q2_K/M.Q2_K.gguf-00001-of-00001.gguf",
+]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, caplog):
+    with running_hub() as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("MOESPLIT_CACHE", str(tmp_path / "converted"))
+        caplog.set_level("INFO")
+        server.files = {name: name.encode() for name in [*Q4_PARTS, *OTHERS, "README.md"]}
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("Q4_K_M", Q4_PARTS),
+        ("q4_k_xl", ["M-UD-Q4_K_XL.gguf"]),
+        ("IQ1_S", ["M-IQ1_S-imatrix.gguf"]),
+        ("Q2_K", ["Q2_K/M.Q2_K.gguf-00001-of-00001.gguf"]),
+        ("F16", ["m.f16.gguf"]),
+        ("M-Q4_K_S.gguf", ["M-Q4_K_S.gguf"]),
+    ],
+)
+def test_just_the_named_quantisation_is_downloaded(quant, files, hub, caplog):
+    path = resolve_model(f"{NAME}:{quant}")
+
+    assert hub.fetched == files
+    assert path.read_text() == files[0] and len(list(path.parent.iterdir())) == len(files)
+    assert (
+        -1
+        < caplog.text.find("of disk")
+        < caplog.text.find("of memory")
+        < caplog.text.find(f"downloading {files[0]}")
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "problem"), [("", "several quantisations"), (":Q8_0", "no Q8_0")]
+)
+def test_without_a_clear_choice_the_quantisations_are_listed(suffix, problem, hub):
+    with pytest.raises(
+        MoesplitError, match=f"has {problem}; name one of these as {NAME}:QUANT"
+    ) as error:
+        resolve_model(NAME + suffix)
+
+    assert all(f" {q} (" in str(error.value) for q in ["Q4_K_M", "UD-Q4_K_XL", "f16", "BF16"])
+    assert "mmproj" not in str(error.value) and not hub.fetched
+
+
+def test_a_download_serves_without_the_hub_once_it_is_whole(hub, monkeypatch):
+    hub.files = {name: name.encode() for name in Q4_PARTS}
+    first = resolve_model(NAME)
+    first.with_name(first.name.replace("00001-", "00002-")).unlink()
+    first = resolve_model(f"{NAME}:Q4_K_M")
+    assert len(list(first.parent.iterdir())) == 2
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert (
+        resolve_model(f"{NAME}:Q4_K_M")
+        == resolve_model(f"{NAME}:K_M")
+        == resolve_model(NAME)
+        == first
+    )
+
+
+def test_a_download_that_cannot_fit_does_not_start(hub, monkeypatch):
+    hub.claimed_sizes = {"M-BF16.gguf": 10**15}
+    with pytest.raises(MoesplitError, match=f"needs 909.5 TiB of disk.*{NAME}:QUANT"):
+        resolve_model(f"{NAME}:BF16", holds_experts=False)
+    monkeypatch.setattr(system, "memory_limit", lambda: 10)
+    with pytest.raises(MoesplitError, match=r"of memory \(10 B available\), so nothing"):
+        resolve_model(f"{NAME}:Q4_K_M")
+    assert not hub.fetched
+
+    assert resolve_model(f"{NAME}:Q4_K_M", holds_experts=False).exists()
+
+
+def test_a_repository_that_lacks_a_part_or_does_not_exist_says_so(hub):
+    del hub.files[Q4_PARTS[1]]
+
+    with pytest.raises(MoesplitError, match=f"lacks {Q4_PARTS[1]}"):
+        resolve_model(f"{NAME}:Q4_K_M")
+    with pytest.raises(MoesplitError, match="no such file, folder or public repository"):
+        resolve_model("nobody/nothing")
+    assert not hub.fetched
+
+
+def test_files_in_raw_pieces_are_explained(hub, tmp_path):
+    pieces = ["M.Q8_0.gguf.part1of2", "M.Q8_0.gguf.part2of2"]
+    hub.files = dict.fromkeys([*pieces, "M.IQ1_S.gguf"], b"GGUF")
+    (tmp_path / pieces[0]).write_bytes(b"GGUF")
+
+    for model in (NAME, f"{NAME}:Q8_0", tmp_path, tmp_path / pieces[0]):
+        with pytest.raises(MoesplitError, match=r"cat M\.Q8_0\.gguf\?\* > M\.Q8_0\.gguf"):
+            Checkpoint(resolve_model(str(model)))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"granitemoe.expert_count": None}, "is a dense model"),
+        ({"tokenizer.ggml.pre": "novel"}, "has .*'novel'"),
+    ],
+)
+def test_a_model_that_cannot_be_run_is_not_downloaded(metadata, message, hub, tiny, tmp_path):
+    hub.files = {"M-F32.gguf": rewrite(tiny.gguf, tmp_path / "x.gguf", metadata).read_bytes()}
+    hub.gives_ranges = True
+
+    with pytest.raises(MoesplitError, match=f"^{NAME}: M-F32.gguf {message}"):
+        resolve_model(NAME)
+    assert not hub.fetched
+
+
+def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_path, capsys):
+    parts = llama.split(tiny.gguf, tmp_path / "parts", "--split-max-tensors", 7)
+    hub.files, hub.gives_ranges = {part.name: part.read_bytes() for part in parts}, True
+
+    outputs = []
+    for model in (NAME, str(tiny.gguf)):
+        plan.run(model, [(1 << 30, 1.0)] * 2, None, 1 << 30, "f16", None, 1, None, "auto")
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1] != "" and not hub.fetched
+
+    path = resolve_model(NAME, False, range(2, 3))
+    assert ExpertLayer.find(Checkpoint(path, lazily=True), 2) and len(hub.fetched) < len(parts)
+
+
+@pytest.fixture
+def checkpoint(hub, tiny, tmp_path):
+    """The hub holds a sharded checkpoint, whose files this returns, and other copies of it."""
+    tiny.reference.save_pretrained(tmp_path / "source", max_shard_size="1MB")
+    tiny.tokenizer.save_pretrained(tmp_path / "source")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
+    extras = ["model.safetensors", "original/model.safetensors", "original/config.json", "a.bin"]
+    hub.files = files | dict.fromkeys(extras, b"unwanted")
+    return files
+
+
+@pytest.mark.parametrize(("suffix", "kind"), [("", "Q8_0"), (":bf16", "BF16")])
+def test_of_a_checkpoint_only_what_its_index_names_is_fetched(suffix, kind, checkpoint, hub):
+    path = resolve_model(NAME + suffix)
+
+    assert sorted(hub.fetched) == sorted(checkpoint)
+    assert Checkpoint.open_supported(path).tensors["blk.0.attn_q.weight"].type == kind
+    assert path.name == f"someone--model-{kind}.gguf"
+
+
+def test_a_checkpoint_that_cannot_fit_points_to_gguf_files(checkpoint, hub):
+    hub.claimed_sizes = {name: 10**15 for name in checkpoint if name.endswith(".safetensors")}
+
+    with pytest.raises(MoesplitError, match=r"nothing is downloaded.* as NAME:QUANT"):
+        resolve_model(NAME)
+    with pytest.raises(MoesplitError, match="has no GGUF files"):
+        resolve_model(f"{NAME}:Q4_K_M")
+    assert all(name.endswith(".json") for name in hub.fetched)
+
+
+def test_a_checkpoint_whose_tokenizer_cannot_be_read_costs_no_weights(checkpoint, hub):
+    del hub.files["tokenizer.json"]
+
+    with pytest.raises(MoesplitError, match="has no tokenizer"):
+        resolve_model(NAME)
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
