@@ -12,12 +12,12 @@ from attention_service.backends import choose_device
 from attention_service.backends.base import Device
 from attention_service.batch import Limits
 from attention_service.engine.engine import MAX_REQUESTS, Engine
-from attention_service.engine.generation import Terms
+from attention_service.engine.generation import GenerationSettings
 from attention_service.fleet.fleet import Fleet, Spread
 from attention_service.fleet.membership import Membership
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from attention_service.memory.sizing import (
-    Room,
+    DeviceMemory,
     Wishes,
     alternatives,
     choose_limits,
@@ -53,14 +53,18 @@ _IDLE_S = 30  # clients log each time that their idle connection is closed
 
 
 def _fit(
-    checkpoint: Checkpoint, survey: Survey, device: Device, wishes: Wishes, beside_nodes: bool
+    checkpoint: Checkpoint,
+    footprint: ModelFootprint,
+    device: Device,
+    wishes: Wishes,
+    beside_nodes: bool,
 ) -> tuple[Limits, Costs]:
-    weights, free = device.weight_bytes(survey), device.free_bytes()
+    weights, free = device.weight_bytes(footprint), device.free_bytes()
     if is_shared := free is None:
         free = host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    room = Room(free or 0, weights, survey, is_shared, wishes.state_memory)
+    room = DeviceMemory(free or 0, weights, footprint, is_shared, wishes.state_memory)
     trained = checkpoint.size("context_length")
-    costs = costs_of(checkpoint, survey, on_gpu=not device.is_host)
+    costs = costs_of(checkpoint, footprint, on_gpu=not device.is_host)
     limits = choose_limits(room, wishes, costs, trained)
     if limits.context < trained and not (wishes.context or wishes.kv_tokens):
         log.warning(
@@ -105,12 +109,14 @@ def run(
     addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
     main = Server(addresses, SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S)
     checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
-    survey = check_model(checkpoint)
+    footprint = check_model(checkpoint)
     pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
     sampling = Sampling.defaults(checkpoint, defaults)
     target = choose_device(backend, device, threads, plain_ops or ())
     wishes = Wishes(context, kv_tokens, kv_type, chunk_tokens, state_memory)
-    limits, costs = _fit(checkpoint, survey, target, wishes, Membership(experts).names_this_host())
+    limits, costs = _fit(
+        checkpoint, footprint, target, wishes, Membership(experts).names_this_host()
+    )
     kv_tokens = limits.pages * PAGE_TOKENS
 
     with ExitStack() as cleanup:
@@ -119,10 +125,10 @@ def run(
         fleet.start()  # the nodes load while this service does
         tokenizer = Tokenizer(checkpoint)
         boundaries = frozenset(tokenizer.control_ids.values() if limits.states else ())
-        terms = Terms(
+        settings = GenerationSettings(
             tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
         )
-        info = model_info(checkpoint, terms, kv_tokens)
+        info = model_info(checkpoint, settings, kv_tokens)
         loaded = load(checkpoint, target, limits, fleet, tune_time)
         runner = loaded.runner
         cleanup.callback(runner.close)
@@ -130,7 +136,7 @@ def run(
 
         scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
         engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
-        service = InferenceService(engine, fleet, terms, info, loaded.status)
+        service = InferenceService(engine, fleet, settings, info, loaded.status)
 
         def on_change() -> None:
             main.set_healthy(not service.problem())
@@ -153,7 +159,7 @@ def run(
             loaded.backend,
             limits.context,
             kv_tokens,
-            show_size(kv_tokens * survey.token_bytes(kv_type)),
+            show_size(kv_tokens * footprint.token_bytes(kv_type)),
             kv_type,
             sampling,
         )
@@ -161,7 +167,7 @@ def run(
             log.info(
                 "keeping %d recurrent states (%s when full), so the most requests at once are %d",
                 limits.states,
-                show_size(limits.states * survey.state_bytes),
+                show_size(limits.states * footprint.state_bytes),
                 places(limits),
             )
         elif state_memory:

@@ -11,7 +11,13 @@ from attention_service.fleet.membership import Membership
 from attention_service.fleet.node_checks import check_distinct, check_weights
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.fleet.splits import expert_bytes_of, members_of
-from attention_service.memory.sizing import Room, alternatives, costs_of, expert_bytes, host_bytes
+from attention_service.memory.sizing import (
+    DeviceMemory,
+    alternatives,
+    costs_of,
+    expert_bytes,
+    host_bytes,
+)
 from attention_service.models import check_model
 from attention_service.scheduling.snapshots import places
 from moesplit import _kernels
@@ -83,12 +89,15 @@ def _show_attention(
     beside_nodes: bool,
 ) -> int:
     """Returns what it takes besides the KV cache."""
-    survey, trained = check_model(checkpoint), checkpoint.size("context_length")
-    weights = survey.gpu_weight_bytes if gpu_memory else survey.weight_bytes
+    footprint, trained = check_model(checkpoint), checkpoint.size("context_length")
+    weights = footprint.gpu_weight_bytes if gpu_memory else footprint.weight_bytes
     memory = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    room = Room(memory, weights, survey, not gpu_memory, state_memory)
+    room = DeviceMemory(memory, weights, footprint, not gpu_memory, state_memory)
     device = "a GPU" if gpu_memory else "this host"
-    costs, token_bytes = costs_of(checkpoint, survey, bool(gpu_memory)), survey.token_bytes(kv_type)
+    costs, token_bytes = (
+        costs_of(checkpoint, footprint, bool(gpu_memory)),
+        footprint.token_bytes(kv_type),
+    )
     step_tokens = room.step_tokens(costs.full_chunk)
     fixed, tokens = room.fixed_bytes(step_tokens), room.kv_tokens(step_tokens, kv_type)
     print(f"Attention, on {device} with {show_size(room.device_bytes)}")
@@ -96,7 +105,7 @@ def _show_attention(
     print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
     if states := room.states(step_tokens):
         print(
-            f"  states    {show_size(states * survey.state_bytes)} for {states} recurrent ones, "
+            f"  states    {show_size(states * footprint.state_bytes)} for {states} recurrent ones, "
             f"so the most requests at once are {places(Limits(0, states=states))}"
         )
     held = room.held_bytes(step_tokens)

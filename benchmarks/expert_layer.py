@@ -1,4 +1,4 @@
-"""An expert layer's speed against the tokens for each expert, under the machine's ceilings."""
+"""An expert layer's speed against the tokens for each expert, under the machine's roofline."""
 
 import argparse
 from importlib import import_module
@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.models.random_blocks import random_blocks
 from benchmarks.support.stored_layers import stored_layer
 from moesplit import _kernels
-from moesplit.bench.roofline import Ceilings
+from moesplit.bench.roofline import Roofline
 from moesplit.host.cpu import Cpu
 from moesplit.wire.exchange import F32
 
@@ -43,15 +43,15 @@ class Layers:
 
 
 def plot(
-    path: Path, kind: str, speeds: list[float], ceilings: Ceilings, expert_bytes: float
+    path: Path, kind: str, speeds: list[float], roofline: Roofline, expert_bytes: float
 ) -> None:
     pyplot = import_module("matplotlib.pyplot")
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    memory = [count * _OPS / expert_bytes * ceilings.bytes_per_s / 1e9 for count in _TOKENS]
-    peak = ceilings.ops_per_s / 1e9
+    memory = [count * _OPS / expert_bytes * roofline.bytes_per_s / 1e9 for count in _TOKENS]
+    peak = roofline.ops_per_s / 1e9
     axes.plot(
-        _TOKENS, memory, "--", color="gray", label=f"memory, {ceilings.bytes_per_s / 1e9:.0f} GB/s"
+        _TOKENS, memory, "--", color="gray", label=f"memory, {roofline.bytes_per_s / 1e9:.0f} GB/s"
     )
     axes.axhline(peak, linestyle=":", color="gray", label=f"int8 peak, {peak:.0f} GOP/s")
     axes.plot(_TOKENS, [speed / 1e9 for speed in speeds], "o-", label=f"expert layer, {kind}")
@@ -72,17 +72,17 @@ def main() -> None:
     cpu.adopt_thread()
     layers, probes, rounds = Layers(cpu, arguments.type), [], []
     for _ in range(arguments.rounds):
-        probes.append(Ceilings.measure(cpu))
+        probes.append(Roofline.measure(cpu))
         rounds.append([layers.ops_per_s(count) for count in _TOKENS])
 
-    ceilings, speeds = Ceilings.median(probes), [median(each) for each in zip(*rounds, strict=True)]
-    print(f"{arguments.type}, {cpu}: {ceilings}")
+    roofline, speeds = Roofline.median(probes), [median(each) for each in zip(*rounds, strict=True)]
+    print(f"{arguments.type}, {cpu}: {roofline}")
     print("tokens", *(f"{count:5}" for count in _TOKENS))
     print("GOP/s ", *(f"{speed / 1e9:5.0f}" for speed in speeds))
     reads = [s / (n * _OPS) * layers.expert_bytes for s, n in zip(speeds, _TOKENS, strict=True)]
     print("GB/s  ", *(f"{speed / 1e9:5.1f}" for speed in reads))
     if arguments.plot:
-        plot(arguments.plot, arguments.type, speeds, ceilings, layers.expert_bytes)
+        plot(arguments.plot, arguments.type, speeds, roofline, layers.expert_bytes)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help=f"its first {_LAYERS} layers are used")
     with tempfile.TemporaryDirectory() as folder:
         model = _first_layers(parser.parse_args().model, Path(folder, "short.gguf"))
-        survey = check_model(Checkpoint(model))
+        footprint = check_model(Checkpoint(model))
         for kv_type, tokens in ("f16", 4_000), ("f16", 40_000), ("q8", 40_000):
             flags = "--device", "cpu", "--kv-type", kv_type
             with (
@@ -38,7 +38,7 @@ def main() -> None:
                 list(client.generate(random.choices(range(1000), k=tokens), max_tokens=8))
                 peak, cache = (
                     status_mb(attention.popen.pid, "VmHWM"),
-                    tokens * survey.token_bytes(kv_type) / 1e6,
+                    tokens * footprint.token_bytes(kv_type) / 1e6,
                 )
                 print(
                     f"{tokens} tokens, {kv_type}: {cache:.0f} MB of cache, {peak - cache:.0f} else"

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from benchmarks.support.services import all_services, summary
 from moesplit.bench.cases import CASES, Case
-from moesplit.bench.roofline import Ceilings, Workload
+from moesplit.bench.roofline import Roofline, Workload
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
@@ -28,7 +28,7 @@ class Rounds:
     theirs: defaultdict[str, _Speeds] = field(  # by peer
         default_factory=lambda: defaultdict(lambda: defaultdict(list))
     )
-    ceilings: list[Ceilings] = field(default_factory=list)
+    roofline: list[Roofline] = field(default_factory=list)
 
     def compare(self, case: str) -> str:
         ours = self.ours[case]
@@ -48,7 +48,7 @@ def take_turns(model: Path, cases: list[str], count: int, peers: list[str]) -> R
                 command = [*shlex.split(peer), str(model), "--cases", ",".join(cases)]
                 for case, speed in json.loads(subprocess.check_output(command)).items():
                     rounds.theirs[peer][case].append(speed)
-            rounds.ceilings.append(Ceilings.measure(cpu))
+            rounds.roofline.append(Roofline.measure(cpu))
             stopwatch.tokens_per_second(Case("warm-up", 128))
             for case in cases:
                 rounds.ours[case].append(stopwatch.tokens_per_second(CASES[case]))
@@ -66,10 +66,10 @@ def main() -> None:
     rounds = take_turns(arguments.model, cases, arguments.rounds, arguments.peer)
 
     workload = Workload(Checkpoint(arguments.model))
-    ceilings = Ceilings.median(rounds.ceilings)
-    print(f"{arguments.model.name}: median tokens/s of {arguments.rounds} rounds, with {ceilings}")
+    roofline = Roofline.median(rounds.roofline)
+    print(f"{arguments.model.name}: median tokens/s of {arguments.rounds} rounds, with {roofline}")
     for case in cases:
-        shares = workload.shares(CASES[case], median(rounds.ours[case]), ceilings)
+        shares = workload.shares(CASES[case], median(rounds.ours[case]), roofline)
         print(f"{case:<8}{rounds.compare(case)} {shares}")
 
 

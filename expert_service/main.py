@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from expert_service import metrics, server
-from expert_service.keeper import Keeper
+from expert_service.loader import ExpertLoader
 from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.errors import MoesplitError
@@ -52,10 +52,10 @@ def _budget(memory: int | None, machine_bytes: int | None) -> int:
     return memory if memory and memory <= limit else memory_budget.usual_budget(machine_bytes)
 
 
-def _drain(keeper: Keeper, store: ExpertStore, wait_s: float) -> None:
-    log.info("draining: waiting up to %g s for %d clients to move on", wait_s, keeper.clients)
+def _drain(loader: ExpertLoader, store: ExpertStore, wait_s: float) -> None:
+    log.info("draining: waiting up to %g s for %d clients to move on", wait_s, loader.clients)
     deadline = time.monotonic() + wait_s
-    while (keeper.clients or store.native.running) and time.monotonic() < deadline:
+    while (loader.clients or store.native.running) and time.monotonic() < deadline:
         time.sleep(0.02)
     time.sleep(0.05)  # for a last reply to leave
 
@@ -92,7 +92,7 @@ def run(
         )
         cpu = Cpu.start(threads)
         store = ExpertStore(checkpoint, cpu, layers)
-        keeper = Keeper(store, memory_budget.room_for_experts(memory, store.hidden_size))
+        loader = ExpertLoader(store, memory_budget.room_for_experts(memory, store.hidden_size))
         # Clients know this host by the name that they used for the first listener.
         same_host = stream_listen.is_wildcard or (listen.host and stream_listen.host == listen.host)
         description = pb.DescribeResponse(
@@ -104,12 +104,12 @@ def run(
             threads=cpu.threads,
             instance_id=secrets.token_hex(8),
             capacity=pb.Capacity(
-                memory_bytes=keeper.memory_bytes, weight=weight, expert_bytes=keeper.expert_bytes
+                memory_bytes=loader.memory_bytes, weight=weight, expert_bytes=loader.expert_bytes
             ),
         )
         del checkpoint  # with its vocabulary, which a node has no use for
 
-        service = server.ExpertService(store, keeper, cpu, description)
+        service = server.ExpertService(store, loader, cpu, description)
         main = Server(
             [listen],
             server.SERVICE,
@@ -124,8 +124,8 @@ def run(
         main.set_healthy(True)
         serve = partial(service.serve_thin, security, security.server_context(stream_listen))
         probes = Probes(
-            lambda: "the node is draining" if keeper.draining else keeper.problem,
-            partial(metrics.collect, store, keeper, service),
+            lambda: "the node is draining" if loader.draining else loader.problem,
+            partial(metrics.collect, store, loader, service),
         )
         cleanup.enter_context(accepting(listener, service.thin_seats, serve))
         cleanup.enter_context(serving_probes(metrics_listen, probes))
@@ -137,7 +137,7 @@ def run(
             listen,
             stream_listen,
             show_size(
-                min(keeper.memory_bytes, all_bytes := sum(keeper.expert_bytes) * store.expert_count)
+                min(loader.memory_bytes, all_bytes := sum(loader.expert_bytes) * store.expert_count)
             ),
             show_size(all_bytes),
             store.layers[0],
@@ -145,7 +145,7 @@ def run(
             cpu,
         )
         while not stopping.wait(_HEALTH_S):
-            main.set_healthy(not keeper.problem)
-        keeper.draining = True
+            main.set_healthy(not loader.problem)
+        loader.draining = True
         main.set_healthy(False)
-        _drain(keeper, store, drain_wait)
+        _drain(loader, store, drain_wait)

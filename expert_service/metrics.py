@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
-from expert_service.keeper import Keeper
+from expert_service.loader import ExpertLoader
 from expert_service.server import ExpertService
 from expert_service.store import ExpertStore
 from moesplit.net.metrics_server import metric
 
 
-def collect(store: ExpertStore, keeper: Keeper, service: ExpertService) -> Iterator[Metric]:
+def collect(store: ExpertStore, loader: ExpertLoader, service: ExpertService) -> Iterator[Metric]:
     native, seats = store.native, (service.thin_seats, service.grpcio_seats)
     tokens = {
         (layer, expert): count
@@ -32,13 +32,13 @@ def collect(store: ExpertStore, keeper: Keeper, service: ExpertService) -> Itera
         "Experts that an exchange read from the file",
         native.experts_from_file,
     )
-    yield metric("expert_resident", "Experts in memory", int(keeper.resident.sum()))
-    yield metric("expert_resident_bytes", "Their memory", keeper.resident_bytes)
+    yield metric("expert_resident", "Experts in memory", int(loader.resident.sum()))
+    yield metric("expert_resident_bytes", "Their memory", loader.resident_bytes)
     yield metric(
-        "expert_capacity_bytes", "The most memory that experts may take", keeper.memory_bytes
+        "expert_capacity_bytes", "The most memory that experts may take", loader.memory_bytes
     )
-    yield metric("expert_loading", "1 while experts are on their way into memory", keeper.loading)
-    yield metric("expert_clients", "Attention services that use this node", keeper.clients)
+    yield metric("expert_loading", "1 while experts are on their way into memory", loader.loading)
+    yield metric("expert_clients", "Attention services that use this node", loader.clients)
     yield metric("expert_streams", "Connections and calls for Exchange", sum(map(len, seats)))
     yield metric(
         "expert_streams_ejected_total",

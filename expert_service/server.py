@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from expert_service.keeper import Keeper
+from expert_service.loader import ExpertLoader
 from expert_service.store import ExpertStore, Responder
 from moesplit.errors import Unavailable
 from moesplit.host import memory_budget
@@ -32,9 +32,9 @@ GRPCIO_SLOW_CALLS = 2
 
 class ExpertService:
     def __init__(
-        self, store: ExpertStore, keeper: Keeper, cpu: Cpu, description: pb.DescribeResponse
+        self, store: ExpertStore, loader: ExpertLoader, cpu: Cpu, description: pb.DescribeResponse
     ) -> None:
-        self._store, self._keeper, self._cpu, self._description = store, keeper, cpu, description
+        self._store, self._loader, self._cpu, self._description = store, loader, cpu, description
         largest = memory_budget.largest_request(store.hidden_size)
         self.max_message_bytes = min(channels.MAX_MESSAGE_BYTES, max(2 * largest, 8 << 20))
         # Enough for two clients' largest requests and replies, in buffers that grow by doubling.
@@ -74,7 +74,7 @@ class ExpertService:
         calls.serve_connection(sock, service, seat)
 
     def _responder(self, seat: Seat) -> Responder:
-        return Responder(self._store, seat.charge, self._keeper.keep_all_unless_asked)
+        return Responder(self._store, seat.charge, self._loader.keep_all_unless_asked)
 
     def _describe(
         self, request: pb.DescribeRequest, context: grpc.ServicerContext
@@ -87,7 +87,7 @@ class ExpertService:
         self, request: pb.PrepareRequest, context: grpc.ServicerContext
     ) -> pb.PrepareResponse:
         with reporting(context):
-            state = self._keeper.prepare(request)
+            state = self._loader.prepare(request)
             self._require_health()
             return state
 
@@ -99,7 +99,7 @@ class ExpertService:
 
     def _require_health(self) -> None:
         """Clients of every release take this for a node that is down, and show the cause."""
-        if problem := self._keeper.problem:
+        if problem := self._loader.problem:
             raise Unavailable(problem)
 
     def _exchange(

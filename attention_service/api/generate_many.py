@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import grpc
 
 from attention_service.engine.engine import MAX_REQUESTS, Engine
-from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.generation import Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox, Result
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.v1 import inference_pb2 as pb
@@ -29,9 +29,9 @@ def compile_and_submit(engine: Engine, generation: Generation) -> None:
     engine.submit([generation])
 
 
-class SharedCall:
-    def __init__(self, engine: Engine, terms: Terms) -> None:
-        self._engine, self._terms = engine, terms
+class GenerateManyCall:
+    def __init__(self, engine: Engine, settings: GenerationSettings) -> None:
+        self._engine, self._settings = engine, settings
         self._outbox = Outbox()
         self._change = threading.Condition()
         # The ids whose last event has not been sent. None stands for one that was refused.
@@ -84,7 +84,7 @@ class SharedCall:
                 with self._change:
                     self._open[start.id] = None
                 with self._reporting(start.id):
-                    generation = Generation(start.request, self._terms, self._outbox, start.id)
+                    generation = Generation(start.request, self._settings, self._outbox, start.id)
                     self._engine.reserve(generation)
                     with self._change:
                         self._open[start.id], generation.is_cancelled = generation, self._cancelled

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import grpc
 
 from attention_service.api.activity import activity_of
-from attention_service.api.generate_many import SharedCall, compile_and_submit
+from attention_service.api.generate_many import GenerateManyCall, compile_and_submit
 from attention_service.engine.engine import STOPPING, Engine
-from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.generation import Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox
-from attention_service.fleet.expert_load import Census
+from attention_service.fleet.expert_load import ExpertLoadCounter
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import status_of
 from moesplit.errors import InvalidRequest, MoesplitError
@@ -28,8 +28,10 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _MAX_TOKENIZE_BYTES = 4 << 20
 
 
-def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetModelInfoResponse:
-    tokenizer = terms.tokenizer
+def model_info(
+    checkpoint: Checkpoint, settings: GenerationSettings, kv_tokens: int
+) -> pb.GetModelInfoResponse:
+    tokenizer = settings.tokenizer
 
     def spelled(token: int | None) -> str:
         return "" if token is None else tokenizer.decode([token])
@@ -37,7 +39,7 @@ def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetMo
     return pb.GetModelInfoResponse(
         name=checkpoint.get("general.name", str, "") or checkpoint.path.stem,
         architecture=checkpoint.architecture,
-        context_tokens=terms.context_tokens,
+        context_tokens=settings.context_tokens,
         vocabulary_size=len(tokenizer),
         chat_template=checkpoint.get("tokenizer.chat_template", str, ""),
         control_tokens=[
@@ -46,7 +48,7 @@ def model_info(checkpoint: Checkpoint, terms: Terms, kv_tokens: int) -> pb.GetMo
         ],
         bos_token=spelled(tokenizer.bos_id),
         eos_token=spelled(tokenizer.eos_id),
-        default_sampling=terms.sampling.to_proto(),
+        default_sampling=settings.sampling.to_proto(),
         kv_tokens=kv_tokens,
     )
 
@@ -65,13 +67,13 @@ class InferenceService(InferenceServicer):
         self,
         engine: Engine,
         fleet: Fleet,
-        terms: Terms,
+        settings: GenerationSettings,
         info: pb.GetModelInfoResponse,
         device_status: Callable[[], pb.DeviceStatus],
     ) -> None:
         self._device_status = device_status
-        self.engine, self._fleet, self._terms, self._info = engine, fleet, terms, info
-        self._tokenizer, self._census = terms.tokenizer, Census(fleet)
+        self.engine, self._fleet, self._settings, self._info = engine, fleet, settings, info
+        self._tokenizer, self._load_counter = settings.tokenizer, ExpertLoadCounter(fleet)
         self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
 
     def problem(self) -> str | None:
@@ -82,7 +84,7 @@ class InferenceService(InferenceServicer):
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateResponse]:
         with reporting(context), _detailing(context):
-            generation = Generation(request, self._terms, Outbox())
+            generation = Generation(request, self._settings, Outbox())
             self.engine.reserve(generation)
             if not context.add_callback(lambda: self.engine.cancel(generation)):
                 self.engine.cancel(generation)
@@ -98,7 +100,7 @@ class InferenceService(InferenceServicer):
     def GenerateMany(
         self, request_iterator: Iterator[pb.GenerateManyRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateManyResponse]:
-        call = SharedCall(self.engine, self._terms)
+        call = GenerateManyCall(self.engine, self._settings)
         if context.add_callback(call.cancel_all):
             threading.Thread(target=call.read, args=[request_iterator], daemon=True).start()
             with reporting(context):
@@ -136,5 +138,5 @@ class InferenceService(InferenceServicer):
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
         status.device.CopyFrom(self._device_status())
         if request.expert_load:
-            status.expert_load.CopyFrom(self._census.load())
+            status.expert_load.CopyFrom(self._load_counter.load())
         return status

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from attention_service.batch import Limits, StepBatch
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from attention_service.ops import Ops, Tensor
 from moesplit.arrays import Floats
 
@@ -41,7 +41,7 @@ class Device(Protocol):
     def free_bytes(self) -> int | None:
         """None where it has the host's memory, or cannot tell."""
 
-    def weight_bytes(self, survey: Survey) -> int: ...
+    def weight_bytes(self, footprint: ModelFootprint) -> int: ...
 
     def start(self, limits: Limits, hidden_size: int) -> "Backend": ...
 

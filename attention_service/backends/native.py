@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from attention_service.backends.base import Action, Cut
 from attention_service.backends.matrix_types import transposed_type
 from attention_service.batch import Limits, StepBatch
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
 from moesplit import _kernels
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor
@@ -233,8 +233,8 @@ class NativeDevice:
     def free_bytes(self) -> None:
         return None
 
-    def weight_bytes(self, survey: Survey) -> int:
-        return survey.weight_bytes
+    def weight_bytes(self, footprint: ModelFootprint) -> int:
+        return footprint.weight_bytes
 
     def start(self, limits: Limits, hidden_size: int) -> NativeBackend:
         return NativeBackend(Cpu.start(self.threads), limits, hidden_size)

@@ -21,7 +21,7 @@ from attention_service.backends.torch.ops import TorchOps
 from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.batch import Limits
 from attention_service.layers.decoder import Decoder
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from moesplit.errors import MoesplitError
 
 log = logging.getLogger(__name__)
@@ -100,8 +100,12 @@ class TorchDevice:
     def free_bytes(self) -> int | None:
         return torch.cuda.mem_get_info(self._target)[0] if self._target.type == "cuda" else None
 
-    def weight_bytes(self, survey: Survey) -> int:
-        return 4 * survey.weight_values if self._ops_type is TorchOps else survey.gpu_weight_bytes
+    def weight_bytes(self, footprint: ModelFootprint) -> int:
+        return (
+            4 * footprint.weight_values
+            if self._ops_type is TorchOps
+            else footprint.gpu_weight_bytes
+        )
 
     def start(self, limits: Limits, hidden_size: int) -> TorchBackend:
         has_graphs = self._has_kernels and not self.is_host

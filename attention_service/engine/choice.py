@@ -17,14 +17,17 @@ from moesplit.v1 import inference_pb2 as pb
 
 class Choice:
     def __init__(self, generation: Generation, index: int) -> None:
-        request, terms, prompt = generation.request, generation.terms, generation.prompt
-        self.generation, self._index, self._tokenizer = generation, index, terms.tokenizer
+        request, settings, prompt = generation.request, generation.settings, generation.prompt
+        self.generation, self._index, self._tokenizer = generation, index, settings.tokenizer
         self.sequence = Sequence(
             list(prompt),
-            min(len(prompt) + (request.max_tokens or terms.context_tokens), terms.context_tokens),
+            min(
+                len(prompt) + (request.max_tokens or settings.context_tokens),
+                settings.context_tokens,
+            ),
             request.cache_salt,
             0 if request.HasField("prompt_logprobs") and index == 0 else None,
-            Drafter(terms.draft_tokens) if terms.draft_tokens else None,
+            Drafter(settings.draft_tokens) if settings.draft_tokens else None,
             request=id(generation),
             message_starts=generation.message_starts,
         )
@@ -32,7 +35,7 @@ class Choice:
         self._text = TextStream(self._stops)
         self._candidates = request.top_logprobs if request.HasField("top_logprobs") else None
         endless = request.ignore_eos and not generation.grammar
-        self._end_ids = set() if endless else terms.tokenizer.end_ids
+        self._end_ids = set() if endless else settings.tokenizer.end_ids
 
     # These two cost memory, so a choice has them only once it runs.
     @cached_property

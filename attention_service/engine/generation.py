@@ -16,7 +16,7 @@ MAX_STOPS, MAX_STOP_CHARACTERS, MAX_SALT_CHARACTERS = 64, 1024, 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class GenerationSettings:
     """What holds for every request to this server."""
 
     tokenizer: Tokenizer
@@ -49,16 +49,20 @@ def _check_options(request: pb.GenerateRequest) -> None:
 
 class Generation:
     def __init__(
-        self, request: pb.GenerateRequest, terms: Terms, outbox: Outbox, request_id: int = 0
+        self,
+        request: pb.GenerateRequest,
+        settings: GenerationSettings,
+        outbox: Outbox,
+        request_id: int = 0,
     ) -> None:
         """Raises InvalidRequest."""
         _check_options(request)
-        self.request, self.terms, self.outbox, self.id = request, terms, outbox, request_id
-        self.sampling = terms.sampling.overridden_by(request.sampling)
-        terms.tokenizer.check_ids(list(self.sampling.logit_bias))
-        self.prompt = encode_prompt(request.prompt, terms.tokenizer, terms.context_tokens)
+        self.request, self.settings, self.outbox, self.id = request, settings, outbox, request_id
+        self.sampling = settings.sampling.overridden_by(request.sampling)
+        settings.tokenizer.check_ids(list(self.sampling.logit_bias))
+        self.prompt = encode_prompt(request.prompt, settings.tokenizer, settings.context_tokens)
         self.message_starts = (
-            message_starts(self.prompt, terms.boundaries) if terms.boundaries else []
+            message_starts(self.prompt, settings.boundaries) if settings.boundaries else []
         )
         self.choices = request.n or 1
         self.grammar: Grammar | None = None
@@ -72,7 +76,7 @@ class Generation:
     def compile(self) -> None:
         """The part of the checks that can take seconds. Raises InvalidRequest."""
         if self.needs_compiling and not self.is_cancelled:
-            self.grammar = self.terms.grammars.compiled(self.request.constraint)
+            self.grammar = self.settings.grammars.compiled(self.request.constraint)
 
     def accepted(self) -> pb.GenerateResponse:
         return pb.GenerateResponse(usage=pb.Usage(prompt_tokens=len(self.prompt)))

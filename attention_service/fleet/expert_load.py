@@ -16,7 +16,7 @@ _FRESH_S = 1.5  # however many are watching, the nodes are asked no more often
 _TIMEOUT_S = 0.5
 
 
-class Census:
+class ExpertLoadCounter:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._experts = fleet, fleet.expert_count // len(fleet.layers)
         self._lock = threading.Lock()

@@ -11,10 +11,10 @@ import numpy as np
 
 from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
-from attention_service.fleet.node import Node, Terms
+from attention_service.fleet.node import Node, NodeSettings
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.routes import Routes
-from attention_service.fleet.splits import Arrangement, ByExperts, ByWidth
+from attention_service.fleet.splits import Split, SplitByExperts, SplitByWidth
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 from moesplit.net.address import Address
@@ -61,13 +61,13 @@ class Fleet:
         self.on_change: Callable[[], None] = lambda: None
         self._model = {index: ExpertLayer.find(checkpoint, index).outline() for index in layers}
         self._membership = Membership(sources)
-        self.arrangement: Arrangement = (
-            ByWidth(layers, experts)
+        self.arrangement: Split = (
+            SplitByWidth(layers, experts)
             if spread.split == "width"
-            else ByExperts(layers, experts, spread.replicas)
+            else SplitByExperts(layers, experts, spread.replicas)
         )
         self._changed, self._closed = threading.Event(), threading.Event()
-        self._terms = Terms(
+        self._settings = NodeSettings(
             secrets.token_hex(8),
             layers,
             experts,
@@ -196,7 +196,7 @@ class Fleet:
                 node.released &= node.leaving
             gone = [node for node in self.nodes if not node.listed and not node.description]
             known = {node.address for node in self.nodes}
-            fresh = [Node(address, self._terms) for address in listed if address not in known]
+            fresh = [Node(address, self._settings) for address in listed if address not in known]
             self.nodes = [node for node in self.nodes if node not in gone] + fresh
             for node in gone:
                 node.close()

@@ -35,7 +35,7 @@ _FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refu
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class NodeSettings:
     """What all of a fleet's nodes have in common."""
 
     client_id: str
@@ -48,8 +48,8 @@ class Terms:
 
 
 class Node:
-    def __init__(self, address: Address, terms: Terms) -> None:
-        self.address, self._terms = address, terms
+    def __init__(self, address: Address, settings: NodeSettings) -> None:
+        self.address, self._settings = address, settings
         self.timings, self.losses, self.load = Timings(), 0, 0.0
         # Its own thread writes these.
         self.description: pb.DescribeResponse | None = None  # while it is in touch and accepted
@@ -58,14 +58,14 @@ class Node:
         self.trouble = "is not connected yet"  # why it has no link
         self.tried = self.refused = self.draining = self.loading = False
         self.warmed = False  # it has once held all that it was asked to
-        self.resident: ExpertSet = np.zeros((len(terms.layers), terms.experts), np.bool_)
+        self.resident: ExpertSet = np.zeros((len(settings.layers), settings.experts), np.bool_)
         self.resident_bytes = 0
         # The fleet's thread writes these.
         self.listed, self.released = True, False
         self.assigned: ExpertSet = np.zeros_like(self.resident)
         self._wish: tuple[list[ExpertSet], tuple[int, int]] | None = None
 
-        self._channel = channels.channel(address, terms.security)
+        self._channel = channels.channel(address, settings.security)
         self._instance, self._busy = "", (time.monotonic(), 0)
         self._idle_since_ns = 0
         self._answered: object = None
@@ -114,7 +114,7 @@ class Node:
     def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
         """For any thread. Raises ValueError once the node is closed."""
         return ExpertsStub(self._channel).GetLoad.future(
-            pb.GetLoadRequest(), timeout=timeout_s, metadata=self._terms.security.metadata
+            pb.GetLoadRequest(), timeout=timeout_s, metadata=self._settings.security.metadata
         )
 
     def wake(self) -> None:
@@ -138,7 +138,7 @@ class Node:
                 self._lose_touch(error)
             self.tried = True
             if self._state() != before:
-                self._terms.on_change()
+                self._settings.on_change()
             eager = self.loading or not (self.link or self.refused or self.losses or self.released)
             self._wake.wait(_EAGER_BEAT_S if eager else BEAT_S)
         self._let_go("was let go")
@@ -168,10 +168,10 @@ class Node:
             self._connect()
 
     def _connect(self) -> None:
-        terms = self._terms
+        settings = self._settings
         try:
             description = ExpertsStub(self._channel).Describe(
-                pb.DescribeRequest(), timeout=ANSWER_TIMEOUT_S, metadata=terms.security.metadata
+                pb.DescribeRequest(), timeout=ANSWER_TIMEOUT_S, metadata=settings.security.metadata
             )
         except grpc.RpcError as error:
             raise self._explain(error) from None
@@ -182,12 +182,12 @@ class Node:
         if self.released:
             return
         self.name = description.name
-        terms.admit(self, description)
+        settings.admit(self, description)
         self._beat()
-        compact = terms.wire == "compact" or (
-            terms.wire == "auto" and not self.address.is_on_this_host()
+        compact = settings.wire == "compact" or (
+            settings.wire == "auto" and not self.address.is_on_this_host()
         )
-        call = open_exchange(self._channel, self.address, description, terms.security)
+        call = open_exchange(self._channel, self.address, description, settings.security)
         self.link = Link(call, compact and description.HasField("capacity"), self.timings)
         self.refused = False
         log.info("connected to the expert node %r at %s", self.name, self.address)
@@ -201,12 +201,12 @@ class Node:
         return Unavailable(str(channels.translate(error, self.address)))
 
     def _prepare(self, request: pb.PrepareRequest, timeout_s: float) -> pb.PrepareResponse:
-        request.client_id, stub = self._terms.client_id, ExpertsStub(self._channel)
-        return stub.Prepare(request, timeout=timeout_s, metadata=self._terms.security.metadata)
+        request.client_id, stub = self._settings.client_id, ExpertsStub(self._channel)
+        return stub.Prepare(request, timeout=timeout_s, metadata=self._settings.security.metadata)
 
     def _beat(self) -> None:
         assert self.description
-        rows = [layer.layer - self._terms.layers.start for layer in self.description.layers]
+        rows = [layer.layer - self._settings.layers.start for layer in self.description.layers]
         request, wish = pb.PrepareRequest(), self._wish
         if wish:
             tiers, (strip, strips) = [to_bitmap(tier[rows]) for tier in wish[0]], wish[1]
@@ -223,7 +223,7 @@ class Node:
                 resident=to_bitmap(np.ones_like(self.resident[rows])), busy=True
             )
         resident = np.zeros_like(self.resident)
-        resident[rows] = from_bitmap(state.resident, len(rows), self._terms.experts)
+        resident[rows] = from_bitmap(state.resident, len(rows), self._settings.experts)
         self.resident, self.resident_bytes = resident, state.resident_bytes
         self.loading, self.draining = state.loading, state.draining
         self.warmed |= (
@@ -252,7 +252,7 @@ class Node:
         if link := self.link:
             link.close(problem)
             self.trouble, self.link = link.problem or problem, None
-            self._terms.on_change()
+            self._settings.on_change()
             self.losses += lost
             level = logging.WARNING if lost else logging.INFO
             log.log(level, "the expert node at %s %s", self.address, self.trouble)

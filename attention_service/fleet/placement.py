@@ -51,7 +51,7 @@ def _shares(total: float, weights: list[float], limits: list[float]) -> list[flo
     return shares
 
 
-class _Dealer:
+class _Assigner:
     """Deals out one copy of the experts of some layers that the same members have."""
 
     def __init__(
@@ -128,10 +128,10 @@ def place(
             limits = [
                 float(min(room, total - own)) for room, own in zip(own_free, held, strict=True)
             ]
-            dealer = _Dealer([members[m].weight for m in holders], own_free, limits, total)
+            assigner = _Assigner([members[m].weight for m in holders], own_free, limits, total)
             for row in rows:
                 own_ranks = ranks[holders, row]
-                dealer.deal(scores[holders, row], own_ranks, sizes[row], rank)
+                assigner.deal(scores[holders, row], own_ranks, sizes[row], rank)
                 ranks[holders, row] = own_ranks
             for member, room in zip(holders, own_free, strict=True):
                 free[member] = room

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _UNLIMITED = 1 << 62
 
 
-class Arrangement(Protocol):
+class Split(Protocol):
     @property
     def missing_bytes(self) -> int: ...
 
@@ -75,7 +75,7 @@ def _troubles(nodes: Sequence[Node], otherwise: str) -> str:
     return "; ".join(troubles[:3] + more) or (otherwise if listed else "--experts names none")
 
 
-class ByExperts:
+class SplitByExperts:
     """Each node keeps some whole experts, and any node of a layer can stand in for another."""
 
     def __init__(self, layers: range, experts: int, replicas: int) -> None:
@@ -158,7 +158,7 @@ class ByExperts:
         return Routes(self._layers, f"no expert node has layer {layer}: {cause}")
 
 
-class ByWidth:
+class SplitByWidth:
     """Each node keeps a strip of every expert. The first exchange fixes the set of names."""
 
     def __init__(self, layers: range, experts: int) -> None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from attention_service.layers.basic import Linear, branches
-from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
+from attention_service.layers.step_context import StepContext
 from attention_service.ops import Branch, Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -97,9 +97,9 @@ class Attention:
             window=min(window, 2**31 - 1),
         )
 
-    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
         parts = branches(ops, h, *self.inputs)
-        angles = carried.angles[self.rope]
+        angles = context.angles[self.rope]
         heads = ops.attention(
             self._heads(parts[0], self.query_norm, angles),
             self._heads(parts[1 + self.is_gated], self.key_norm, angles),

@@ -6,10 +6,10 @@ from typing import Protocol, TypeAlias
 
 from attention_service.layers.attention import head_size
 from attention_service.layers.basic import Linear
-from attention_service.layers.carried import Carried
 from attention_service.layers.embeddings import Embeddings
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope
+from attention_service.layers.step_context import StepContext
 from attention_service.ops import Experts, Norm, Ops, Tensor, Update, Weights
 
 
@@ -22,7 +22,7 @@ class Mixer(Protocol):
     @property
     def norm(self) -> Norm: ...
 
-    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update: ...
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update: ...
 
 
 class FeedForward(Protocol):
@@ -79,14 +79,14 @@ class Decoder:
 
     def __call__(self, ops: Ops, experts: Experts, x: Tensor) -> Tensor:
         """x: [tokens, hidden]. Returns [outputs, vocabulary]."""
-        carried = Carried([ops.rope_angles(*rope) for rope in self.ropes])
+        context = StepContext([ops.rope_angles(*rope) for rope in self.ropes])
         # Each half of a block ends with the next one's norm, so that one op adds and normalises.
         norms = [*(mixer.norm for mixer, _ in self.blocks), self.norm]
         inputs = [norms[0](ops, x)]
         for index, (mixer, feed_forward) in enumerate(self.blocks):
             # Once the last layer has stored its keys, only tokens that need logits matter.
             last = index == len(self.blocks) - 1
-            update = mixer(ops, inputs[0], carried, last)
+            update = mixer(ops, inputs[0], context, last)
             if last:
                 x = ops.select_outputs(x)
             x, inputs = ops.add_norm(x, update, feed_forward.norms, self.residual_scale, 1.0)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from attention_service.layers.basic import Linear, project
-from attention_service.layers.carried import Carried
 from attention_service.layers.loader import Loader
+from attention_service.layers.step_context import StepContext
 from attention_service.ops import DeltaSpec, Norm, Ops, Tensor, Update, Weights
 
 
@@ -67,7 +67,7 @@ class DeltaNet:
             loader.linear(f"{prefix}.ssm_out", loader.hidden, spec.value_heads * spec.value_dim),
         )
 
-    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
         q, k, v, gate, rates, decays = project(ops, h, *self.inputs)
         heads = ops.gated_delta(q, k, v, decays, rates, self.recurrence)
         heads = ops.gated_norm(heads, self.head_norm, gate)

@@ -7,9 +7,9 @@ form is used for prompts too: switching to expanded keys would change the bits w
 from dataclasses import dataclass
 
 from attention_service.layers.basic import Linear, project
-from attention_service.layers.carried import Carried
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.loader import Loader
+from attention_service.layers.step_context import StepContext
 from attention_service.ops import Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -113,9 +113,9 @@ class LatentAttention:
             indexer=indexer,
         )
 
-    def __call__(self, ops: Ops, h: Tensor, carried: Carried, outputs_only: bool) -> Update:
-        [angles] = carried.angles
-        q, rotary_q, latent, rotary_k = self._project(ops, h, carried)
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
+        [angles] = context.angles
+        q, rotary_q, latent, rotary_k = self._project(ops, h, context)
         heads = ops.latent_attention(  # [tokens, heads * latent]
             ops.project_heads(q, self.key_up),
             Heads(rotary_q, self.sizes.rotary, angles=angles, adjacent=True),
@@ -123,12 +123,12 @@ class LatentAttention:
             Heads(rotary_k, self.sizes.rotary, angles=angles, adjacent=True),
             self.cache,
             self.scale,
-            carried.chosen,
+            context.chosen,
         )
         heads = ops.select_outputs(heads) if outputs_only else heads
         return Update(self.output.branch(ops, ops.project_heads(heads, self.value_up)))
 
-    def _project(self, ops: Ops, h: Tensor, carried: Carried) -> list[Tensor]:
+    def _project(self, ops: Ops, h: Tensor, context: StepContext) -> list[Tensor]:
         """The queries' two parts, the latent and the rotary key. An indexer chooses on the way."""
         if not self.q_down:
             return project(ops, h, *self.q, *self.kv_down)
@@ -138,5 +138,5 @@ class LatentAttention:
             return [*project(ops, norm(ops, q), *self.q), *keys]
         q, *keys, key, weights = project(ops, h, down, *self.kv_down, *self.indexer.key_and_weights)
         *queries, index_q = project(ops, norm(ops, q), *self.q, self.indexer.queries)
-        carried.chosen = self.indexer(ops, index_q, key, weights, carried.angles[0])
+        context.chosen = self.indexer(ops, index_q, key, weights, context.angles[0])
         return [*queries, *keys]

@@ -12,7 +12,7 @@ _HEADS = ("output.weight", "token_embd.weight")
 
 
 @dataclass(slots=True)
-class Survey:
+class ModelFootprint:
     weight_bytes: int = 0  # as they are in the file
     gpu_weight_bytes: int = 0
     weight_values: int = 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from attention_service.batch import Limits
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from moesplit._kernels import PAGE_TOKENS
@@ -32,37 +32,37 @@ def host_bytes(weight_bytes: int, local_expert_bytes: int) -> int:
     return min(system.memory_available(), beside)
 
 
-def costs_of(checkpoint: Checkpoint, survey: Survey, on_gpu: bool) -> Costs:
+def costs_of(checkpoint: Checkpoint, footprint: ModelFootprint, on_gpu: bool) -> Costs:
     sparsity = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
     routed = expert_bytes(checkpoint) * sparsity
     # A GPU reads its weights several times as fast as a node does.
-    return Costs(sparsity, routed / (routed + survey.weight_bytes / (4 if on_gpu else 1)))
+    return Costs(sparsity, routed / (routed + footprint.weight_bytes / (4 if on_gpu else 1)))
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class DeviceMemory:
     """A device's memory, and what a model needs of it."""
 
     device_bytes: int
     weight_bytes: int
-    survey: Survey
+    footprint: ModelFootprint
     is_shared: bool  # with other programs, as a host's memory is
     state_memory: int | None = None  # the flag
 
     def step_tokens(self, wanted: int) -> int:
         """Fewer if their activations would take over a quarter of what the weights leave."""
-        fitting = (self.device_bytes - self.weight_bytes) // 4 // self.survey.activation_bytes
+        fitting = (self.device_bytes - self.weight_bytes) // 4 // self.footprint.activation_bytes
         return min(wanted, max(512, fitting // 512 * 512))
 
     def fixed_bytes(self, step_tokens: int) -> int:
         # A GPU's allocator also rounds every tensor up.
         base = _PROCESS_BYTES if self.is_shared else _GRAPH_BYTES + self.weight_bytes // 32
-        working = base + step_tokens * self.survey.activation_bytes
+        working = base + step_tokens * self.footprint.activation_bytes
         return self.weight_bytes + min(working, self.device_bytes // 3)
 
     def states(self, step_tokens: int) -> int:
         """By default, recurrent states get a quarter of what is left for the caches."""
-        if not (each := self.survey.state_bytes):
+        if not (each := self.footprint.state_bytes):
             return 0
         if self.state_memory is None:
             fitting = (self.device_bytes - self.fixed_bytes(step_tokens)) // 4 // each
@@ -76,25 +76,30 @@ class Room:
 
     def held_bytes(self, step_tokens: int) -> int:
         """All but the KV cache."""
-        return self.fixed_bytes(step_tokens) + self.states(step_tokens) * self.survey.state_bytes
+        return self.fixed_bytes(step_tokens) + self.states(step_tokens) * self.footprint.state_bytes
 
     def kv_tokens(self, step_tokens: int, kv_type: str) -> int:
         spare = max(0, self.device_bytes - self.held_bytes(step_tokens))
-        return spare // self.survey.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
+        return spare // self.footprint.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
 
 
-def alternatives(checkpoint: Checkpoint, room: Room, costs: Costs, context: int) -> dict[str, int]:
+def alternatives(
+    checkpoint: Checkpoint, memory: DeviceMemory, costs: Costs, context: int
+) -> dict[str, int]:
     """The flags that would give a longer context than this, with that of each."""
 
-    def longest(room: Room, kv_type: str) -> int:
-        tokens = room.kv_tokens(room.step_tokens(costs.full_chunk), kv_type)
+    def longest(memory: DeviceMemory, kv_type: str) -> int:
+        tokens = memory.kv_tokens(memory.step_tokens(costs.full_chunk), kv_type)
         return min(tokens, checkpoint.size("context_length"))
 
-    contexts = {"--kv-type q8": longest(room, "q8")}
-    if not room.is_shared:
-        weights = room.survey.weight_bytes
+    contexts = {"--kv-type q8": longest(memory, "q8")}
+    if not memory.is_shared:
+        weights = memory.footprint.weight_bytes
         contexts["--device cpu"] = longest(
-            Room(host_bytes(weights, 0), weights, room.survey, True, room.state_memory), "f16"
+            DeviceMemory(
+                host_bytes(weights, 0), weights, memory.footprint, True, memory.state_memory
+            ),
+            "f16",
         )
     return {flag: tokens for flag, tokens in contexts.items() if tokens > context}
 
@@ -110,26 +115,26 @@ class Wishes:
     state_memory: int | None = None
 
 
-def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Limits:
+def choose_limits(memory: DeviceMemory, wishes: Wishes, costs: Costs, trained: int) -> Limits:
     if wishes.context and wishes.context > trained:
         raise MoesplitError(
             f"--context {wishes.context} is more than the model's own {trained} tokens"
         )
-    step_tokens = wishes.chunk_tokens or room.step_tokens(costs.full_chunk)
+    step_tokens = wishes.chunk_tokens or memory.step_tokens(costs.full_chunk)
     if not (kv_tokens := wishes.kv_tokens):
-        fitting, context = room.kv_tokens(step_tokens, wishes.kv_type), wishes.context or trained
+        fitting, context = memory.kv_tokens(step_tokens, wishes.kv_type), wishes.context or trained
         if fitting < (needed := wishes.context or min(trained, _LEAST_CONTEXT)):
             remedies = ["a lower --context"] * bool(wishes.context and fitting)
-            remedies += ["--kv-type q8"] * (room.kv_tokens(step_tokens, "q8") >= needed)
-            remedies += ["a lower --state-memory"] * bool(room.survey.state_bytes)
-            remedies += ["--device cpu"] * (not room.is_shared)
+            remedies += ["--kv-type q8"] * (memory.kv_tokens(step_tokens, "q8") >= needed)
+            remedies += ["a lower --state-memory"] * bool(memory.footprint.state_bytes)
+            remedies += ["--device cpu"] * (not memory.is_shared)
             raise MoesplitError(
-                f"the {show_size(room.device_bytes)} available hold {show_size(room.weight_bytes)} "
+                f"the {show_size(memory.device_bytes)} available hold {show_size(memory.weight_bytes)} "
                 f"of weights and a KV cache of {fitting} tokens, not {needed}; try "
                 f"{' or '.join(remedies) or 'more memory'}, or insist with --kv-tokens"
             )
         # The prefix cache fills whatever it is given, so it leaves half of a host to others.
-        usual = min(fitting // (1 + room.is_shared), _MOST_CONTEXTS * context, _MOST_TOKENS)
+        usual = min(fitting // (1 + memory.is_shared), _MOST_CONTEXTS * context, _MOST_TOKENS)
         kv_tokens = max(usual, min(context, fitting))
     elif wishes.context and wishes.context > kv_tokens:
         raise MoesplitError(f"--context {wishes.context} does not fit in --kv-tokens {kv_tokens}")
@@ -141,5 +146,5 @@ def choose_limits(room: Room, wishes: Wishes, costs: Costs, trained: int) -> Lim
         outputs=min(most.outputs, step_tokens),
         kv_type=wishes.kv_type,
         context=wishes.context or min(trained, kv_tokens),
-        states=room.states(step_tokens),
+        states=memory.states(step_tokens),
     )

@@ -2,7 +2,7 @@
 
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.loader import Loader
-from attention_service.memory.footprint import Survey
+from attention_service.memory.footprint import ModelFootprint
 from attention_service.models import (
     deepseek2,
     gemma4,
@@ -44,8 +44,8 @@ def load_model(checkpoint: Checkpoint, ops: Loading) -> Decoder:
     return model
 
 
-def check_model(checkpoint: Checkpoint) -> Survey:
+def check_model(checkpoint: Checkpoint) -> ModelFootprint:
     """Finds whatever is wrong with the file's tensors and keys, without reading a matrix."""
-    survey = Survey()
-    load_model(checkpoint, survey)
-    return survey
+    footprint = ModelFootprint()
+    load_model(checkpoint, footprint)
+    return footprint

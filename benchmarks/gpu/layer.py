@@ -126,8 +126,8 @@ def time_attention(name: str, device: torch.device, context: int) -> None:
     cache_bytes = sum(pages.nbytes for pages in ops.pages)
     rate = cache_bytes / _replay_seconds(backend, attend)
     probe = torch.ones(context << 14, device=device)
-    ceiling = probe.nbytes / _seconds(backend, probe.sum)
-    print(f"{name} attention: {rate / 1e9:.0f} GB/s, {rate / ceiling:.0%} of a plain read")
+    peak = probe.nbytes / _seconds(backend, probe.sum)
+    print(f"{name} attention: {rate / 1e9:.0f} GB/s, {rate / peak:.0%} of a plain read")
 
 
 def main() -> None:

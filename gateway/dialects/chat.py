@@ -37,7 +37,7 @@ from gateway.dialects.openai import (
     FinishReason,
     Head,
     OpenAiOptions,
-    Tally,
+    UsageCounter,
     head_of,
     logprob_of,
     spelling_of,
@@ -242,10 +242,15 @@ class _Writer:
             range(request.n),
             has_logprobs,
         )
-        self._tally, self._open = Tally(running.started.prompt_tokens), set(self._indices)
-        self._head = head_of("chatcmpl-", "chat.completion", running.started.link.info.name)
+        self._usage_counter, self._open = (
+            UsageCounter(running.started.prompt_tokens),
+            set(self._indices),
+        )
+        self._head = head_of("chatcmpl-", "chat.completion", running.started.session.info.name)
         self._chunks = Chunks(
-            {**self._head, "object": "chat.completion.chunk"}, request.stream_options, self._tally
+            {**self._head, "object": "chat.completion.chunk"},
+            request.stream_options,
+            self._usage_counter,
         )
 
     async def whole(self) -> ChatCompletion:
@@ -255,7 +260,7 @@ class _Writer:
         async for update in self._updates:
             if update:
                 index = update.response.choice
-                self._tally.add(0, update.response)
+                self._usage_counter.add(0, update.response)
                 parts[index] += update.parts
                 tokens[index] += update.response.tokens if self._has_logprobs else []
                 finishes[index] = update.finish
@@ -268,7 +273,7 @@ class _Writer:
             }
             for index in self._indices
         ]
-        return {**self._head, "choices": choices, "usage": self._tally.usage()}
+        return {**self._head, "choices": choices, "usage": self._usage_counter.usage()}
 
     async def events(self) -> AsyncIterator[Event]:
         calls = [0] * len(self._indices)
@@ -279,7 +284,7 @@ class _Writer:
                 yield None
                 continue
             index, delta = update.response.choice, Json()
-            self._tally.add(0, update.response)
+            self._usage_counter.add(0, update.response)
             for part in update.parts:
                 if isinstance(part, Call):
                     delta.setdefault("tool_calls", []).append(

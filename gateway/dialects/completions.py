@@ -15,14 +15,14 @@ from gateway.dialects.openai import (
     FinishReason,
     Head,
     OpenAiOptions,
-    Tally,
+    UsageCounter,
     head_of,
     logprob_of,
     spelling_of,
 )
 from gateway.upstream.answering import GRAMMAR_CONFLICT, Started, start
 from gateway.upstream.balancer import Balancer
-from gateway.upstream.client import Link
+from gateway.upstream.client import Session
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
@@ -75,9 +75,9 @@ def _best_first(token: pb.Token) -> dict[str, float]:
 class _Writer:
     def __init__(self, request: CompletionRequest, started: Started, echoes: Sequence[str]) -> None:
         self._request, self._started, self._echoes = request, started, echoes
-        self._tally = Tally(started.prompt_tokens)
-        self._head = head_of("cmpl-", "text_completion", started.link.info.name)
-        self._chunks = Chunks(self._head, request.stream_options, self._tally)
+        self._usage_counter = UsageCounter(started.prompt_tokens)
+        self._head = head_of("cmpl-", "text_completion", started.session.info.name)
+        self._chunks = Chunks(self._head, request.stream_options, self._usage_counter)
         self._offsets = [0] * (len(echoes) * request.n)  # characters of each choice so far
         self._open = set(range(len(self._offsets)))
 
@@ -93,7 +93,11 @@ class _Writer:
                 if (all_ := first["logprobs"]) and (more := piece["logprobs"]):
                     for key in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
                         all_[key].extend(more[key])  # type: ignore[arg-type]
-        return {**self._head, "choices": [each[0] for each in pieces], "usage": self._tally.usage()}
+        return {
+            **self._head,
+            "choices": [each[0] for each in pieces],
+            "usage": self._usage_counter.usage(),
+        }
 
     async def events(self) -> AsyncIterator[Event]:
         async for piece in self._pieces():
@@ -132,7 +136,7 @@ class _Writer:
                         usage=response.usage,
                         finish_reason=pb.FINISH_REASON_LENGTH,
                     )
-                self._tally.add(prompt, response)
+                self._usage_counter.add(prompt, response)
                 # Those who score by echo count on every token, even a control token.
                 tokens = [token for token in response.tokens if request.echo or not token.control]
                 yield self._piece(
@@ -196,12 +200,12 @@ async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
         requests.append(pb.GenerateRequest(prompt=[piece]))
         requests[-1].MergeFrom(options)
 
-    async def attempt(link: Link) -> tuple[list[str], Started]:
+    async def attempt(session: Session) -> tuple[list[str], Started]:
         echoes = [
-            p if isinstance(p, str) else await link.detokenize(p) if request.echo else ""
+            p if isinstance(p, str) else await session.detokenize(p) if request.echo else ""
             for p in prompts
         ]
-        return echoes, await start(link, requests)
+        return echoes, await start(session, requests)
 
     echoes, started = await balancer.attempt(
         attempt, request.cache_salt + str(prompts[0][:_OPENING])

@@ -19,7 +19,7 @@ from gateway.dialects.common import (
     Reply,
 )
 from gateway.dialects.messages_input import MessagesRequest
-from gateway.upstream.answering import Answer, Finish, Update, answer
+from gateway.upstream.answering import Answer, AnswerUpdate, Finish, answer
 from gateway.upstream.balancer import Balancer
 
 _STOP_REASONS: dict[Finish, str] = {
@@ -76,7 +76,7 @@ class _Writer:
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": running.started.link.info.name,
+            "model": running.started.session.info.name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -94,7 +94,7 @@ class _Writer:
             for event in self._events_of(update) if update else [None]:
                 yield event
 
-    def _events_of(self, update: Update) -> Iterator[Json]:
+    def _events_of(self, update: AnswerUpdate) -> Iterator[Json]:
         for part in update.parts:
             yield from self._add(part)
         if update.finish:

@@ -14,7 +14,7 @@ from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
 from gateway.upstream.balancer import Balancer
-from gateway.upstream.client import Link
+from gateway.upstream.client import Session
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 
@@ -79,7 +79,7 @@ class TokenizerInfo(TypedDict):
 
 
 async def models(balancer: Balancer) -> Models:
-    info = (await balancer.link()).info
+    info = (await balancer.session()).info
     only: Model = {
         "id": info.name,
         "object": "model",
@@ -100,39 +100,41 @@ async def model(balancer: Balancer, name: str) -> Model:
     return only
 
 
-async def _ids_of(link: Link, conversation: Conversation) -> list[int]:
-    return await link.tokenize(
-        (await asyncio.to_thread(link.template.render, conversation)).pieces, True
+async def _ids_of(session: Session, conversation: Conversation) -> list[int]:
+    return await session.tokenize(
+        (await asyncio.to_thread(session.template.render, conversation)).pieces, True
     )
 
 
 async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
-    async def attempt(link: Link) -> Tokens:
+    async def attempt(session: Session) -> Tokens:
         if isinstance(body := request.root, RawPrompt):
-            ids = await link.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
+            ids = await session.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
         else:
             conversation = replace(body.to_conversation(), opens_answer=body.add_generation_prompt)
-            ids = await _ids_of(link, conversation)
-        return {"tokens": ids, "count": len(ids), "max_model_len": link.info.context_tokens}
+            ids = await _ids_of(session, conversation)
+        return {"tokens": ids, "count": len(ids), "max_model_len": session.info.context_tokens}
 
     return await balancer.attempt(attempt)
 
 
 async def detokenize(balancer: Balancer, request: DetokenizeRequest) -> Detokenized:
-    return {"prompt": await balancer.attempt(lambda link: link.detokenize(request.tokens))}
+    return {"prompt": await balancer.attempt(lambda session: session.detokenize(request.tokens))}
 
 
 async def count_tokens(balancer: Balancer, request: CountRequest) -> TokenCount:
     conversation = request.to_conversation()
-    return {"input_tokens": len(await balancer.attempt(lambda link: _ids_of(link, conversation)))}
+    return {
+        "input_tokens": len(await balancer.attempt(lambda session: _ids_of(session, conversation)))
+    }
 
 
 async def tokenizer_info(balancer: Balancer) -> TokenizerInfo:
-    link = await balancer.link()
+    session = await balancer.session()
     return {
-        "eos_token": link.info.eos_token or None,
-        "bos_token": link.info.bos_token or None,
-        "chat_template": link.template.source or None,
-        "vocab_size": link.info.vocabulary_size,
-        "model_max_length": link.info.context_tokens,
+        "eos_token": session.info.eos_token or None,
+        "bos_token": session.info.bos_token or None,
+        "chat_template": session.template.source or None,
+        "vocab_size": session.info.vocabulary_size,
+        "model_max_length": session.info.context_tokens,
     }

@@ -96,7 +96,7 @@ class OpenAiOptions(Options):
         )
 
 
-class Tally:
+class UsageCounter:
     """Adds up the usage of several prompts and choices."""
 
     def __init__(self, first_prompt_tokens: int) -> None:
@@ -122,19 +122,19 @@ class Tally:
 class Chunks:
     """The envelope of a stream's choices."""
 
-    def __init__(self, head: Head, options: StreamOptions, tally: Tally) -> None:
+    def __init__(self, head: Head, options: StreamOptions, usage_counter: UsageCounter) -> None:
         self._head: Json = {**head} | ({"usage": None} if options.include_usage else {})
-        self._options, self._tally = options, tally
+        self._options, self._usage_counter = options, usage_counter
 
     def of(self, choice: object) -> Json:
         chunk = self._head | {"choices": [choice]}
         if self._options.include_usage and self._options.continuous_usage_stats:
-            chunk["usage"] = self._tally.usage()
+            chunk["usage"] = self._usage_counter.usage()
         return chunk
 
     def last(self) -> list[Json]:
         return [
-            self._head | {"choices": [], "usage": self._tally.usage()}
+            self._head | {"choices": [], "usage": self._usage_counter.usage()}
         ] * self._options.include_usage
 
 

@@ -13,7 +13,7 @@ from gateway.conversation import Call, Json, Text, Thought, new_id
 from gateway.dialects.common import Event, Reply
 from gateway.dialects.openai import CachedTokens
 from gateway.dialects.responses_input import ResponsesRequest
-from gateway.upstream.answering import Update, answer
+from gateway.upstream.answering import AnswerUpdate, answer
 from gateway.upstream.balancer import Balancer
 from moesplit.errors import ContextOverflow
 
@@ -50,7 +50,7 @@ class _Writer:
     """The whole response is what its events build up."""
 
     def __init__(
-        self, request: ResponsesRequest, model: str, updates: AsyncIterator[Update | None]
+        self, request: ResponsesRequest, model: str, updates: AsyncIterator[AnswerUpdate | None]
     ) -> None:
         self._updates, self._numbers = updates, itertools.count()
         self._tools = {
@@ -96,7 +96,7 @@ class _Writer:
         self._response["error"] = {"code": body["code"] or body["type"], "message": body["message"]}
         return self._event("failed", response=self._response)
 
-    def _events_of(self, update: Update) -> Iterator[Json]:
+    def _events_of(self, update: AnswerUpdate) -> Iterator[Json]:
         for part in update.parts:
             yield from self._call(part) if isinstance(part, Call) else self._write(part)
         self._reasoning_tokens += len(update.response.tokens) * (self._writing is Thought)
@@ -182,7 +182,7 @@ class _Writer:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-async def _failing(error: Exception) -> AsyncIterator[Update | None]:
+async def _failing(error: Exception) -> AsyncIterator[AnswerUpdate | None]:
     yield None
     raise error
 
@@ -192,14 +192,14 @@ async def reply(balancer: Balancer, request: ResponsesRequest) -> Reply:
         running = await answer(
             balancer, request.to_conversation(), request.to_proto(request.max_output_tokens)
         )
-        started, updates, link = running.started, running.updates, running.started.link
+        started, updates, session = running.started, running.updates, running.started.session
     except ContextOverflow as error:
         if not request.stream:
             raise
-        started, updates, link = (
+        started, updates, session = (
             None,
             _failing(error),
-            await balancer.link(),
+            await balancer.session(),
         )  # Codex compacts only on the event
-    writer = _Writer(request, link.info.name, updates)
+    writer = _Writer(request, session.info.name, updates)
     return Reply(started, writer.events, writer.whole, writer.keep_alive, writer.failure, True)

@@ -12,7 +12,7 @@ SCHEMA_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateCapabilities:
     keeps_system: bool
     forgets_system: bool  # when the last message is not the user's
     keeps_late_system: bool  # where it stands
@@ -45,7 +45,9 @@ def _exchange(count: int, as_text: bool, content: str | None) -> list[Json]:
     return [_turn("user", "Ask0"), _turn("assistant", content, tool_calls=calls), *results]
 
 
-def observe(render: Callable[[list[Json], list[Json] | None], str], calls: CallFormat) -> Habits:
+def probe_capabilities(
+    render: Callable[[list[Json], list[Json] | None], str], calls: CallFormat
+) -> TemplateCapabilities:
     def shows(messages: list[Json], *words: str, tools: list[Json] | None = None) -> str:
         """The prompt, if it has these words in this order."""
         try:
@@ -81,7 +83,7 @@ def observe(render: Callable[[list[Json], list[Json] | None], str], calls: CallF
     )
     keeps_results = bool(shows(_exchange(1, *form), "Result0"))
     late = [system, ask, said, _turn("system", "Rule1"), _turn("user", "Ask1")]
-    return Habits(
+    return TemplateCapabilities(
         keeps_system=bool(shows([system, ask], "Rule0")),
         forgets_system=keeps_results and not shows([system, *_exchange(1, *form)], "Rule0"),
         keeps_late_system=bool(shows(late, "Rule0", "Said0", "Rule1", "Ask1")),

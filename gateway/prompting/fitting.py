@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gateway.conversation import Call, Json, Message, Role, Tool
-from gateway.prompting.capabilities import SCHEMA_KEYWORDS, Habits
+from gateway.prompting.capabilities import SCHEMA_KEYWORDS, TemplateCapabilities
 from gateway.tool_formats.calls import CallFormat
 from gateway.tool_formats.values import parse_json
 
@@ -32,21 +32,24 @@ def _instructions(tools: list[Tool], form: CallFormat) -> str:
     return f"# Tools\n\nYou can use these:\n{listed}\n\nTo call one, write this form:\n{example}"
 
 
-def _loses_parameters(schema: object, habits: Habits) -> bool:
+def _loses_parameters(schema: object, capabilities: TemplateCapabilities) -> bool:
     if isinstance(schema, list):
-        return any(_loses_parameters(item, habits) for item in schema)
+        return any(_loses_parameters(item, capabilities) for item in schema)
     if not isinstance(schema, dict):
         return False
     names = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     return (
-        (not habits.keeps_definitions and "$ref" in schema)
-        or (not habits.keeps_keyword_parameters and any(key in names for key in SCHEMA_KEYWORDS))
-        or _loses_parameters(list(schema.values()), habits)
+        (not capabilities.keeps_definitions and "$ref" in schema)
+        or (
+            not capabilities.keeps_keyword_parameters
+            and any(key in names for key in SCHEMA_KEYWORDS)
+        )
+        or _loses_parameters(list(schema.values()), capabilities)
     )
 
 
-def fit_tool(tool: Tool, habits: Habits) -> Json:
-    if _loses_parameters(tool.parameters, habits):
+def fit_tool(tool: Tool, capabilities: TemplateCapabilities) -> Json:
+    if _loses_parameters(tool.parameters, capabilities):
         schema = json.dumps(tool.parameters, ensure_ascii=False)
         tool = replace(tool, description=_joined(tool.description, f"All parameters: {schema}"))
     return tool.to_json()
@@ -88,27 +91,29 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     yield from waiting
 
 
-def _in_known_roles(messages: list[Message], habits: Habits, form: CallFormat) -> Iterator[Message]:
+def _in_known_roles(
+    messages: list[Message], capabilities: TemplateCapabilities, form: CallFormat
+) -> Iterator[Message]:
     is_opening, is_called, count = True, False, 0
     for message in messages:
         is_opening &= message.role == "system"
         is_called = bool(message.calls) or (is_called and message.role == "tool")
         if message.role == "system" and not (
-            habits.keeps_system and (is_opening or habits.keeps_late_system)
+            capabilities.keeps_system and (is_opening or capabilities.keeps_late_system)
         ):
             yield Message("user", message.content)
-        elif message.role == "tool" and not (habits.keeps_results and is_called):
+        elif message.role == "tool" and not (capabilities.keeps_results and is_called):
             yield Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-        elif message.calls and not habits.keeps_calls:
+        elif message.calls and not capabilities.keeps_calls:
             written = form.write([(c.name, arguments_of(c)) for c in message.calls], count)
             yield replace(message, content=_joined(message.content, written), calls=())
         elif message.calls and form.has_channels:  # it refuses both, and shows either as reasoning
             yield replace(
                 message, content="", reasoning=_joined(message.reasoning, message.content)
             )
-        elif message.calls and habits.puts_text_after_results:
+        elif message.calls and capabilities.puts_text_after_results:
             yield replace(message, content="")  # see with_text_before_calls
-        elif message.calls and message.content and not habits.keeps_text_beside_calls:
+        elif message.calls and message.content and not capabilities.keeps_text_beside_calls:
             yield Message("assistant", message.content)
             yield replace(message, content="")
         else:
@@ -132,7 +137,7 @@ def _merged(messages: Iterator[Message], must_alternate: bool) -> list[Message]:
     return [replace(run[0], content=_joined(*(m.content for m in run))) for run in runs]
 
 
-def _to_json(message: Message, habits: Habits) -> Json:
+def _to_json(message: Message, capabilities: TemplateCapabilities) -> Json:
     turn: Json = {"role": message.role, "content": message.content}
     if message.name:
         turn["name"] = message.name
@@ -143,27 +148,31 @@ def _to_json(message: Message, habits: Habits) -> Json:
     for call in message.calls:
         parsed = arguments_of(call)
         arguments = (
-            json.dumps(parsed, ensure_ascii=False) if habits.wants_text_arguments else parsed
+            json.dumps(parsed, ensure_ascii=False) if capabilities.wants_text_arguments else parsed
         )
         function = {"name": call.name, "arguments": arguments}
         turn.setdefault("tool_calls", []).append(
             {"id": call.id, "type": "function", "function": function}
         )
-        turn["content"] = message.content or habits.empty_content
+        turn["content"] = message.content or capabilities.empty_content
     return turn
 
 
-def fit(messages: list[Message], tools: list[Tool], habits: Habits, form: CallFormat) -> list[Json]:
-    if habits.forgets_system and messages and messages[-1].role != "user":
-        habits = replace(habits, keeps_system=False)
-    if tools and not habits.keeps_tools:
+def fit(
+    messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities, form: CallFormat
+) -> list[Json]:
+    if capabilities.forgets_system and messages and messages[-1].role != "user":
+        capabilities = replace(capabilities, keeps_system=False)
+    if tools and not capabilities.keeps_tools:
         at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
         messages = [*messages[:at], Message("system", _instructions(tools, form)), *messages[at:]]
     messages = list(_with_own_ids(messages, form))
-    if not habits.keeps_parallel_calls:
+    if not capabilities.keeps_parallel_calls:
         messages = list(_one_call_each(messages))
-    known = _in_known_roles(messages, habits, form)
-    return [_to_json(message, habits) for message in _merged(known, habits.must_alternate)]
+    known = _in_known_roles(messages, capabilities, form)
+    return [
+        _to_json(message, capabilities) for message in _merged(known, capabilities.must_alternate)
+    ]
 
 
 def with_text_before_calls(rendered: str, messages: list[Message], form: CallFormat) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from gateway.conversation import Call, Conversation, Json, Message, Tool
 from gateway.prompting import sandbox
-from gateway.prompting.capabilities import Habits, observe
+from gateway.prompting.capabilities import TemplateCapabilities, probe_capabilities
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
 from gateway.tool_formats import recognise
 from gateway.tool_formats.readers import CHANNEL, MESSAGE, Stage
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _MAX_SPELLINGS = 100_000
 
 
-class _Disguise:
+class _ControlTokenEscaper:
     """A control token that a user spells goes through the template as a word nobody can guess."""
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
@@ -91,8 +91,8 @@ class ChatTemplate:
         return re.compile(rf"{whole}|{start}(?=\s*+\Z)|\A/?{insides}(?=[>\]]|\Z)")
 
     @cached_property
-    def _habits(self) -> Habits:
-        return observe(self._render, self.form)
+    def _capabilities(self) -> TemplateCapabilities:
+        return probe_capabilities(self._render, self.form)
 
     def _render(
         self,
@@ -114,33 +114,33 @@ class ChatTemplate:
             raise InvalidRequest(
                 "this model has no chat template; use /v1/completions, or --chat-template"
             )
-        disguise = _Disguise(self._suspects)
-        messages, tools = disguise.hide(conversation.messages), disguise.hide(conversation.tools)
+        escaper = _ControlTokenEscaper(self._suspects)
+        messages, tools = escaper.hide(conversation.messages), escaper.hide(conversation.tools)
         begun = messages.pop().content if conversation.continues else None
-        variables, habits = disguise.hide(conversation.variables), self._habits
+        variables, capabilities = escaper.hide(conversation.variables), self._capabilities
         opens_answer = conversation.opens_answer or conversation.continues
 
-        def attempt(habits: Habits) -> str:
-            listed = [fit_tool(tool, habits) for tool in tools if habits.keeps_tools]
+        def attempt(capabilities: TemplateCapabilities) -> str:
+            listed = [fit_tool(tool, capabilities) for tool in tools if capabilities.keeps_tools]
             return self._render(
-                fit(messages, tools, habits, self.form), listed, variables, opens_answer
+                fit(messages, tools, capabilities, self.form), listed, variables, opens_answer
             )
 
         try:
-            rendered = attempt(habits)
+            rendered = attempt(capabilities)
         except sandbox.TemplateFailure:
-            if not (tools and habits.keeps_tools):
+            if not (tools and capabilities.keeps_tools):
                 raise
-            rendered = attempt(replace(habits, keeps_tools=False))
+            rendered = attempt(replace(capabilities, keeps_tools=False))
             log.info("the chat template fails on a request's tools, so they are listed as JSON")
-        if habits.puts_text_after_results:
+        if capabilities.puts_text_after_results:
             rendered = with_text_before_calls(rendered, messages, self.form)
         stage = self._stage(rendered.rstrip())
         if begun is not None:
             opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels
             opening += self.form.end_think * (stage == "thinking")
             rendered, stage = rendered + opening + begun, "answering"
-        return Prompt(disguise.pieces(rendered), stage)
+        return Prompt(escaper.pieces(rendered), stage)
 
     def _stage(self, rendered: str) -> Stage:
         if rendered.endswith(self.form.think):

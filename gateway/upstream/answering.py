@@ -12,7 +12,7 @@ from gateway.prompting.template import Prompt
 from gateway.tool_formats.grammars import grammar_for
 from gateway.tool_formats.readers import reader_for
 from gateway.upstream.balancer import Balancer
-from gateway.upstream.client import Arrival, Link
+from gateway.upstream.client import Arrival, Session
 from moesplit.errors import InvalidRequest, UnenforceableConstraint
 from moesplit.v1 import inference_pb2 as pb
 
@@ -33,20 +33,20 @@ _FINISHES: dict[int, Finish] = {
 class Started:
     """Requests that have been accepted. Closing `arrivals` cancels them."""
 
-    link: Link
+    session: Session
     prompt_tokens: int  # of the first
     arrivals: AsyncGenerator[Arrival]
 
 
-async def start(link: Link, requests: Sequence[pb.GenerateRequest]) -> Started:
-    arrivals = link.generate(requests)
+async def start(session: Session, requests: Sequence[pb.GenerateRequest]) -> Started:
+    arrivals = session.generate(requests)
     first = await anext(arrivals)
     assert first
-    return Started(link, first[1].usage.prompt_tokens, arrivals)
+    return Started(session, first[1].usage.prompt_tokens, arrivals)
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class AnswerUpdate:
     response: pb.GenerateResponse
     parts: list[Part]
     finish: Finish | None
@@ -55,14 +55,14 @@ class Update:
 @dataclass(frozen=True, slots=True)
 class Answer:
     started: Started
-    updates: AsyncIterator[Update | None]  # None is a beat
+    updates: AsyncIterator[AnswerUpdate | None]  # None is a beat
 
 
 async def answer(
     balancer: Balancer, conversation: Conversation, options: pb.GenerateRequest
 ) -> Answer:
-    async def attempt(link: Link) -> Answer:
-        template, request = link.template, pb.GenerateRequest()
+    async def attempt(session: Session) -> Answer:
+        template, request = session.template, pb.GenerateRequest()
         prompt = await asyncio.to_thread(template.render, conversation)
         request.CopyFrom(options)
         request.prompt.extend(prompt.pieces)
@@ -70,12 +70,12 @@ async def answer(
         async def enforced(loose: bool) -> Started:
             arguments = conversation, template.form, template.control_ids, prompt.stage, loose
             request.constraint.grammar = await asyncio.to_thread(grammar_for, *arguments)
-            return await start(link, [request])
+            return await start(session, [request])
 
         if conversation.schema is None and conversation.tool_choice != "required":
             if request.HasField("constraint") and prompt.stage != "thinking":
                 prompt = replace(prompt, stage="answering")
-            started = await start(link, [request])
+            started = await start(session, [request])
         elif request.HasField("constraint"):
             raise InvalidRequest(GRAMMAR_CONFLICT)
         else:
@@ -93,8 +93,8 @@ async def answer(
 
 async def _updates(
     started: Started, conversation: Conversation, prompt: Prompt, choices: int
-) -> AsyncIterator[Update | None]:
-    form = started.link.template.form
+) -> AsyncIterator[AnswerUpdate | None]:
+    form = started.session.template.form
     readers = [
         reader_for(form, conversation.callable, prompt.stage, conversation.allowed_tools)
         for _ in range(choices)
@@ -120,6 +120,6 @@ async def _updates(
                 elif conversation.parallel_calls or not calls[response.choice]:
                     calls[response.choice] += 1
                     parts.append(replace(part, id=new_id("call_")))
-            yield Update(
+            yield AnswerUpdate(
                 response, parts, "calls" if calls[response.choice] and finish == "end" else finish
             )

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from gateway.upstream.client import Link, Upstream
+from gateway.upstream.client import Session, Upstream
 from moesplit.errors import Overloaded, Unavailable
 
 _CHECK_S, _EAGER_CHECK_S, _HEALTH_WAIT_S = 1.0, 0.25, 0.05
@@ -18,7 +18,7 @@ class Balancer:
         self.upstreams = upstreams
         self._watchers = [asyncio.create_task(self._watch(upstream)) for upstream in upstreams]
 
-    async def attempt(self, work: Callable[[Link], Awaitable[T]], key: str = "") -> T:
+    async def attempt(self, work: Callable[[Session], Awaitable[T]], key: str = "") -> T:
         """Tries the services that are ready first, each key in an order of its own."""
         digest = hashlib.blake2b(key[-(1 << 16) :].encode()).digest()
 
@@ -30,16 +30,16 @@ class Balancer:
         first, *others = sorted(self.upstreams, key=rank)
         for upstream in others:
             try:
-                return await work(await first.link())
+                return await work(await first.session())
             except (Unavailable, Overloaded):
                 if upstream.problem and not first.problem:
                     raise
                 first = upstream
-        return await work(await first.link())
+        return await work(await first.session())
 
-    async def link(self) -> Link:
-        async def itself(link: Link) -> Link:
-            return link
+    async def session(self) -> Session:
+        async def itself(session: Session) -> Session:
+            return session
 
         return await self.attempt(itself)
 

@@ -29,7 +29,7 @@ Arrival: TypeAlias = tuple[int, pb.GenerateResponse] | None
 _Inbox: TypeAlias = asyncio.Queue[Arrival | MoesplitError]
 
 
-class Link:
+class Session:
     """One call, and the model behind it. A restarted service may have another model."""
 
     def __init__(self, upstream: "Upstream", info: pb.GetModelInfoResponse) -> None:
@@ -150,20 +150,20 @@ class Upstream:
         self.problem: str | None = "the attention service has not answered yet"
         self._channel = channels.async_channel(address, security)
         self.stub = InferenceStub(self._channel)
-        self._link: Link | None = None
+        self._session: Session | None = None
         self._check: asyncio.Task[None] | None = None
         self._silences, self._closed = 0, False
 
-    async def link(self) -> Link:
+    async def session(self) -> Session:
         """Raises Unavailable."""
-        if self._link is None or self._link.lost:
+        if self._session is None or self._session.lost:
             with self.asking():
                 info = await self.stub.GetModelInfo(
                     pb.GetModelInfoRequest(), timeout=_TIMEOUT_S, metadata=self.metadata
                 )
-            if self._link is None or self._link.lost:  # another request may have been quicker
-                self._link = Link(self, info)
-        return self._link
+            if self._session is None or self._session.lost:  # another request may have been quicker
+                self._session = Session(self, info)
+        return self._session
 
     async def status(self, expert_load: bool = False) -> pb.GetStatusResponse:
         """Raises Unavailable."""
@@ -196,8 +196,8 @@ class Upstream:
             self.problem = str(error)
         timed_out = asyncio.get_running_loop().time() - began >= _TIMEOUT_S and self.problem
         self._silences = self._silences + 1 if timed_out else 0
-        if self._silences >= 3 and self._link:  # frozen or cut off, it would never end its call
-            self._link.lose("it has stopped answering")
+        if self._silences >= 3 and self._session:  # frozen or cut off, it would never end its call
+            self._session.lose("it has stopped answering")
 
     async def close(self) -> None:
         self._closed = True

@@ -12,7 +12,7 @@
 #include <algorithm>
 
 #include "python/support.h"
-#include "runtime/ceilings.h"
+#include "runtime/roofline.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
 #include "runtime/format.h"

@@ -14,12 +14,12 @@ _PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES = 32 << 20, 512 << 20  # well beyond
 
 
 @dataclass(frozen=True, slots=True)
-class Ceilings:
+class Roofline:
     bytes_per_s: float
     ops_per_s: float  # of int8, a multiply-add being two
 
     @classmethod
-    def measure(cls, cpu: Cpu) -> "Ceilings":
+    def measure(cls, cpu: Cpu) -> "Roofline":
         size = max(_LEAST_PROBE_BYTES, _PROBE_BYTES_PER_THREAD * cpu.threads)
         # On a thread of its own, because pinning this one would also pin its child processes.
         with ThreadPoolExecutor(1, initializer=cpu.adopt_thread) as caller:
@@ -27,7 +27,7 @@ class Ceilings:
             return cls(reads.result(), caller.submit(cpu.native.measure_dots).result())
 
     @classmethod
-    def median(cls, rounds: Sequence["Ceilings"]) -> "Ceilings":
+    def median(cls, rounds: Sequence["Roofline"]) -> "Roofline":
         return cls(median(c.bytes_per_s for c in rounds), median(c.ops_per_s for c in rounds))
 
     def __str__(self) -> str:
@@ -56,10 +56,10 @@ class Workload:
             if name != head and not name.startswith((f"{last}ffn", f"{last}attn_output")):
                 self._prompt_ops += ops
 
-    def shares(self, case: Case, tokens_per_s: float, ceilings: Ceilings) -> str:
+    def shares(self, case: Case, tokens_per_s: float, roofline: Roofline) -> str:
         """What several tokens read together depends on their routing, and is not given."""
         ops = self._decode_ops if case.steps else self._prompt_ops
-        text = f"{ops * tokens_per_s / ceilings.ops_per_s:4.0%} of int8 peak"
+        text = f"{ops * tokens_per_s / roofline.ops_per_s:4.0%} of int8 peak"
         if case.steps and case.sequences == 1:
-            text += f", {self._decode_bytes * tokens_per_s / ceilings.bytes_per_s:.0%} of bandwidth"
+            text += f", {self._decode_bytes * tokens_per_s / roofline.bytes_per_s:.0%} of bandwidth"
         return text

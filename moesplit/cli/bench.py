@@ -11,7 +11,7 @@ from typing import Any
 from moesplit.bench.cases import CASES, Case
 from moesplit.bench.hardware import hardware, versions
 from moesplit.bench.report import CaseResult, Report, StepSplit
-from moesplit.bench.roofline import Ceilings, Workload
+from moesplit.bench.roofline import Roofline, Workload
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.cli.device_summary import describe_device
 from moesplit.cli.supervisor import Supervisor
@@ -87,12 +87,12 @@ def _measure(
     workload = Workload(checkpoint)
     del checkpoint  # with its list of merges
     cpu = Cpu.start(settings["threads"])
-    ceilings = Ceilings.measure(cpu)  # now, while the model leaves memory for it
-    report.hardware |= {"instruction_set": cpu.isa, "threads": cpu.threads, **asdict(ceilings)}
+    roofline = Roofline.measure(cpu)  # now, while the model leaves memory for it
+    report.hardware |= {"instruction_set": cpu.isa, "threads": cpu.threads, **asdict(roofline)}
     report.save()
     # Work on other machines or on a GPU says nothing about this CPU's limits.
     all_here = not (settings["experts"] or _may_use_gpu(settings["device"], settings["backend"]))
-    shares = partial(workload.shares, ceilings=ceilings) if all_here else None
+    shares = partial(workload.shares, roofline=roofline) if all_here else None
 
     supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
     security = Security(token=settings["token"])
@@ -107,7 +107,7 @@ def _measure(
         report.device = device_json(status)
         report.model |= {"context_tokens": context, "missing_bytes": status.missing_bytes}
         report.save()
-        print(f"\nThis machine, with {cpu}: {ceilings}")
+        print(f"\nThis machine, with {cpu}: {roofline}")
         print(printable("\n".join(describe_device(status.device))), end="\n\n")
 
         stopwatch = Stopwatch(client)

@@ -4,8 +4,14 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from attention_service.memory.footprint import Survey
-from attention_service.memory.sizing import Room, Wishes, alternatives, choose_limits, host_bytes
+from attention_service.memory.footprint import ModelFootprint
+from attention_service.memory.sizing import (
+    DeviceMemory,
+    Wishes,
+    alternatives,
+    choose_limits,
+    host_bytes,
+)
 from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
 from benchmarks.models.deepseek import write_whole_q4_k_m
@@ -16,12 +22,12 @@ from tests.support.services import run
 
 GIB = 1 << 30
 # 64 KiB a token in f16.
-SURVEY = Survey(cache_values=32768, cache_blocks=1024, widest=4096, hidden=2048)
+FOOTPRINT = ModelFootprint(cache_values=32768, cache_blocks=1024, widest=4096, hidden=2048)
 
 
 def limits(gib, trained=131072, shared=True, **wishes):
-    room = Room(int(gib * GIB), 2 * GIB, SURVEY, shared)
-    return choose_limits(room, Wishes(**wishes), Costs(1 / 32, 0.5), trained)
+    memory = DeviceMemory(int(gib * GIB), 2 * GIB, FOOTPRINT, shared)
+    return choose_limits(memory, Wishes(**wishes), Costs(1 / 32, 0.5), trained)
 
 
 def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
@@ -37,8 +43,10 @@ def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
 
 def test_recurrent_states_take_their_budget_from_the_kv_cache():
     def sized(gib, budget=None):
-        room = Room(gib * GIB, 2 * GIB, replace(SURVEY, state_bytes=GIB // 16), False, budget)
-        return choose_limits(room, Wishes(), Costs(1 / 32, 0.5), 131072)
+        memory = DeviceMemory(
+            gib * GIB, 2 * GIB, replace(FOOTPRINT, state_bytes=GIB // 16), False, budget
+        )
+        return choose_limits(memory, Wishes(), Costs(1 / 32, 0.5), 131072)
 
     usual, small = sized(20), sized(20, GIB)
 
@@ -100,12 +108,12 @@ def test_local_experts_are_left_their_memory_before_they_have_loaded(monkeypatch
 
 def test_plan_fits_deepseek_v3_in_24_gb_and_shows_the_ways_to_more(tmp_path):
     path = write_whole_q4_k_m(tmp_path / "v3.gguf")
-    survey = check_model(Checkpoint(path))
+    footprint = check_model(Checkpoint(path))
 
     printed = run("plan", path, "--device-memory", 24 * 10**9, "--nodes", "512G").stdout
 
-    assert 16.1e9 < survey.weight_values < 16.3e9  # 17.1 billion, less the embeddings
-    assert survey.gpu_weight_bytes < 1.05 * survey.weight_bytes
+    assert 16.1e9 < footprint.weight_values < 16.3e9  # 17.1 billion, less the embeddings
+    assert footprint.gpu_weight_bytes < 1.05 * footprint.weight_bytes
     context, with_q8 = re.search(
         r"context +([\d,]+) .*\n +([\d,]+) with --kv-type q8", printed
     ).groups()
@@ -114,10 +122,10 @@ def test_plan_fits_deepseek_v3_in_24_gb_and_shows_the_ways_to_more(tmp_path):
 
 def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):
     checkpoint = Checkpoint(tiny.gguf)
-    survey = replace(check_model(checkpoint), cache_values=1024, cache_blocks=32)
+    footprint = replace(check_model(checkpoint), cache_values=1024, cache_blocks=32)
 
     offered = alternatives(
-        checkpoint, Room(3 * 128 * 2048 // 2, 0, survey, False), Costs(0.25, 0.5), 128
+        checkpoint, DeviceMemory(3 * 128 * 2048 // 2, 0, footprint, False), Costs(0.25, 0.5), 128
     )
 
     assert offered == {"--kv-type q8": 224, "--device cpu": 1024}

@@ -271,7 +271,7 @@ def test_a_successor_takes_over_its_namesakes_share_and_the_others_load_nothing(
 
 def test_a_late_report_does_not_bring_back_what_a_node_is_evicting(three, tiny):
     with connected(tiny.gguf, three[:2]) as fleet:
-        nodes = [Node(node.address, fleet._terms) for node in fleet.nodes]
+        nodes = [Node(node.address, fleet._settings) for node in fleet.nodes]
         for node, real in zip(nodes, fleet.nodes, strict=True):
             node.description = real.description
 
@@ -379,7 +379,7 @@ def test_a_split_by_width_takes_in_nodes_until_it_has_served(
 
 def test_an_emptied_list_is_named_as_the_cause(three, tiny):
     with connected(tiny.gguf, three[:1]) as fleet:
-        leaver = Node(fleet.nodes[0].address, fleet._terms)
+        leaver = Node(fleet.nodes[0].address, fleet._settings)
         leaver.link, leaver.listed, leaver.released = fleet.nodes[0].link, False, True
 
         assert fleet.arrangement.routes([leaver]).problem.endswith("--experts names none")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from attention_service import plan
-from expert_service import keeper
+from expert_service import loader
 from expert_service.store import ExpertStore
 from moesplit import InferenceClient, InvalidRequest, MoesplitError
 from moesplit.host import system
@@ -201,7 +201,7 @@ def test_plan_comes_close_to_the_bytes_that_are_really_sent(
 class Kept:
     def __init__(self, path, experts):
         store = ExpertStore(Checkpoint(path), Cpu.start(1), None)
-        self.keeper = keeper.Keeper(store, experts * EXPERT_BYTES)
+        self.loader = loader.ExpertLoader(store, experts * EXPERT_BYTES)
 
     def prepare(self, client, *tiers, **options):
         """Tiers are lists of experts in layer 0. Returns those that end up in memory."""
@@ -209,9 +209,9 @@ class Kept:
         for tier, experts in zip(sets, tiers, strict=True):
             tier[0, experts] = True
         wish = pb.PrepareRequest.Wish(tiers=map(to_bitmap, sets)) if tiers else None
-        self.keeper.prepare(pb.PrepareRequest(client_id=client, wish=wish, **options))
-        wait_until(lambda: (self.keeper.resident == self.keeper._wanted).all())
-        return np.flatnonzero(self.keeper.resident).tolist()
+        self.loader.prepare(pb.PrepareRequest(client_id=client, wish=wish, **options))
+        wait_until(lambda: (self.loader.resident == self.loader._wanted).all())
+        return np.flatnonzero(self.loader.resident).tolist()
 
 
 def test_a_node_keeps_its_clients_first_wishes_before_their_second(tiny, monkeypatch):
@@ -222,16 +222,16 @@ def test_a_node_keeps_its_clients_first_wishes_before_their_second(tiny, monkeyp
     assert node.prepare("a", release=True) == [3]
     assert node.prepare("b", release=True) == [3]  # for whoever comes next
     assert node.prepare("c", [5]) == [5]
-    monkeypatch.setattr(keeper, "LEASE_S", 0)
+    monkeypatch.setattr(loader, "LEASE_S", 0)
     assert node.prepare("d", [4]) == [4]
 
 
 def test_a_node_that_runs_out_of_memory_stops_loading_and_serves_on(tiny, monkeypatch):
-    monkeypatch.setattr(keeper.Keeper, "_advance", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(loader.ExpertLoader, "_advance", Mock(side_effect=MemoryError))
     node = Kept(tiny.gguf, 4)
 
     assert node.prepare("a", [6, 7]) == []
-    assert not node.keeper.loading and not node.keeper.problem
+    assert not node.loader.loading and not node.loader.problem
 
 
 @pytest.mark.parametrize(
@@ -244,4 +244,4 @@ def test_a_node_that_runs_out_of_memory_stops_loading_and_serves_on(tiny, monkey
 )
 def test_a_bad_wish_is_refused(request_, message, tiny):
     with pytest.raises(InvalidRequest, match=message):
-        Kept(tiny.gguf, 4).keeper.prepare(request_)
+        Kept(tiny.gguf, 4).loader.prepare(request_)

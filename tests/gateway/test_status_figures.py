@@ -59,7 +59,7 @@ def test_each_routed_token_counts_once_even_after_its_node_is_lost(
     monkeypatch.setattr(expert_load, "_TIMEOUT_S", 10)
     nodes = services.experts(tiny.gguf, [], [] if split == "width" else ["--layers", "1-2"])
     with connected(tiny.gguf, nodes, split=split) as fleet:
-        ids, counter = Work(fleet, rng)._inputs[1], expert_load.Census(fleet)
+        ids, counter = Work(fleet, rng)._inputs[1], expert_load.ExpertLoadCounter(fleet)
         expected = np.tile(np.bincount(ids.ravel(), minlength=EXPERTS), LAYERS).tolist()
 
         assert np.frombuffer(counter.load().tokens, "<u8").tolist() == expected

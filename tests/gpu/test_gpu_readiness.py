@@ -108,8 +108,8 @@ def test_the_survey_foretells_the_devices_memory(kind, tiny_model):
             return sum(map(held, value.values() if isinstance(value, dict) else value))
         return 0
 
-    survey = check_model(Checkpoint(path))
-    expected = survey.gpu_weight_bytes + 10 * 32 * survey.token_bytes("q8")
+    footprint = check_model(Checkpoint(path))
+    expected = footprint.gpu_weight_bytes + 10 * 32 * footprint.token_bytes("q8")
     assert held(runner._model) == pytest.approx(expected, abs=LAYERS * 64)  # the routers' biases
 
 

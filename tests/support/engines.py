@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from attention_service.batch import Limits
 from attention_service.engine.engine import Engine
-from attention_service.engine.generation import Generation, Terms
+from attention_service.engine.generation import Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
@@ -24,13 +24,13 @@ def local_engine(path, fleet=None):
     limits, tokenizer = Limits(64), Tokenizer(Checkpoint(path))
     runner = make_runner(path, fleet or LocalExperts(path), ISAS[0], limits, threads=1)
     scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
-    engine, terms = (
+    engine, settings = (
         Engine(runner, scheduler, lambda: None, 0, lambda: (0, 0)),
-        Terms(tokenizer, 1024, Sampling(), Grammars(tokenizer), 0),
+        GenerationSettings(tokenizer, 1024, Sampling(), Grammars(tokenizer), 0),
     )
 
     def submit(request):
-        engine.reserve(generation := Generation(request, terms, Outbox()))
+        engine.reserve(generation := Generation(request, settings, Outbox()))
         engine.submit([generation])
         return generation
 

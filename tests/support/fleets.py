@@ -29,13 +29,13 @@ def before_loads(statement):
     """A wrapper for a node's command, which runs this before each batch of loads or evictions."""
     code = f"""
 import os, sys, time
-from expert_service import keeper
+from expert_service import loader
 from moesplit.cli.main import main
-advance, keeper._RETRY_S = keeper.Keeper._advance, 0.05
+advance, loader._RETRY_S = loader.ExpertLoader._advance, 0.05
 def hindered(self):
     {statement}
     return advance(self)
-keeper.Keeper._advance, sys.argv = hindered, sys.argv[3:]
+loader.ExpertLoader._advance, sys.argv = hindered, sys.argv[3:]
 sys.exit(main())
 """
     return [sys.executable, "-c", code]

@@ -57,7 +57,7 @@ def prompt_of(source, messages, **options):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_prompt_is_exactly_what_transformers_renders(source, thinking):
     turns = [("system", "rules"), ("user", "a <b> é"), ("assistant", "c"), ("user", " d\n")]
-    has_tools = ChatTemplate(info_for(source))._habits.keeps_tools
+    has_tools = ChatTemplate(info_for(source))._capabilities.keeps_tools
     variables = {"enable_thinking": thinking, "thinking": thinking}
 
     actual = prompt_of(

@@ -14,7 +14,7 @@ from attention_service.backends.triton.kernels.attention import GroupedAttention
 from attention_service.backends.triton.kernels.delta import gated_delta
 from attention_service.backends.triton.kernels.heads import finish_heads, rope_angles
 from attention_service.backends.triton.kernels.indexer import choose_keys
-from attention_service.backends.triton.kernels.latent_attention import LatentAttention
+from attention_service.backends.triton.kernels.latent_attention import LatentAttentionKernel
 from attention_service.backends.triton.kernels.matmul import project
 from attention_service.backends.triton.kernels.norms import add_norm, rms_norm
 from attention_service.backends.triton.kernels.router import route
@@ -88,7 +88,7 @@ class TritonOps(PanelOps):
         scale: float,
         chosen: Tensor | None = None,
     ) -> Tensor:
-        return LatentAttention(
+        return LatentAttentionKernel(
             q=q.contiguous(),
             rotary_q=finish_heads(rotary_q, [latent, rotary_k], cache, self.step.slots),
             cache=cache,

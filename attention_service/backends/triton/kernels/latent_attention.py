@@ -129,7 +129,7 @@ def _attend_latents(
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(SplitAttention):
+class LatentAttentionKernel(SplitAttention):
     rotary_q: torch.Tensor
     chosen: torch.Tensor | None
 

@@ -35,7 +35,7 @@ class _Client:
     strip: Strip = _WHOLE
 
 
-class Keeper:
+class ExpertLoader:
     def __init__(self, store: ExpertStore, memory_bytes: int) -> None:
         self.memory_bytes = memory_bytes
         self.draining = False
@@ -49,7 +49,7 @@ class Keeper:
         self._strip = self._wanted_strip = _WHOLE
         self._sizes = self._sizes_of(_WHOLE)
         self.expert_bytes: list[int] = self._sizes[:, 0].tolist()
-        threading.Thread(target=self._work, name="keeper", daemon=True).start()
+        threading.Thread(target=self._work, name="loader", daemon=True).start()
 
     @property
     def problem(self) -> str | None:

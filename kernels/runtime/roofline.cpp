@@ -1,4 +1,4 @@
-#include "runtime/ceilings.h"
+#include "runtime/roofline.h"
 
 #include <algorithm>
 #include <chrono>

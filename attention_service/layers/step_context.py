@@ -6,6 +6,6 @@ from attention_service.ops import Tensor
 
 
 @dataclass(slots=True)
-class Carried:
+class StepContext:
     angles: list[Tensor]  # for each of the model's RoPEs
     chosen: Tensor | None = None  # the keys that the latest indexer chose
