@@ -4,7 +4,6 @@ import logging
 import time
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from attention_service.api.metrics import metrics_of
 from attention_service.api.service import SERVICE, InferenceService, model_info
@@ -13,12 +12,11 @@ from attention_service.backends.base import Device
 from attention_service.batch import Limits
 from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import GenerationSettings
-from attention_service.fleet.fleet import Fleet, Spread
+from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.membership import Membership
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.memory.sizing import (
     DeviceMemory,
-    Wishes,
     alternatives,
     choose_limits,
     costs_of,
@@ -28,13 +26,14 @@ from attention_service.memory.sizing import (
 from attention_service.models import check_model
 from attention_service.runner.loading import load
 from attention_service.sampling.constraints import Grammars
-from attention_service.sampling.settings import DEFAULTED, Sampling
+from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
-from attention_service.scheduling.snapshots import places
+from attention_service.scheduling.snapshots import max_running
 from attention_service.text.tokenizer import Tokenizer
 from moesplit._kernels import PAGE_TOKENS
+from moesplit.config.services import AttentionConfig
 from moesplit.host import process
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.address import Address
@@ -53,126 +52,118 @@ _IDLE_S = 30  # clients log each time that their idle connection is closed
 
 
 def _fit(
-    checkpoint: Checkpoint,
-    footprint: ModelFootprint,
-    device: Device,
-    wishes: Wishes,
-    beside_nodes: bool,
+    checkpoint: Checkpoint, footprint: ModelFootprint, device: Device, config: AttentionConfig
 ) -> tuple[Limits, Costs]:
-    weights, free = device.weight_bytes(footprint), device.free_bytes()
-    if is_shared := free is None:
-        free = host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    room = DeviceMemory(free or 0, weights, footprint, is_shared, wishes.state_memory)
-    trained = checkpoint.size("context_length")
+    """Sizes the steps and the caches for the device's memory."""
+    cache = config.engine.cache
+    weight_bytes = device.weight_bytes(footprint)
+    free_bytes = device.free_bytes()
+    is_shared = free_bytes is None
+    beside_nodes = Membership(config.experts).names_this_host()
+    if free_bytes is None:
+        free_bytes = host_bytes(weight_bytes, expert_bytes(checkpoint) if beside_nodes else 0)
+    memory = DeviceMemory(free_bytes, weight_bytes, footprint, is_shared, cache.state_memory)
+    trained_context = checkpoint.size("context_length")
     costs = costs_of(checkpoint, footprint, on_gpu=not device.is_host)
-    limits = choose_limits(room, wishes, costs, trained)
-    if limits.context < trained and not (wishes.context or wishes.kv_tokens):
+    limits = choose_limits(memory, cache, costs, trained_context)
+    if limits.context < trained_context and not (cache.context or cache.kv_tokens):
+        longer = alternatives(checkpoint, memory, costs, limits.context)
         log.warning(
             "the context is %d tokens, not the model's own %d, since no more fit in %s%s",
             limits.context,
-            trained,
-            show_size(room.device_bytes),
-            "".join(
-                f"; {flag} would give {tokens}"
-                for flag, tokens in alternatives(checkpoint, room, costs, limits.context).items()
-            ),
+            trained_context,
+            show_size(memory.device_bytes),
+            "".join(f"; {flag} would give {tokens}" for flag, tokens in longer.items()),
         )
     return limits, costs
 
 
-def run(
-    model: str,
-    listen: Address,
-    experts: list[Address | str],
-    threads: int | None,
-    device: str,
-    backend: str,
-    plain_ops: list[str] | None,
-    tune_time: float,
-    context: int | None,
-    kv_tokens: int | None,
-    kv_type: str,
-    state_memory: int | None,
-    chunk_tokens: int | None,
-    step_time: float,
-    draft_tokens: int,
-    replicas: int,
-    split: str | None,
-    wire: str,
-    recovery_wait: float,
-    metrics_listen: Address | None,
-    drain_wait: float,
-    **settings: Any,
-) -> None:
-    defaults = {name: settings.pop(name) for name in DEFAULTED}
-    security, spread = Security(**settings), Spread(replicas, split or "experts", wire)
-    addresses = [address.claim() for address in (listen, process.supervisor_socket()) if address]
-    main = Server(addresses, SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S)
-    checkpoint = Checkpoint.open_supported(resolve_model(model, holds_experts=False))
+def _grpc_server(listen: Address, security: Security) -> Server:
+    addresses = [listen]
+    if private_path := process.supervisor_socket():
+        addresses.append(Address(path=private_path).claim())
+    return Server(addresses, SERVICE, security, MAX_REQUESTS, MAX_REQUEST_BYTES, idle_s=_IDLE_S)
+
+
+def _log_states(limits: Limits, footprint: ModelFootprint, state_memory: int | None) -> None:
+    if limits.states:
+        log.info(
+            "keeping %d recurrent states (%s when full), so the most requests at once are %d",
+            limits.states,
+            show_size(limits.states * footprint.state_bytes),
+            max_running(limits),
+        )
+    elif state_memory:
+        log.warning("--state-memory does nothing, since this model has no recurrent layers")
+
+
+def run(config: AttentionConfig) -> None:
+    security = config.credentials.load()
+    listen = config.listen.claim()
+    server = _grpc_server(listen, security)
+
+    checkpoint = Checkpoint.open_supported(resolve_model(config.model, holds_experts=False))
     footprint = check_model(checkpoint)
     pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
-    sampling = Sampling.defaults(checkpoint, defaults)
-    target = choose_device(backend, device, threads, plain_ops or ())
-    wishes = Wishes(context, kv_tokens, kv_type, chunk_tokens, state_memory)
-    limits, costs = _fit(
-        checkpoint, footprint, target, wishes, Membership(experts).names_this_host()
+    sampling = Sampling.defaults(checkpoint, config.sampling)
+    device = choose_device(
+        config.engine.backend, config.engine.device, config.threads, config.engine.plain_ops or ()
     )
+    limits, costs = _fit(checkpoint, footprint, device, config)
     kv_tokens = limits.pages * PAGE_TOKENS
 
     with ExitStack() as cleanup:
-        fleet = Fleet(checkpoint, experts, spread, security)
+        fleet = Fleet(checkpoint, config.experts, config.fleet, security)
         cleanup.callback(fleet.close)
         fleet.start()  # the nodes load while this service does
+
         tokenizer = Tokenizer(checkpoint)
-        boundaries = frozenset(tokenizer.control_ids.values() if limits.states else ())
         settings = GenerationSettings(
-            tokenizer, limits.context, sampling, Grammars(tokenizer), draft_tokens, boundaries
+            tokenizer,
+            limits.context,
+            sampling,
+            Grammars(tokenizer),
+            config.engine.draft_tokens,
+            boundaries=frozenset(tokenizer.control_ids.values() if limits.states else ()),
         )
         info = model_info(checkpoint, settings, kv_tokens)
-        loaded = load(checkpoint, target, limits, fleet, tune_time)
+        loaded = load(checkpoint, device, limits, fleet, config.engine.tune_time)
         runner = loaded.runner
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 
-        scheduler = Scheduler(limits, PagePool(limits.pages, runner.copy_page), costs, step_time)
-        engine = Engine(runner, scheduler, fleet.outage, recovery_wait, fleet.spent_ns)
+        pages = PagePool(limits.pages, runner.copy_page)
+        scheduler = Scheduler(limits, pages, costs, config.engine.step_time)
+        engine = Engine(runner, scheduler, fleet.outage, config.recovery_wait, fleet.spent_ns)
         service = InferenceService(engine, fleet, settings, info, loaded.status)
 
-        def on_change() -> None:
-            main.set_healthy(not service.problem())
+        def on_fleet_change() -> None:
+            server.set_healthy(not service.problem())
             if fleet.failure:
                 engine.abort(fleet.failure)
 
         def drain() -> None:
-            engine.drain(drain_wait)
+            engine.drain(config.operations.drain_wait)
             fleet.wake()
 
-        add_InferenceServicer_to_server(service, main.grpc)
+        add_InferenceServicer_to_server(service, server.grpc)
         probes = Probes(service.problem, partial(metrics_of, engine, fleet))
-        cleanup.enter_context(serving_probes(metrics_listen, probes))
-        cleanup.enter_context(main.running())
+        cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
+        cleanup.enter_context(server.running())
         log.info(
             "listening on %s: %r on %s, with a context of %d tokens and a KV cache of %d "
             "(%s in %s when full); by default %s",
-            addresses[0],
+            listen,
             info.name,
             loaded.backend,
             limits.context,
             kv_tokens,
-            show_size(kv_tokens * footprint.token_bytes(kv_type)),
-            kv_type,
+            show_size(kv_tokens * footprint.token_bytes(limits.kv_type)),
+            limits.kv_type,
             sampling,
         )
-        if limits.states:
-            log.info(
-                "keeping %d recurrent states (%s when full), so the most requests at once are %d",
-                limits.states,
-                show_size(limits.states * footprint.state_bytes),
-                places(limits),
-            )
-        elif state_memory:
-            log.warning("--state-memory does nothing, since this model has no recurrent layers")
-        fleet.on_change = on_change
+        _log_states(limits, footprint, config.engine.cache.state_memory)
+        fleet.on_change = on_fleet_change
         fleet.wake()
         process.drain_on_sigterm(drain)
         loaded.backend.adopt_thread()

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attention_service.batch import Limits
-from attention_service.fleet.fleet import Spread
 from attention_service.fleet.membership import Membership
-from attention_service.fleet.node_checks import check_distinct, check_weights
+from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.fleet.splits import expert_bytes_of, members_of
 from attention_service.memory.sizing import (
@@ -19,9 +18,11 @@ from attention_service.memory.sizing import (
     host_bytes,
 )
 from attention_service.models import check_model
-from attention_service.scheduling.snapshots import places
+from attention_service.scheduling.snapshots import max_running
 from moesplit import _kernels
 from moesplit.client import ExpertClient
+from moesplit.config.groups import FleetConfig
+from moesplit.config.tools import PlanConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import memory_budget
 from moesplit.host.tables import print_table
@@ -36,11 +37,11 @@ from moesplit.wire import exchange
 
 
 @dataclass(frozen=True, slots=True)
-class _Fleet:
+class _PlannedFleet:
     members: list[Member]
     expert_bytes: dict[int, int]
     experts: int  # in a layer
-    spread: Spread
+    config: FleetConfig
 
     @property
     def total_bytes(self) -> int:
@@ -51,17 +52,19 @@ class _Fleet:
 
 
 def _ask(
-    sources: list[Address | str], security: Security, checkpoint: Checkpoint
+    sources: Sequence[Address | str], security: Security, checkpoint: Checkpoint
 ) -> tuple[list[Member], dict[int, int]]:
     """Refuses the nodes that an attention service would."""
-    membership, layers = Membership(sources), checkpoint.moe_layers
+    membership = Membership(sources)
+    layers = checkpoint.moe_layers
     found = [ExpertLayer.find(checkpoint, layer) for layer in layers]
     model = {layer.index: layer.outline() for layer in found}
     if not found[0].router.data.any():  # the zeros of a file of which only headers were fetched
         for outline in model.values():
             outline.ClearField("router_hash")
     nodes: dict[Address, pb.DescribeResponse] = {}
-    if not (addresses := membership.addresses()):
+    addresses = membership.addresses()
+    if not addresses:
         raise MoesplitError("; ".join(membership.problems.values()) or "--experts names no node")
     for address in addresses:
         named = (
@@ -72,6 +75,7 @@ def _ask(
         with ExpertClient(str(address), timeout_s=5, security=named) as client:
             description = client.describe()
         check_distinct(address, description, nodes)
+        check_capacity(address, description)
         check_weights(address, description, model, nodes)
         nodes[address] = description
     descriptions = list(nodes.values())
@@ -81,48 +85,46 @@ def _ask(
     return members, expert_bytes_of(descriptions, layers)
 
 
-def _show_attention(
-    checkpoint: Checkpoint,
-    gpu_memory: int | None,
-    kv_type: str,
-    state_memory: int | None,
-    beside_nodes: bool,
-) -> int:
+def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bool) -> int:
     """Returns what it takes besides the KV cache."""
-    footprint, trained = check_model(checkpoint), checkpoint.size("context_length")
+    gpu_memory = config.device_memory
+    kv_type = config.kv_type
+    footprint = check_model(checkpoint)
+    trained = checkpoint.size("context_length")
     weights = footprint.gpu_weight_bytes if gpu_memory else footprint.weight_bytes
-    memory = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    room = DeviceMemory(memory, weights, footprint, not gpu_memory, state_memory)
+    device_bytes = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
+    memory = DeviceMemory(device_bytes, weights, footprint, not gpu_memory, config.state_memory)
     device = "a GPU" if gpu_memory else "this host"
-    costs, token_bytes = (
-        costs_of(checkpoint, footprint, bool(gpu_memory)),
-        footprint.token_bytes(kv_type),
-    )
-    step_tokens = room.step_tokens(costs.full_chunk)
-    fixed, tokens = room.fixed_bytes(step_tokens), room.kv_tokens(step_tokens, kv_type)
-    print(f"Attention, on {device} with {show_size(room.device_bytes)}")
+    costs = costs_of(checkpoint, footprint, bool(gpu_memory))
+    token_bytes = footprint.token_bytes(kv_type)
+    step_tokens = memory.step_tokens(costs.full_chunk)
+    fixed = memory.fixed_bytes(step_tokens)
+    tokens = memory.kv_tokens(step_tokens, kv_type)
+    print(f"Attention, on {device} with {show_size(memory.device_bytes)}")
     print(f"  weights   {show_size(weights)}; the embeddings stay in the file")
     print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
-    if states := room.states(step_tokens):
+    if states := memory.states(step_tokens):
         print(
             f"  states    {show_size(states * footprint.state_bytes)} for {states} recurrent ones, "
-            f"so the most requests at once are {places(Limits(0, states=states))}"
+            f"so the most requests at once are {max_running(Limits(0, states=states))}"
         )
-    held = room.held_bytes(step_tokens)
+    held = memory.held_bytes(step_tokens)
     print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
     if not tokens:
-        lacking = held + token_bytes * _kernels.PAGE_TOKENS - room.device_bytes
+        lacking = held + token_bytes * _kernels.PAGE_TOKENS - memory.device_bytes
         remedy = "; try a lower --state-memory" * bool(states)
         print(f"  context   none: the device lacks {show_size(lacking)}{remedy}")
     else:
         print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
-    for flag, context in alternatives(checkpoint, room, costs, tokens).items():
+    for flag, context in alternatives(checkpoint, memory, costs, tokens).items():
         print(f"            {context:,} with {flag}{' on this host' * ('cpu' in flag)}")
     return held
 
 
-def _show_nodes(fleet: _Fleet, counts: Sequence[int], held: Sequence[int], missing: int) -> None:
-    what = "strips" if fleet.spread.split == "width" else "experts"
+def _show_nodes(
+    fleet: _PlannedFleet, counts: Sequence[int], held: Sequence[int], missing: int
+) -> None:
+    what = "strips" if fleet.config.by_width else "experts"
     rows = [
         [
             member.name,
@@ -144,23 +146,25 @@ def _show_nodes(fleet: _Fleet, counts: Sequence[int], held: Sequence[int], missi
         )
 
 
-def _show_wire(fleet: _Fleet, checkpoint: Checkpoint, shares: Sequence[float]) -> None:
+def _show_wire(fleet: _PlannedFleet, checkpoint: Checkpoint, shares: Sequence[float]) -> None:
     """`shares` is each node's part of the work. A token visits those with its experts."""
-    hidden, top_k = checkpoint.size("embedding_length"), checkpoint.size("expert_used_count")
-    by_width = fleet.spread.split == "width"
+    hidden = checkpoint.size("embedding_length")
+    top_k = checkpoint.size("expert_used_count")
+    by_width = fleet.config.by_width
     visits = len(shares) if by_width else sum(1 - (1 - share) ** top_k for share in shares)
     sums = exchange.F64 if len(shares) > 1 and not by_width else exchange.F32
     wires = {"exact": (exchange.F32, sums), "compact": (exchange.INT8_BLOCKS, exchange.BF16)}
     print(f"\nOn the wire for each token, with {visits:.1f} nodes a layer and even routing")
     for name, kinds in wires.items():
-        if fleet.spread.wire in (name, "auto"):
+        if fleet.config.wire in (name, "auto"):
             sent, returned = (_kernels.row_bytes(kind, hidden) for kind in kinds)
             messages = visits * len(fleet.expert_bytes)
-            out, back = (sent + 8 * top_k) * messages, returned * messages
+            out = (sent + 8 * top_k) * messages
+            back = returned * messages
             print(f"  {name:<8}  {show_size(out)} out, {show_size(back)} back")
 
 
-def _after_loss(fleet: _Fleet, placement: Placement, lost: int) -> str:
+def _after_loss(fleet: _PlannedFleet, placement: Placement, lost: int) -> str:
     others = fleet.members[:lost] + fleet.members[lost + 1 :]
     if uncovered := set(fleet.expert_bytes).difference(*(member.layers for member in others)):
         return f"UNAVAILABLE until it returns: no other node has layer {min(uncovered)}"
@@ -173,22 +177,23 @@ def _after_loss(fleet: _Fleet, placement: Placement, lost: int) -> str:
     return f"absorbed in memory, once the others have loaded {show_size(cold)}"
 
 
-def _show_losses(fleet: _Fleet, placement: Placement) -> None:
+def _show_losses(fleet: _PlannedFleet, placement: Placement) -> None:
     print("\nIf a node is lost")
     rows = [
         [member.name, _after_loss(fleet, placement, i)] for i, member in enumerate(fleet.members)
     ]
     print_table([], rows, indent=2)
-    left, count = sorted(fleet.members, key=lambda member: member.memory_bytes), 0
+    left = sorted(fleet.members, key=lambda member: member.memory_bytes)
+    count = 0
     while (left := left[:-1]) and not fleet.placed(left).missing_bytes:
         count += 1
     if count > 1:
         print(f"  Memory is enough even without the {count} largest.")
 
 
-def _show_fleet(fleet: _Fleet, checkpoint: Checkpoint) -> None:
+def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> None:
     count = len(fleet.members)
-    if fleet.spread.split == "width":
+    if fleet.config.by_width:
         strip = fleet.total_bytes // count
         held = [min(strip, member.memory_bytes) for member in fleet.members]
         strips = [len(fleet.expert_bytes) * fleet.experts * size // strip for size in held]
@@ -196,8 +201,9 @@ def _show_fleet(fleet: _Fleet, checkpoint: Checkpoint) -> None:
         _show_wire(fleet, checkpoint, [1 / count] * count)
         print("\nIf a node is lost, requests are UNAVAILABLE until it returns.")
         return
-    placement = fleet.placed(fleet.members, fleet.spread.replicas)
-    counts, sizes = (placement.ranks >= 0).sum(axis=2), np.array(list(fleet.expert_bytes.values()))
+    placement = fleet.placed(fleet.members, fleet.config.replicas)
+    counts = (placement.ranks >= 0).sum(axis=2)
+    sizes = np.array(list(fleet.expert_bytes.values()))
     _show_nodes(
         fleet, counts.sum(axis=1).tolist(), (counts @ sizes).tolist(), placement.missing_bytes
     )
@@ -207,40 +213,36 @@ def _show_fleet(fleet: _Fleet, checkpoint: Checkpoint) -> None:
     _show_losses(fleet, placement)
 
 
-def run(
-    model: str,
-    nodes: list[tuple[int, float]] | None,
-    experts: list[Address | str] | None,
-    device_memory: int | None,
-    kv_type: str,
-    state_memory: int | None,
-    replicas: int,
-    split: str | None,
-    wire: str,
-    **credentials: str | None,
-) -> None:
-    if nodes and experts:
+def _imagined_members(
+    config: PlanConfig, checkpoint: Checkpoint, attention_bytes: int
+) -> list[Member]:
+    """Those of --nodes, or else one on this machine."""
+    if config.nodes:
+        nodes = {f"node-{number}": node for number, node in enumerate(config.nodes, 1)}
+    else:
+        taken_bytes = 0 if config.device_memory else attention_bytes
+        nodes = {"here": (max(0, memory_budget.usual_budget() - taken_bytes), 1.0)}
+    hidden_size = checkpoint.size("embedding_length")
+    layers = frozenset(checkpoint.moe_layers)
+    return [
+        Member(name, memory_budget.room_for_experts(memory, hidden_size), weight, layers)
+        for name, (memory, weight) in nodes.items()
+    ]
+
+
+def run(config: PlanConfig) -> None:
+    if config.nodes and config.experts:
         raise MoesplitError("give either --nodes or --experts")
-    spread, security = Spread(replicas, split or "experts", wire), Security(**credentials)
-    with headers_of(model) as path:
+    security = config.credentials.load()
+    with headers_of(config.model) as path:
         checkpoint = Checkpoint.open_supported(path)
-        layers, hidden = checkpoint.moe_layers, checkpoint.size("embedding_length")
+        layers = checkpoint.moe_layers
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
-        if experts:
-            members, sizes = _ask(experts, security, checkpoint)
-        beside_nodes = Membership(experts).names_this_host() if experts else not nodes
-        attention_bytes = _show_attention(
-            checkpoint, device_memory, kv_type, state_memory, beside_nodes
-        )
-        if not experts:
-            here = max(0, memory_budget.usual_budget() - (0 if device_memory else attention_bytes))
-            named = {f"node-{i}": node for i, node in enumerate(nodes or [], 1)} or {
-                "here": (here, 1.0)
-            }
-            members = [
-                Member(
-                    name, memory_budget.room_for_experts(memory, hidden), weight, frozenset(layers)
-                )
-                for name, (memory, weight) in named.items()
-            ]
-        _show_fleet(_Fleet(members, sizes, checkpoint.size("expert_count"), spread), checkpoint)
+        if config.experts:
+            members, sizes = _ask(config.experts, security, checkpoint)
+            _show_attention(checkpoint, config, Membership(config.experts).names_this_host())
+        else:
+            attention_bytes = _show_attention(checkpoint, config, beside_nodes=not config.nodes)
+            members = _imagined_members(config, checkpoint, attention_bytes)
+        fleet = _PlannedFleet(members, sizes, checkpoint.size("expert_count"), config.fleet)
+        _show_fleet(fleet, checkpoint)

@@ -11,12 +11,12 @@ import torch
 
 from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.fleet.fleet import Spread
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.support.services import fleet_of
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
+from moesplit.config.groups import FleetConfig
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -37,7 +37,7 @@ def our_logits(path: Path, ids: list[int], wire: str = "exact", nodes: int = 1) 
     checkpoint, limits = Checkpoint.open_supported(path), Limits(len(ids) // PAGE_TOKENS + 1)
     backend = NativeBackend(Cpu.start(), limits, checkpoint.size("embedding_length"))
     with (
-        fleet_of(checkpoint, [()] * nodes, Spread(wire=wire)) as fleet,
+        fleet_of(checkpoint, [()] * nodes, FleetConfig(wire=wire)) as fleet,
         closing(GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)) as runner,
     ):
         rows = []

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from importlib import import_module
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,6 +21,7 @@ from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.models.deepseek import write_model
 from benchmarks.speed import Rounds
+from benchmarks.support.llama_cpp_peer import LlamaCpp, Token
 from benchmarks.support.services import one_node
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.host.cpu import Cpu
@@ -34,28 +34,12 @@ Engine: TypeAlias = Callable[[list[int], int], object]
 
 
 def llama_cpp(path: Path, threads: int, flash: bool) -> Engine:
-    lib = import_module("llama_cpp")
-    model = lib.Llama(
-        str(path),
-        n_ctx=_LONG + _STEPS,
-        n_batch=_CHUNK,
-        n_ubatch=_CHUNK,
-        n_threads=threads,
-        n_threads_batch=threads,
-        flash_attn=flash,
-        verbose=False,
-    )
-    batch = lib.llama_batch_init(_CHUNK, 0, 1)
+    engine = LlamaCpp(str(path), threads, flash)
 
     def step(ids: list[int], start: int) -> None:
         if start == 0:
-            lib.llama_memory_clear(lib.llama_get_memory(model.ctx), True)
-        batch.n_tokens = len(ids)
-        for index, token in enumerate(ids):
-            batch.token[index], batch.pos[index] = token, start + index
-            batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = 1, 0, True
-        if lib.llama_decode(model.ctx, batch):
-            raise SystemExit("llama.cpp failed")
+            engine.forget()
+        engine.run([Token(token_id, position) for position, token_id in enumerate(ids, start)])
 
     return step
 
@@ -116,7 +100,7 @@ def main() -> None:
                 for case, speed in speeds.items():
                     record[case].append(speed)
     for case in rounds.ours:
-        print(f"{case:<8}{rounds.compare(case)}")
+        print(rounds.compare(case))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import os
 import random
 import string
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -23,10 +22,10 @@ from attention_service.models import check_model
 from attention_service.text.tokenizer import Tokenizer
 from benchmarks.models.deepseek import start_file, tensor_plan
 from benchmarks.models.random_models import leave_sparse
+from benchmarks.support.services import command
 from moesplit.text.byte_level import token_text
 from moesplit.weights.checkpoint import Checkpoint
 
-_COMMAND = [sys.executable, "-m", "moesplit"]
 _TOKENS, _LAYERS = 150_000, 61
 
 
@@ -68,8 +67,9 @@ def time_opening(path: Path) -> None:
 def time_refusal(name: str, path: Path) -> None:
     seconds = []
     for _ in range(5):
-        began, command = time.perf_counter(), ["serve", str(path), "--port=0", "--grpc-port=0"]
-        done = subprocess.run(_COMMAND + command, capture_output=True, text=True, timeout=60)
+        serve = command("serve", path, "--port=0", "--grpc-port=0")
+        began = time.perf_counter()
+        done = subprocess.run(serve, capture_output=True, text=True, timeout=60)
         seconds.append(time.perf_counter() - began)
         assert done.returncode == 1 and path.stem[:3] in done.stderr, done.stderr
     print(f"serve refuses {name} in {median(seconds):.2f} s")
@@ -127,7 +127,7 @@ def measure_conversion(folder: Path) -> None:
     bpe.save(str(folder / "tokenizer.json"))
 
     began, out = time.perf_counter(), folder / "out.gguf"
-    process = subprocess.Popen([*_COMMAND, "convert", str(folder), str(out)])
+    process = subprocess.Popen(command("convert", folder, out))
     peak_kib = os.wait4(process.pid, 0)[2].ru_maxrss
     size, seconds = out.stat().st_size / 1e9, time.perf_counter() - began
     print(f"convert writes {size:.1f} GB in {seconds:.0f} s, with at most {peak_kib >> 10} MiB")

@@ -1,47 +1,35 @@
 """The time from starting `moesplit serve` to its first token, and the memory of its processes."""
 
 import argparse
-import re
-import subprocess
-import sys
 import time
 from statistics import median
 
 import httpx
 import psutil
 
-from benchmarks.support.services import status_mb
+from benchmarks.support.services import serving, status_mb
 from moesplit.bench.cases import CASES
 from moesplit.bench.stopwatch import Stopwatch
-from moesplit.client import InferenceClient
 from moesplit.hub.resolve import resolve_model
 from moesplit.weights.checkpoint import Checkpoint
 
-_READY = re.compile(r"at (\S+), and for gRPC at (\S+)\. ")
-
 
 def measure(model: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "moesplit", "serve", model, "--port", "0", "--grpc-port", "0"]
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve:
-        try:
-            assert serve.stdout
-            url, grpc = next(filter(None, map(_READY.search, serve.stdout))).groups()
-            body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-            httpx.post(f"{url}/chat/completions", json=body, trust_env=False).raise_for_status()
-            figures = {"s to the first token": time.perf_counter() - start}
+    started_at = time.perf_counter()
+    with serving(model) as server:
+        url = f"http://{server.http}/v1/chat/completions"
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        httpx.post(url, json=body, trust_env=False).raise_for_status()
+        figures = {"s to the first token": time.perf_counter() - started_at}
 
-            parent = psutil.Process(serve.pid)
-            node = next(child for child in parent.children() if "expert" in child.cmdline())
-            figures["MB in the node once loaded (RSS)"] = status_mb(node.pid, "VmRSS")
-            figures["MB in the node at its peak while loading"] = status_mb(node.pid, "VmHWM")
-            with InferenceClient(grpc) as client:
-                for case in ("prefill", "batch32"):
-                    Stopwatch(client).tokens_per_second(CASES[case])
-            total = sum(each.memory_full_info().pss for each in [parent, *parent.children()])
-            return figures | {"MB in all processes after use, KV pages included (PSS)": total / 1e6}
-        finally:
-            serve.terminate()
+        parent = psutil.Process(server.pid)
+        node = next(child for child in parent.children() if "expert" in child.cmdline())
+        figures["MB in the node once loaded (RSS)"] = status_mb(node.pid, "VmRSS")
+        figures["MB in the node at its peak while loading"] = status_mb(node.pid, "VmHWM")
+        for case in ("prefill", "batch32"):
+            Stopwatch(server.client).tokens_per_second(CASES[case])
+        total = sum(each.memory_full_info().pss for each in [parent, *parent.children()])
+        return figures | {"MB in all processes after use, KV pages included (PSS)": total / 1e6}
 
 
 def main() -> None:

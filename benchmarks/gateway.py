@@ -12,11 +12,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.support.services import summary
+from benchmarks.support.services import serving, summary
 from moesplit.bench.cases import FLAT_TEMPERATURE
-from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient
-from moesplit.net.address import LOOPBACK, Address
+from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb
 
 _STREAMS, _TOKENS = 32, 32
@@ -97,16 +96,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=11)
-    arguments, supervisor = parser.parse_args(), Supervisor(Address(LOOPBACK), Address(LOOPBACK))
-    with (
-        supervisor.running(str(arguments.model), {"device": "cpu"}),
-        InferenceClient(str(supervisor.grpc)) as client,
-    ):
-        ids = json.loads(_ask(supervisor.http, "/tokenize", {"messages": _MESSAGES}))["tokens"]
+    arguments = parser.parse_args()
+    with serving(arguments.model) as server:
+        client = server.client
+        ids = json.loads(_ask(server.http, "/tokenize", {"messages": _MESSAGES}))["tokens"]
         ways = {
             "Generate": lambda: _call_each(client, ids),
             "GenerateMany": lambda: _call_once(client, ids),
-            "the gateway": lambda: _through_gateway(supervisor.http),
+            "the gateway": lambda: _through_gateway(server.http),
         }
         _call_once(client, ids)
         speeds: dict[str, list[float]] = {name: [] for name in ways}
@@ -118,7 +115,7 @@ def main() -> None:
         for name, values in speeds.items():
             share = median(values) / median(speeds["Generate"])
             print(f"{summary(values)} tokens/s through {name}, {share:.3f}x")
-        print(summary(_health_ms(supervisor.http, client)), "ms for /health under load")
+        print(summary(_health_ms(server.http, client)), "ms for /health under load")
 
 
 if __name__ == "__main__":

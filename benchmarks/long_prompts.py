@@ -8,7 +8,7 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.support.services import all_services, summary
+from benchmarks.support.services import serving, summary
 from moesplit.bench.cases import FLAT_TEMPERATURE
 from moesplit.client import InferenceClient
 
@@ -52,7 +52,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments, chance = parser.parse_args(), random.Random(0)
     figures = defaultdict(list)
-    with all_services(arguments.model) as client:
+    with serving(arguments.model) as server:
+        client = server.client
         vocabulary = range(client.model_info().vocabulary_size)
         _first_token(client, chance.choices(vocabulary, k=512))
         for _ in range(arguments.rounds):

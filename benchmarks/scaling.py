@@ -11,7 +11,7 @@ import numpy as np
 
 from attention_service.backends.native import NativeBackend
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.fleet.fleet import Fleet, Spread
+from attention_service.fleet.fleet import Fleet
 from attention_service.models import load_model
 from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.support.services import await_warm, fleet_of, service, summary
@@ -19,6 +19,7 @@ from moesplit.arrays import Floats, Ints
 from moesplit.bench.cases import CASES
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient
+from moesplit.config.groups import FleetConfig
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -51,9 +52,9 @@ def prefill(checkpoint: Checkpoint, rounds: int) -> None:
     rng, limits = np.random.default_rng(0), Limits(16)
     vocabulary = len(checkpoint.get_list("tokenizer.ggml.tokens", str))
     layouts = {
-        "one one-core node": (_ONE_CORE_EACH[:1], Spread()),
-        "two, --replicas 2": (_ONE_CORE_EACH, Spread(replicas=2)),
-        "two, --replicas 1": (_ONE_CORE_EACH, Spread()),
+        "one one-core node": (_ONE_CORE_EACH[:1], FleetConfig()),
+        "two, --replicas 2": (_ONE_CORE_EACH, FleetConfig(replicas=2)),
+        "two, --replicas 1": (_ONE_CORE_EACH, FleetConfig()),
     }
     figures: dict[str, list[float]] = {name: [] for name in layouts}
     with ExitStack() as cleanup:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.support.services import all_services, summary
+from benchmarks.support.services import serving, summary
 from gateway.conversation import Conversation, Message
 from gateway.prompting.template import ChatTemplate
 from moesplit import sizes
@@ -41,9 +41,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     with (
-        all_services(arguments.model, draft_tokens=0) as plain,
-        all_services(arguments.model) as guessing,
+        serving(arguments.model, "--draft-tokens=0") as plain_server,
+        serving(arguments.model) as guessing_server,
     ):
+        plain = plain_server.client
+        guessing = guessing_server.client
         for task in _TASKS:
             speeds: dict[InferenceClient, list[float]] = {plain: [], guessing: []}
             for seed in range(arguments.rounds):

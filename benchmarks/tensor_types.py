@@ -8,7 +8,8 @@ import gguf
 import numpy as np
 
 from benchmarks.models.random_blocks import random_blocks
-from benchmarks.speed import PEER_HELP, take_turns
+from benchmarks.speed import take_turns
+from benchmarks.support.peers import add_peer_flags
 from benchmarks.support.rewrite import rewrite
 from moesplit import _kernels
 from moesplit.weights.checkpoint import Checkpoint
@@ -32,13 +33,13 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="gives the shapes")
     parser.add_argument("--types", default=",".join(_kernels.tensor_types()))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer", action="append", default=[], help=PEER_HELP)
+    add_peer_flags(parser)
     arguments = parser.parse_args()
     for kind in arguments.types.split(","):
         with tempfile.TemporaryDirectory() as folder:
             path = write_random(arguments.model, Path(folder) / f"{kind}.gguf", kind)
-            rounds = take_turns(path, _CASES, arguments.rounds, arguments.peer)
-        print(f"{kind:<8}", *(f"{case} {rounds.compare(case)} " for case in _CASES), flush=True)
+            rounds = take_turns(path, _CASES, arguments.rounds, arguments.peers)
+        print(kind, *map(rounds.compare, _CASES), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decides from the clients' wishes which experts stay in memory, and loads them on a thread."""
+"""Decides from clients' Prepare calls which experts stay in memory, and loads them on a thread."""
 
 import logging
 import threading
@@ -19,16 +19,21 @@ from moesplit.wire.expert_sets import ExpertSet, from_bitmap, to_bitmap
 log = logging.getLogger(__name__)
 
 LEASE_S = 10.0
-_MAX_CLIENTS, _MAX_TIERS, _MAX_ID = 64, 16, 64
-_BATCH_BYTES = 256 << 20  # loaded before wishes are looked at again
-_RETRY_S, _CHECK_FILES_S = 5.0, 0.4
+_MAX_CLIENTS = 64
+_MAX_TIERS = 16
+_MAX_ID = 64
+_BATCH_BYTES = 256 << 20  # loaded before the requests are looked at again
+_RETRY_S = 5.0
+_CHECK_FILES_S = 0.4
 
 Strip: TypeAlias = tuple[int, int]  # which, and of how many
 _WHOLE: Strip = (0, 1)
 
 
 @dataclass(slots=True)
-class _Client:
+class _Lease:
+    """What one client has asked for. It lapses after LEASE_S of silence."""
+
     heard_at: float
     wish: pb.PrepareRequest.Wish | None = None
     tiers: list[ExpertSet] = field(default_factory=list)
@@ -41,7 +46,7 @@ class ExpertLoader:
         self.draining = False
         self._store = store
         self._changed = threading.Condition()
-        self._clients: dict[str, _Client] = {}  # in order of arrival
+        self._leases: dict[str, _Lease] = {}  # in order of arrival
         self._ever_asked = False
         self._failure: str | None = None  # of the last attempt to load
         self.resident: ExpertSet = np.zeros((len(store.layers), store.expert_count), np.bool_)
@@ -67,26 +72,32 @@ class ExpertLoader:
     @property
     def clients(self) -> int:
         with self._changed:
-            return sum(c.heard_at > time.monotonic() - LEASE_S for c in self._clients.values())
+            return sum(c.heard_at > time.monotonic() - LEASE_S for c in self._leases.values())
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
         if not 0 < len(request.client_id) <= _MAX_ID:
             raise InvalidRequest(f"client_id must have 1 to {_MAX_ID} characters")
         with self._changed:
-            self._ever_asked, now = True, time.monotonic()
-            client = self._clients.get(request.client_id) or _Client(now)
+            self._ever_asked = True
+            now = time.monotonic()
+            client = self._leases.get(request.client_id) or _Lease(now)
             client.heard_at = now
-            if fresh := request.HasField("wish") and request.wish != client.wish:
+            has_new_wish = request.HasField("wish") and request.wish != client.wish
+            if has_new_wish:
                 self._read_wish(client, request.wish)
-            clients = {k: c for k, c in self._clients.items() if c.heard_at > now - LEASE_S}
-            clients[request.client_id] = client
+
+            leases = {k: each for k, each in self._leases.items() if each.heard_at > now - LEASE_S}
+            leases[request.client_id] = client
             if request.release:
-                del clients[request.client_id]
-            if len(clients) > _MAX_CLIENTS:
+                del leases[request.client_id]
+            if len(leases) > _MAX_CLIENTS:
                 raise Overloaded(f"the node already has {_MAX_CLIENTS} clients")
-            fresh, self._clients = fresh or clients.keys() != self._clients.keys(), clients
-            if fresh and (wishing := [each for each in clients.values() if each.wish is not None]):
-                self._want(wishing)
+            has_other_clients = leases.keys() != self._leases.keys()
+            self._leases = leases
+
+            asking = [each for each in leases.values() if each.wish is not None]
+            if asking and (has_new_wish or has_other_clients):
+                self._choose_experts(asking)
             resident = self.resident & (client.strip == self._strip)
             return pb.PrepareResponse(
                 resident=to_bitmap(resident),
@@ -98,20 +109,21 @@ class ExpertLoader:
             )
 
     def keep_all_unless_asked(self) -> None:
-        """For clients that know nothing of Prepare."""
+        """For clients that call only Exchange, as ExpertClient does."""
         with self._changed:
             if not self._ever_asked:
                 self._ever_asked = True
-                self._want([_Client(0, tiers=[np.ones_like(self.resident)])])
+                self._choose_experts([_Lease(0, tiers=[np.ones_like(self.resident)])])
 
-    def _read_wish(self, client: _Client, wish: pb.PrepareRequest.Wish) -> None:
+    def _read_wish(self, client: _Lease, wish: pb.PrepareRequest.Wish) -> None:
         strip = wish.strip, wish.strips or 1
         if len(wish.tiers) > _MAX_TIERS or not strip[0] < strip[1] <= MAX_STRIPS:
             raise InvalidRequest(
                 f"a wish takes up to {_MAX_TIERS} tiers, and one of up to {MAX_STRIPS} strips"
             )
         client.tiers = [from_bitmap(tier, *self.resident.shape) for tier in wish.tiers]
-        client.wish, client.strip = wish, strip
+        client.wish = wish
+        client.strip = strip
 
     def _sizes_of(self, strip: Strip) -> NDArray[np.int64]:
         """They repeat from expert to expert, with the number of strips as their period."""
@@ -121,9 +133,10 @@ class ExpertLoader:
             [np.resize([c.nbytes(e, *strip) for e in period], count) for c in self._store.caches]
         )
 
-    def _want(self, clients: list[_Client]) -> None:
+    def _choose_experts(self, clients: list[_Lease]) -> None:
         strip = clients[0].strip
-        sizes, room = self._sizes_of(strip), self.memory_bytes
+        sizes = self._sizes_of(strip)
+        room = self.memory_bytes
         wanted = np.zeros_like(self.resident)
         for rank in range(_MAX_TIERS):
             tiers = [c.tiers[rank] for c in clients if c.strip == strip and rank < len(c.tiers)]
@@ -136,7 +149,8 @@ class ExpertLoader:
             fitting = order[np.cumsum(sizes[layers[order], experts[order]]) <= room]
             wanted[layers[fitting], experts[fitting]] = True
             room -= sizes[layers[fitting], experts[fitting]].sum()
-        self._wanted, self._wanted_strip = wanted, strip
+        self._wanted = wanted
+        self._wanted_strip = strip
         self._changed.notify()
 
     def _work(self) -> None:
@@ -179,10 +193,13 @@ class ExpertLoader:
         """Does a little of the work, evicting before it loads. Says whether it loaded any."""
         caches = self._store.caches
         with self._changed:
-            if reset := self._strip != self._wanted_strip:
-                self.resident[:], self._strip = False, self._wanted_strip
+            reset = self._strip != self._wanted_strip
+            if reset:
+                self.resident[:] = False
+                self._strip = self._wanted_strip
                 self._sizes = self._sizes_of(self._strip)
-            unwanted, missing = self.resident & ~self._wanted, self._wanted & ~self.resident
+            unwanted = self.resident & ~self._wanted
+            missing = self._wanted & ~self.resident
             self.resident &= ~unwanted
         for cache in caches if reset else ():
             cache.reset(*self._strip)

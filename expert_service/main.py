@@ -9,18 +9,18 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from expert_service import metrics, server
+from expert_service import metrics
 from expert_service.loader import ExpertLoader
+from expert_service.server import ExpertService
 from expert_service.store import ExpertStore
 from moesplit import _kernels
+from moesplit.config.services import ExpertConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import memory_budget, process, system
 from moesplit.host.cpu import Cpu
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.address import Address
-from moesplit.net.grpc_server import Server
 from moesplit.net.metrics_server import Probes, serving_probes
-from moesplit.net.security import Security
 from moesplit.net.sockets import accepting
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
@@ -60,26 +60,22 @@ def _drain(loader: ExpertLoader, store: ExpertStore, wait_s: float) -> None:
     time.sleep(0.05)  # for a last reply to leave
 
 
-def run(
-    model: str,
-    listen: Address,
-    stream_listen: Address | None,
-    name: str | None,
-    numa_node: int | None,
-    threads: int | None,
-    layers: range | None,
-    memory: int | None,
-    weight: float,
-    metrics_listen: Address | None,
-    drain_wait: float,
-    **credentials: str | None,
-) -> None:
-    security, listen = Security(**credentials), listen.claim()
-    memory = _budget(memory, None if numa_node is None else _bind(numa_node))
-    if stream_listen is None:
-        stream_listen = (
-            Address(path=f"{listen.path}.stream") if listen.path else Address(listen.host)
-        )
+def _default_stream_address(listen: Address) -> Address:
+    return Address(path=f"{listen.path}.stream") if listen.path else Address(listen.host)
+
+
+def _advertised(stream_listen: Address, listen: Address) -> str:
+    """Without a host where it can be: clients know this one by the name that they used."""
+    same_host = stream_listen.is_wildcard or (listen.host and stream_listen.host == listen.host)
+    return f":{stream_listen.port}" if same_host else str(stream_listen)
+
+
+def run(config: ExpertConfig) -> None:
+    security = config.credentials.load()
+    listen = config.listen.claim()
+    numa_bytes = None if config.numa_node is None else _bind(config.numa_node)
+    memory = _budget(config.capacity.memory, numa_bytes)
+    stream_listen = config.stream_listen or _default_stream_address(listen)
     with ExitStack() as cleanup:
         with listen.listen():  # so that the two cannot be given the same free port
             listener = cleanup.enter_context(stream_listen.listen("--stream-listen"))
@@ -87,65 +83,55 @@ def run(
         if stream_listen.path:
             cleanup.callback(Path(stream_listen.path).unlink, missing_ok=True)
 
-        checkpoint = Checkpoint.open_supported(
-            resolve_model(model, False, layers), lazily=bool(layers)
-        )
-        cpu = Cpu.start(threads)
-        store = ExpertStore(checkpoint, cpu, layers)
+        path = resolve_model(config.model, holds_experts=False, layers=config.layers)
+        checkpoint = Checkpoint.open_supported(path, lazily=bool(config.layers))
+        cpu = Cpu.start(config.threads)
+        store = ExpertStore(checkpoint, cpu, config.layers)
         loader = ExpertLoader(store, memory_budget.room_for_experts(memory, store.hidden_size))
-        # Clients know this host by the name that they used for the first listener.
-        same_host = stream_listen.is_wildcard or (listen.host and stream_listen.host == listen.host)
         description = pb.DescribeResponse(
-            name=name or f"{socket.gethostname()}:{listen.path or listen.port}",
+            name=config.name or f"{socket.gethostname()}:{listen.path or listen.port}",
             architecture=checkpoint.architecture,
             layers=store.descriptions,
-            stream_address=f":{stream_listen.port}" if same_host else str(stream_listen),
+            stream_address=_advertised(stream_listen, listen),
             instruction_set=cpu.isa,
             threads=cpu.threads,
             instance_id=secrets.token_hex(8),
             capacity=pb.Capacity(
-                memory_bytes=loader.memory_bytes, weight=weight, expert_bytes=loader.expert_bytes
+                memory_bytes=loader.memory_bytes,
+                weight=config.capacity.weight,
+                expert_bytes=loader.expert_bytes,
             ),
         )
         del checkpoint  # with its vocabulary, which a node has no use for
 
-        service = server.ExpertService(store, loader, cpu, description)
-        main = Server(
-            [listen],
-            server.SERVICE,
-            security,
-            service.grpcio_calls,
-            service.max_grpcio_bytes,
-            service.arrivals,
-        )
+        service = ExpertService(store, loader, cpu, description)
+        server = service.grpcio_server(listen, security)
         if listen.is_loopback:  # or it has been said already
             security.warn_if_open(stream_listen)
-        service.add_to(main.grpc)
-        main.set_healthy(True)
+        server.set_healthy(True)
         serve = partial(service.serve_thin, security, security.server_context(stream_listen))
         probes = Probes(
             lambda: "the node is draining" if loader.draining else loader.problem,
             partial(metrics.collect, store, loader, service),
         )
-        cleanup.enter_context(accepting(listener, service.thin_seats, serve))
-        cleanup.enter_context(serving_probes(metrics_listen, probes))
-        cleanup.enter_context(main.running())
+        cleanup.enter_context(accepting(listener, service.thin_limiter, serve))
+        cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
+        cleanup.enter_context(server.running())
         stopping = threading.Event()
         process.drain_on_sigterm(stopping.set)
+        all_bytes = sum(loader.expert_bytes) * store.expert_count
         log.info(
             "listening on %s and %s: room for %s of the %s of experts in layers %d-%d, %s",
             listen,
             stream_listen,
-            show_size(
-                min(loader.memory_bytes, all_bytes := sum(loader.expert_bytes) * store.expert_count)
-            ),
+            show_size(min(loader.memory_bytes, all_bytes)),
             show_size(all_bytes),
             store.layers[0],
             store.layers[-1],
             cpu,
         )
         while not stopping.wait(_HEALTH_S):
-            main.set_healthy(not loader.problem)
+            server.set_healthy(not loader.problem)
         loader.draining = True
-        main.set_healthy(False)
-        _drain(loader, store, drain_wait)
+        server.set_healthy(False)
+        _drain(loader, store, config.operations.drain_wait)

@@ -11,7 +11,8 @@ from moesplit.net.metrics_server import metric
 
 
 def collect(store: ExpertStore, loader: ExpertLoader, service: ExpertService) -> Iterator[Metric]:
-    native, seats = store.native, (service.thin_seats, service.grpcio_seats)
+    native = store.native
+    limiters = service.thin_limiter, service.grpcio_limiter
     tokens = {
         (layer, expert): count
         for layer in store.layers
@@ -39,9 +40,9 @@ def collect(store: ExpertStore, loader: ExpertLoader, service: ExpertService) ->
     )
     yield metric("expert_loading", "1 while experts are on their way into memory", loader.loading)
     yield metric("expert_clients", "Attention services that use this node", loader.clients)
-    yield metric("expert_streams", "Connections and calls for Exchange", sum(map(len, seats)))
+    yield metric("expert_streams", "Connections and calls for Exchange", sum(map(len, limiters)))
     yield metric(
         "expert_streams_ejected_total",
         "Those thrown out to make room",
-        sum(each.ejected for each in seats),
+        sum(each.evictions for each in limiters),
     )

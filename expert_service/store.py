@@ -15,11 +15,13 @@ from moesplit.weights.model_file import ModelFile
 
 def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
     """Those with experts. `wanted` may also name the model's others."""
-    held, count = checkpoint.moe_layers, checkpoint.size("block_count")
+    held = checkpoint.moe_layers
+    count = checkpoint.size("block_count")
     wanted = wanted or held
     if wanted[-1] >= count:
         raise checkpoint.error(f"has layers 0-{count - 1}, so --layers cannot reach {wanted[-1]}")
-    if not (chosen := range(max(wanted.start, held.start), min(wanted.stop, held.stop))):
+    chosen = range(max(wanted.start, held.start), min(wanted.stop, held.stop))
+    if not chosen:
         raise checkpoint.error(f"has experts only in layers {held[0]}-{held[-1]}; change --layers")
     return chosen
 

@@ -50,11 +50,11 @@ def _explained(error: Exception) -> tuple[str, str | None]:
 
 
 def openai_body(error: Exception) -> Json:
-    (message, param), status = _explained(error), status_of(error)
+    (message, param) = _explained(error)
+    status = status_of(error)
     code = "invalid_api_key" if status == 401 else None
     if isinstance(error, ContextOverflow):  # by these words, clients know to shorten the chat
-        limit = f"{error.context_tokens} tokens" if error.context_tokens else "exceeded"
-        message = f"This model's maximum context length is {limit}: {error}"
+        message = f"This model's maximum context length is {error.context_tokens} tokens: {error}"
         code = "context_length_exceeded"
     kind = "server_error" if status >= 500 or status == 429 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -63,9 +63,10 @@ def openai_body(error: Exception) -> Json:
 def anthropic_body(error: Exception) -> Json:
     message = _explained(error)[0]
     if isinstance(error, ContextOverflow):  # likewise
-        tokens, context = error.prompt_tokens, error.context_tokens
-        counts = f"{tokens} tokens > {context - (tokens == context)} maximum"
-        message = f"prompt is too long: {counts if context else message}"
+        tokens = error.prompt_tokens
+        context = error.context_tokens
+        most = context - 1 if tokens == context else context
+        message = f"prompt is too long: {tokens} tokens > {most} maximum"
     return {
         "type": "error",
         "error": {

@@ -12,6 +12,7 @@ from gateway.rest.access import Access
 from gateway.rest.app import create_app
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Upstream
+from moesplit.config.services import GatewayConfig
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
 from moesplit.net.security import Security
@@ -32,7 +33,7 @@ class _Server(uvicorn.Server):
 
 async def _serve(
     listener: socket.socket,
-    attention: list[Address],
+    attention: tuple[Address, ...],
     security: Security,
     template: str | None,
     access: Access,
@@ -61,21 +62,16 @@ def _read_template(path: str) -> str:
     return source
 
 
-def run(
-    attention: list[Address],
-    host: str,
-    port: int,
-    api_key: str | None,
-    chat_template: str | None,
-    cors_origins: list[str] | None,
-    allowed_hosts: list[str] | None,
-    **secrets: str | None,
-) -> None:
-    address, security = Address(host, port), Security(**secrets)
-    template = _read_template(chat_template) if chat_template else None
-    access = Access(api_key, cors_origins or (), allowed_hosts or (), address.is_loopback)
+def run(config: GatewayConfig) -> None:
+    http = config.http
+    address = Address(http.host, http.port)
+    security = config.credentials.load()
+    template = _read_template(http.chat_template) if http.chat_template else None
+    access = Access(
+        http.api_key, http.cors_origins or (), http.allowed_hosts or (), address.is_loopback
+    )
     with address.listen("--port") as listener:
         # Connections inherit this. Without it, a short reply waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         log.info("listening on http://%s", address.bound_to(listener))
-        asyncio.run(_serve(listener, attention, security, template, access))
+        asyncio.run(_serve(listener, config.attention, security, template, access))

@@ -59,7 +59,8 @@ class _Client:
     ) -> None:
         """`address` is HOST:PORT or unix:PATH. The timeout is for calls that do not stream."""
         self._address = Address.parse(address)
-        self._timeout_s, self._security = timeout_s, security or Security()
+        self._timeout_s = timeout_s
+        self._security = security or Security()
         self._metadata = self._security.metadata
         self._channel = channels.channel(self._address, self._security)
 
@@ -217,7 +218,8 @@ class ExpertClient(_Client):
         hidden and the result: [tokens, hidden_size]; expert_ids and weights: [tokens, top_k].
         """
         with _building():
-            states, scales = np.asarray(hidden, "<f4"), np.asarray(weights, "<f4")
+            states = np.asarray(hidden, "<f4")
+            scales = np.asarray(weights, "<f4")
             ids = np.asarray(expert_ids)
             if not np.array_equal(ids, ids := ids.astype("<i4")):
                 raise ValueError("expert ids must be whole numbers that fit 32 bits")

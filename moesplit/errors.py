@@ -34,7 +34,8 @@ class ContextOverflow(InvalidRequest):
 
     def __init__(self, *args: object, prompt_tokens: int = 0, context_tokens: int = 0) -> None:
         super().__init__(*args)
-        self.prompt_tokens, self.context_tokens = prompt_tokens, context_tokens
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens
 
 
 class Unavailable(MoesplitError):

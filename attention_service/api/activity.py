@@ -11,7 +11,9 @@ def _use_of(pool: PagePool | StatePool) -> pb.CacheUse:
 
 
 def activity_of(engine: Engine, instance_id: str, uptime_s: float) -> pb.Activity:
-    totals, times, scheduler = engine.totals, engine.totals.times, engine.scheduler
+    totals = engine.totals
+    times = engine.totals.times
+    scheduler = engine.scheduler
     return pb.Activity(
         instance_id=instance_id,
         uptime_s=uptime_s,

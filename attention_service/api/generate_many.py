@@ -31,12 +31,14 @@ def compile_and_submit(engine: Engine, generation: Generation) -> None:
 
 class GenerateManyCall:
     def __init__(self, engine: Engine, settings: GenerationSettings) -> None:
-        self._engine, self._settings = engine, settings
+        self._engine = engine
+        self._settings = settings
         self._outbox = Outbox()
         self._change = threading.Condition()
         # The ids whose last event has not been sent. None stands for one that was refused.
         self._open: dict[int, Generation | None] = {}
-        self._reading, self._cancelled = True, False
+        self._reading = True
+        self._cancelled = False
         self._error: MoesplitError | None = None
 
     def read(self, messages: Iterator[pb.GenerateManyRequest]) -> None:
@@ -87,7 +89,8 @@ class GenerateManyCall:
                     generation = Generation(start.request, self._settings, self._outbox, start.id)
                     self._engine.reserve(generation)
                     with self._change:
-                        self._open[start.id], generation.is_cancelled = generation, self._cancelled
+                        self._open[start.id] = generation
+                        generation.is_cancelled = self._cancelled
                     if generation.needs_compiling:
                         threading.Thread(
                             target=self._compile, args=[generation], daemon=True
@@ -115,7 +118,8 @@ class GenerateManyCall:
             )
 
     def _event(self, result: Result) -> pb.GenerateManyResponse.Event:
-        request_id, outcome = result.request_id, result.outcome
+        request_id = result.request_id
+        outcome = result.outcome
         if result.is_last:
             with self._change:
                 del self._open[request_id]

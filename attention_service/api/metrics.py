@@ -11,7 +11,9 @@ from moesplit.net.metrics_server import metric
 
 
 def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
-    totals, scheduler, pool = engine.totals, engine.scheduler, engine.scheduler.pool
+    totals = engine.totals
+    scheduler = engine.scheduler
+    pool = engine.scheduler.pool
     yield metric("requests", "Requests running or waiting", engine.requests)
     yield metric(
         "requests_failed_total", "Requests that ended in an error, not cancelled", totals.failures
@@ -33,7 +35,8 @@ def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
     yield metric("kv_pages", "Pages in the KV cache", pool.count)
     yield metric("kv_pages_used", "Pages that requests hold", pool.used)
     yield metric("kv_pages_cached", "Pages that only the prefix cache keeps", pool.cached)
-    if (states := scheduler.states).count:
+    states = scheduler.states
+    if states.count:
         yield metric("states", "Recurrent states that there is memory for", states.count)
         yield metric("states_used", "States that requests hold", states.used)
         yield metric("states_cached", "Snapshots that only the prefix cache keeps", states.cached)

@@ -72,9 +72,14 @@ class InferenceService(InferenceServicer):
         device_status: Callable[[], pb.DeviceStatus],
     ) -> None:
         self._device_status = device_status
-        self.engine, self._fleet, self._settings, self._info = engine, fleet, settings, info
-        self._tokenizer, self._load_counter = settings.tokenizer, ExpertLoadCounter(fleet)
-        self._instance_id, self._started_at = secrets.token_hex(8), time.monotonic()
+        self.engine = engine
+        self._fleet = fleet
+        self._settings = settings
+        self._info = info
+        self._tokenizer = settings.tokenizer
+        self._load_counter = ExpertLoadCounter(fleet)
+        self._instance_id = secrets.token_hex(8)
+        self._started_at = time.monotonic()
 
     def problem(self) -> str | None:
         """Why the service is not ready."""
@@ -131,10 +136,8 @@ class InferenceService(InferenceServicer):
     def GetStatus(
         self, request: pb.GetStatusRequest, context: grpc.ServicerContext
     ) -> pb.GetStatusResponse:
-        status, uptime_s = (
-            status_of(self._fleet, self.problem()),
-            time.monotonic() - self._started_at,
-        )
+        status = status_of(self._fleet, self.problem())
+        uptime_s = time.monotonic() - self._started_at
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
         status.device.CopyFrom(self._device_status())
         if request.expert_load:

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
-from attention_service.backends.matrix_types import transposed_type
 from attention_service.batch import Limits, StepBatch
 from attention_service.memory.footprint import ModelFootprint
+from attention_service.memory.matrix_types import transposed_type
 from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
 from moesplit import _kernels
 from moesplit._kernels import DeltaLayer, Graph, KvCache, Matrix, Router, Tensor

@@ -17,17 +17,20 @@ from moesplit.v1 import inference_pb2 as pb
 
 class Choice:
     def __init__(self, generation: Generation, index: int) -> None:
-        request, settings, prompt = generation.request, generation.settings, generation.prompt
-        self.generation, self._index, self._tokenizer = generation, index, settings.tokenizer
+        request = generation.request
+        settings = generation.settings
+        self.generation = generation
+        self._index = index
+        self._tokenizer = settings.tokenizer
+
+        wanted_length = len(generation.prompt) + (request.max_tokens or settings.context_tokens)
+        scores_prompt = request.HasField("prompt_logprobs") and index == 0
         self.sequence = Sequence(
-            list(prompt),
-            min(
-                len(prompt) + (request.max_tokens or settings.context_tokens),
-                settings.context_tokens,
-            ),
-            request.cache_salt,
-            0 if request.HasField("prompt_logprobs") and index == 0 else None,
-            Drafter(settings.draft_tokens) if settings.draft_tokens else None,
+            token_ids=list(generation.prompt),
+            last_length=min(wanted_length, settings.context_tokens),
+            salt=request.cache_salt,
+            wants_from=0 if scores_prompt else None,
+            drafter=Drafter(settings.draft_tokens) if settings.draft_tokens else None,
             request=id(generation),
             message_starts=generation.message_starts,
         )
@@ -46,46 +49,54 @@ class Choice:
     def _constraint(self) -> Constraint | None:
         return Constraint(self.generation.grammar) if self.generation.grammar else None
 
-    def advance(self, chunk: Chunk, logits: Floats, work: Logits) -> Iterator[pb.GenerateResponse]:
+    def advance(
+        self, chunk: Chunk, logits: Floats, scratch: Logits
+    ) -> Iterator[pb.GenerateResponse]:
         """Appends the tokens that follow from a chunk's logits, [outputs, vocabulary].
 
         Each is sampled just as it would be without a draft. A guess that equals it only means that
         the next row is valid too.
         """
-        first = len(chunk.token_ids) - chunk.outputs
+        first_output = len(chunk.token_ids) - chunk.outputs  # its index in the chunk
         if self.sequence.wants_from is not None:
-            known = min(chunk.outputs, len(self.generation.prompt) - 1 - chunk.start - first)
-            yield self._score_prompt(chunk.start + first, logits[:known], work)
-            if known == chunk.outputs:
+            position = chunk.start + first_output
+            prompt_rows = min(chunk.outputs, len(self.generation.prompt) - 1 - position)
+            yield self._score_prompt(position, logits[:prompt_rows], scratch)
+            if prompt_rows == chunk.outputs:
                 return
-            self.sequence.wants_from, first, logits = None, first + known, logits[known:]
-        for at, row in enumerate(logits, first + 1):
-            yield (response := self._generate(row, work))
-            if (
-                response.finish_reason
-                or self.sequence.token_ids[-1] not in chunk.token_ids[at : at + 1]
-            ):
+            self.sequence.wants_from = None
+            first_output += prompt_rows
+            logits = logits[prompt_rows:]
+
+        guesses = chunk.token_ids[first_output + 1 :]
+        for row, guess in zip(logits, [*guesses, None], strict=True):
+            response = self._generate(row, scratch)
+            yield response
+            if response.finish_reason or self.sequence.token_ids[-1] != guess:
                 return
 
-    def _score_prompt(self, position: int, logits: Floats, work: Logits) -> pb.GenerateResponse:
-        prompt, candidates = self.generation.prompt, self.generation.request.prompt_logprobs
+    def _score_prompt(self, position: int, logits: Floats, scratch: Logits) -> pb.GenerateResponse:
+        prompt = self.generation.prompt
+        candidates = self.generation.request.prompt_logprobs
         tokens = [] if position else [self._token(prompt[0])]
         tokens += [
-            self._scored(prompt[at], row, candidates, work)
+            self._scored(prompt[at], row, candidates, scratch)
             for at, row in enumerate(logits, position + 1)
         ]
         self.sequence.wants_from = position + len(logits)
         return pb.GenerateResponse(prompt_tokens=tokens)
 
-    def _generate(self, row: Floats, work: Logits) -> pb.GenerateResponse:
-        constraint, ids = self._constraint, self.sequence.token_ids
-        token_id = self._sampler.sample(work, row, constraint.allowed() if constraint else None)
+    def _generate(self, row: Floats, scratch: Logits) -> pb.GenerateResponse:
+        constraint = self._constraint
+        ids = self.sequence.token_ids
+        token_id = self._sampler.sample(scratch, row, constraint.allowed() if constraint else None)
         if constraint:
             constraint.accept(token_id)
         ids.append(token_id)
-        token = self._scored(token_id, row, self._candidates, work)
+        token = self._scored(token_id, row, self._candidates, scratch)
 
-        ends, full = token_id in self._end_ids, len(ids) >= self.sequence.last_length
+        ends = token_id in self._end_ids
+        full = len(ids) >= self.sequence.last_length
         silent = token.control or ends
         text = self._text.feed(b"" if silent else token.spelling, flush=silent or full)
         response = pb.GenerateResponse(tokens=[token], text=text, choice=self._index)
@@ -97,19 +108,22 @@ class Choice:
         elif full:
             response.finish_reason = pb.FINISH_REASON_LENGTH
         if response.finish_reason:
-            response.usage.prompt_tokens = prompt_tokens = len(self.generation.prompt)
-            response.usage.completion_tokens = len(ids) - prompt_tokens
+            response.usage.prompt_tokens = len(self.generation.prompt)
+            response.usage.completion_tokens = len(ids) - len(self.generation.prompt)
             response.usage.cached_tokens = self.sequence.cached or 0
         return response
 
-    def _scored(self, token_id: int, row: Floats, candidates: int | None, work: Logits) -> pb.Token:
+    def _scored(
+        self, token_id: int, row: Floats, candidates: int | None, scratch: Logits
+    ) -> pb.Token:
         if candidates is None:
             return self._token(token_id)
-        scored = score(work, row, token_id, candidates)
+        scored = score(scratch, row, token_id, candidates)
         token = self._token(token_id, scored.logprob)
         token.candidates.extend(self._token(*candidate) for candidate in scored.candidates)
         return token
 
     def _token(self, token_id: int, logprob: float | None = None) -> pb.Token:
-        spelling, control = self._tokenizer.spelling(token_id), self._tokenizer.is_control(token_id)
+        spelling = self._tokenizer.spelling(token_id)
+        control = self._tokenizer.is_control(token_id)
         return pb.Token(id=token_id, spelling=spelling, control=control, logprob=logprob)

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -60,7 +59,7 @@ class Totals:
     times: StepTimes = field(default_factory=StepTimes)
 
 
-class _Abandoned(Exception):
+class _StepDropped(Exception):
     """Ends a step between two layers."""
 
 
@@ -79,33 +78,36 @@ class Engine:
 
         `spent_ns` gives the time so far in the experts and in the hop.
         """
-        self.totals, self.scheduler = Totals(), scheduler
+        self.totals = Totals()
+        self.scheduler = scheduler
         self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
         self._spent_ns = spent_ns
-        self._runner, self._work = runner, Logits(chosen_isa())
-        self._outage, self._recovery_wait_s = outage, recovery_wait_s
-        self._counting = threading.Lock()
+        self._runner = runner
+        self._scratch = Logits(chosen_isa())
+        self._outage = outage
+        self._recovery_wait_s = recovery_wait_s
+        self._requests_lock = threading.Lock()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._generations: dict[Generation, list[Choice]] = {}  # with their unfinished choices
         self._choices: dict[Sequence, Choice] = {}
         # With when they came. They are accepted only once there are nodes, so that a refusal can
         # still be the first that a client hears.
-        self._newcomers: dict[Generation, float] = {}
-        self._attempts = 0
+        self._unaccepted: dict[Generation, float] = {}
+        self._failed_attempts = 0
         self._fatal: MoesplitError | None = None
-        self._mail: defaultdict[Outbox, list[Result]] = defaultdict(list)
+        self._undelivered: defaultdict[Outbox, list[Result]] = defaultdict(list)
 
     def reserve(self, generation: Generation) -> None:
         """Takes places in the queue, or raises at once. `submit` or `withdraw` must follow."""
-        with self._counting:
+        with self._requests_lock:
             if self.requests + generation.choices > MAX_REQUESTS:
                 self.totals.failures += 1
                 raise Overloaded(f"the queue is full: it takes {MAX_REQUESTS} requests")
             self.requests += generation.choices
 
     def withdraw(self, generation: Generation) -> None:
-        self._vacate(generation.choices)
+        self._release_places(generation.choices)
 
     def submit(self, generations: list[Generation]) -> None:
         self._post(partial(self._admit, generations))
@@ -126,12 +128,12 @@ class Engine:
         self._post(lambda: None)
 
     def run(self) -> None:
-        while self.stop_by is None or (self._generations and time.monotonic() < self.stop_by):
+        while self.stop_by is None or (self._generations and not self._is_past_stop_time()):
             if self._fatal:
                 raise self._fatal
-            if not (self._generations and self._commands.empty()):
+            if not self._generations or not self._commands.empty():
                 self._deliver()
-                self._commands.get()()
+                self._run_command()
             elif self._outage():
                 self._await_nodes()
             else:
@@ -144,14 +146,26 @@ class Engine:
         self._commands.put(command)
         self._runner.interrupt()
 
-    def _vacate(self, places: int) -> None:
-        with self._counting:
+    def _run_command(self, timeout_s: float | None = None) -> None:
+        """Waits for one."""
+        try:
+            command = self._commands.get(timeout=timeout_s)
+        except Empty:
+            return
+        command()
+
+    def _is_past_stop_time(self) -> bool:
+        return self.stop_by is not None and time.monotonic() >= self.stop_by
+
+    def _release_places(self, places: int) -> None:
+        with self._requests_lock:
             self.requests -= places
 
     def _admit(self, generations: list[Generation]) -> None:
         for generation in generations:
             choices = [Choice(generation, index) for index in range(generation.choices)]
-            self._generations[generation], self._newcomers[generation] = choices, time.monotonic()
+            self._generations[generation] = choices
+            self._unaccepted[generation] = time.monotonic()
             for choice in choices:
                 self._choices[choice.sequence] = choice
                 self.scheduler.add(choice.sequence)
@@ -160,60 +174,80 @@ class Engine:
             elif self.stop_by is not None:
                 self._fail(generation, Unavailable(STOPPING))
 
-    def _accept_newcomers(self) -> None:
-        for generation in self._newcomers:
-            self._mail[generation.outbox].append(
-                Result(generation.id, generation.accepted(), False)
-            )
-        self._newcomers.clear()
+    def _accept_waiting(self) -> None:
+        for generation in self._unaccepted:
+            self._send(generation, generation.accepted(), is_last=False)
+        self._unaccepted.clear()
 
     def _await_nodes(self) -> None:
-        began = time.monotonic()
-        while self._generations and not self._fatal and (problem := self._outage()):
-            now = time.monotonic()
+        """Holds the requests through an outage, and fails each that has waited for too long."""
+        started_at = time.monotonic()
+        while self._generations and not self._fatal:
+            outage = self._outage()
+            if not outage:
+                return
+            stopping = self._is_past_stop_time()
             for generation in list(self._generations):
-                waited_s = now - max(began, self._newcomers.get(generation, began))
-                if waited_s >= self._recovery_wait_s or now >= (self.stop_by or now + 1):
-                    self._fail(generation, Unavailable(problem))
+                arrived_at = self._unaccepted.get(generation, started_at)
+                waited_s = time.monotonic() - max(started_at, arrived_at)
+                if stopping or waited_s >= self._recovery_wait_s:
+                    self._fail(generation, Unavailable(outage))
             self._deliver()
-            with suppress(Empty):
-                self._commands.get(timeout=0.01)()
+            self._run_command(timeout_s=0.01)
 
     def _step(self) -> None:
-        self._accept_newcomers()
-        step, began = self.scheduler.next_step(), time.monotonic()
+        self._accept_waiting()
+        step = self.scheduler.next_step()
+        started_at = time.monotonic()
         batch = StepBatch.pack([chunk for _, chunk in step])
-        before_ns = self._spent_ns()
+        experts_before_ns, hop_before_ns = self._spent_ns()
+        logits = self._forward(step, batch)
+        if logits is None:
+            return
+
+        row = 0
+        for sequence, chunk in step:
+            choice = self._choices.get(sequence)  # it may have been cancelled meanwhile
+            if choice:
+                self._advance(choice, chunk, logits[row : row + chunk.outputs])
+            row += chunk.outputs
+
+        seconds = time.monotonic() - started_at
+        self.scheduler.observe(step, seconds)
+        self.totals.computed_tokens += len(batch.token_ids)
+        experts_ns, hop_ns = self._spent_ns()
+        self.totals.times = self.totals.times.after(
+            seconds, experts_ns - experts_before_ns, hop_ns - hop_before_ns
+        )
+
+    def _forward(self, step: Step, batch: StepBatch) -> Floats | None:
+        """None if the step did not end. Its sequences that are still there will run again."""
         try:
             # The last step's responses go out while this one computes, rather than before it.
             logits = self._runner.step(batch, self._deliver, partial(self._between_layers, step))
-        except _Abandoned:
-            return
+        except _StepDropped:
+            return None
         except MoesplitError as error:
-            self._attempts += 1
-            if not isinstance(error, Uncovered) or self._attempts >= _STEP_ATTEMPTS:
-                log.warning("a step of %d sequences failed: %s", len(step), error)
-                for sequence, _ in step:
-                    if choice := self._choices.get(sequence):
-                        self._fail(choice.generation, error.with_traceback(None))
-                self._attempts = 0
-            return
+            self._retry_or_fail(step, error)
+            return None
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             self._shed_largest(step)
+            return None
+        self._failed_attempts = 0
+        return logits
+
+    def _retry_or_fail(self, step: Step, error: MoesplitError) -> None:
+        self._failed_attempts += 1
+        if isinstance(error, Uncovered) and self._failed_attempts < _STEP_ATTEMPTS:
             return
-        self._attempts = row = 0
-        for sequence, chunk in step:
-            if choice := self._choices.get(sequence):
-                self._advance(choice, chunk, logits[row : row + chunk.outputs])
-            row += chunk.outputs
-        self.scheduler.observe(step, seconds := time.monotonic() - began)
-        self.totals.computed_tokens += len(batch.token_ids)
-        experts_ns, hop_ns = self._spent_ns()
-        self.totals.times = self.totals.times.after(
-            seconds, experts_ns - before_ns[0], hop_ns - before_ns[1]
-        )
+        self._failed_attempts = 0
+        log.warning("a step of %d sequences failed: %s", len(step), error)
+        for sequence, _ in step:
+            choice = self._choices.get(sequence)
+            if choice:
+                self._fail(choice.generation, error.with_traceback(None))
 
     def _shed_largest(self, step: Step) -> None:
         """Fails the request that most likely took the memory. The others run again without it."""
@@ -232,23 +266,26 @@ class Engine:
         if self._commands.empty():
             return
         for _ in range(self._commands.qsize()):
-            self._commands.get()()
-        self._accept_newcomers()
+            self._run_command()
+        self._accept_waiting()
         self._deliver()
         if self.scheduler.drops(step):
-            raise _Abandoned
+            raise _StepDropped
 
     def _advance(self, choice: Choice, chunk: Chunk, logits: Floats) -> None:
-        sequence, generation = choice.sequence, choice.generation
+        sequence = choice.sequence
+        generation = choice.generation
         length = len(sequence.token_ids)
         try:
-            responses = list(choice.advance(chunk, logits, self._work)) if chunk.outputs else []
+            responses = list(choice.advance(chunk, logits, self._scratch)) if chunk.outputs else []
         except MoesplitError as error:
             self._fail(generation, error.with_traceback(None))
             return
         self.scheduler.advance(sequence, chunk)
-        self.totals.generated_tokens += (generated := len(sequence.token_ids) - length)
-        if (drafted := chunk.start + len(chunk.token_ids) - length) > 0:
+        generated = len(sequence.token_ids) - length
+        drafted = chunk.start + len(chunk.token_ids) - length
+        self.totals.generated_tokens += generated
+        if drafted > 0:
             self.totals.drafted_tokens += drafted
             self.totals.accepted_tokens += generated - 1
         for response in responses:
@@ -262,29 +299,41 @@ class Engine:
         if response.finish_reason:
             self._remove(choice)
         tokens = response.tokens or response.prompt_tokens
-        size = len(tokens) * (1 + len(tokens[-1].candidates)) if tokens else 0
-        if size:
-            is_last = generation not in self._generations
-            self._mail[generation.outbox].append(Result(generation.id, response, is_last, size))
+        if tokens:
+            size = len(tokens) * (1 + len(tokens[-1].candidates))
+            self._send(generation, response, generation not in self._generations, size)
 
     def _fail(self, generation: Generation, error: MoesplitError) -> None:
-        if generation in self._generations:
-            for choice in self._generations[generation][::-1]:
-                self._remove(choice)
-            self._mail[generation.outbox].append(Result(generation.id, error, True))
-            self.totals.failures += not isinstance(error, Cancelled)
+        if generation not in self._generations:
+            return
+        for choice in self._generations[generation][::-1]:
+            self._remove(choice)
+        self._send(generation, error, is_last=True)
+        if not isinstance(error, Cancelled):
+            self.totals.failures += 1
+
+    def _send(
+        self,
+        generation: Generation,
+        outcome: pb.GenerateResponse | MoesplitError,
+        is_last: bool,
+        tokens: int = 0,
+    ) -> None:
+        """It leaves with the next `_deliver`."""
+        self._undelivered[generation.outbox].append(Result(generation.id, outcome, is_last, tokens))
 
     def _remove(self, choice: Choice) -> None:
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
-        (unfinished := self._generations[choice.generation]).remove(choice)
+        unfinished = self._generations[choice.generation]
+        unfinished.remove(choice)
         if not unfinished:
             del self._generations[choice.generation]
-            self._newcomers.pop(choice.generation, None)
-        self._vacate(1)
+            self._unaccepted.pop(choice.generation, None)
+        self._release_places(1)
 
     def _deliver(self) -> None:
         """One item for each call, since every message that grpcio sends takes our GIL."""
-        for outbox, results in self._mail.items():
+        for outbox, results in self._undelivered.items():
             outbox.put(results)
-        self._mail.clear()
+        self._undelivered.clear()

@@ -12,7 +12,9 @@ from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 
-MAX_STOPS, MAX_STOP_CHARACTERS, MAX_SALT_CHARACTERS = 64, 1024, 1024
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_SALT_CHARACTERS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +26,8 @@ class GenerationSettings:
     sampling: Sampling
     grammars: Grammars
     draft_tokens: int
-    boundaries: frozenset[int] = (
-        frozenset()
-    )  # tokens before which a recurrent state is worth keeping
+    # The tokens before which a recurrent state is worth keeping.
+    boundaries: frozenset[int] = frozenset()
 
 
 def _check_options(request: pb.GenerateRequest) -> None:
@@ -35,7 +36,8 @@ def _check_options(request: pb.GenerateRequest) -> None:
     if request.HasField("n") and not 1 <= request.n <= MAX_CHOICES:
         raise InvalidRequest(f"n must be from 1 to {MAX_CHOICES}, not {request.n}")
     for name in ("top_logprobs", "prompt_logprobs"):
-        if (count := getattr(request, name)) > MAX_TOP_LOGPROBS:
+        count = getattr(request, name)
+        if count > MAX_TOP_LOGPROBS:
             raise InvalidRequest(f"{name} can be at most {MAX_TOP_LOGPROBS}, not {count}")
     if len(request.stop) > MAX_STOPS or not all(
         0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop
@@ -57,7 +59,10 @@ class Generation:
     ) -> None:
         """Raises InvalidRequest."""
         _check_options(request)
-        self.request, self.settings, self.outbox, self.id = request, settings, outbox, request_id
+        self.request = request
+        self.settings = settings
+        self.outbox = outbox
+        self.id = request_id
         self.sampling = settings.sampling.overridden_by(request.sampling)
         settings.tokenizer.check_ids(list(self.sampling.logit_bias))
         self.prompt = encode_prompt(request.prompt, settings.tokenizer, settings.context_tokens)

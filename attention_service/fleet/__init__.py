@@ -1,5 +1,6 @@
 """The attention service's side of the expert nodes.
 
 `membership` says which there are, and each `node` is watched by a thread of its own. `fleet`
-arranges the live ones by `placement`, and publishes `routes`, by which `dispatch` sends the work.
+divides the experts among the live ones by one of the `splits`, and publishes `routes`, by which
+`dispatch` sends the work.
 """

@@ -18,23 +18,28 @@ _TIMEOUT_S = 0.5
 
 class ExpertLoadCounter:
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._experts = fleet, fleet.expert_count // len(fleet.layers)
+        self._fleet = fleet
+        self._experts = fleet.expert_count // len(fleet.layers)
         self._lock = threading.Lock()
         self._counts: dict[Node, NDArray[np.uint64]] = {}  # the last that each gave
-        self._load, self._stale_at = pb.ExpertLoad(), 0.0
+        self._load = pb.ExpertLoad()
+        self._stale_at = 0.0
 
     def load(self) -> pb.ExpertLoad:
         with self._lock:
             if time.monotonic() >= self._stale_at:
                 self._ask_nodes()
-                self._load, self._stale_at = self._total(), time.monotonic() + _FRESH_S
+                self._load = self._total()
+                self._stale_at = time.monotonic() + _FRESH_S
             return self._load
 
     def _zeros(self) -> NDArray[np.uint64]:
         return np.zeros((len(self._fleet.layers), self._experts), "<u8")
 
     def _ask_nodes(self) -> None:
-        nodes, first, calls = self._fleet.nodes, self._fleet.layers.start, []
+        nodes = self._fleet.nodes
+        first = self._fleet.layers.start
+        calls = []
         self._counts = {node: self._counts[node] for node in nodes if node in self._counts}
         for node in nodes:
             if description := node.description:
@@ -42,15 +47,16 @@ class ExpertLoadCounter:
                 with suppress(ValueError):  # it has just been closed
                     calls.append((node, rows, node.ask_for_load(_TIMEOUT_S)))
         for node, rows, call in calls:
-            # It may be gone, of a release without the call, or restarted with other layers.
+            # It may be gone, or restarted with other layers.
             with suppress(grpc.RpcError, ValueError):
-                counts, tokens = self._zeros(), np.frombuffer(call.result().tokens, "<u8")
+                counts = self._zeros()
+                tokens = np.frombuffer(call.result().tokens, "<u8")
                 counts[rows] = tokens.reshape(len(rows), self._experts)
                 self._counts[node] = counts
 
     def _total(self) -> pb.ExpertLoad:
         # With a split by width, the node of every strip counts the same token.
-        combine = np.maximum if self._fleet.spread.split == "width" else np.add
+        combine = np.maximum if self._fleet.config.by_width else np.add
         total = self._zeros()
         for counts in self._counts.values():
             combine(total, counts, out=total)

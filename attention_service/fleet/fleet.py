@@ -5,7 +5,6 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +12,10 @@ from attention_service.fleet.dispatch import Dispatcher
 from attention_service.fleet.membership import Membership
 from attention_service.fleet.node import Node, NodeSettings
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
+from attention_service.fleet.node_state import NodeState
 from attention_service.fleet.routes import Routes
-from attention_service.fleet.splits import Split, SplitByExperts, SplitByWidth
+from attention_service.fleet.splits import Split, SplitByExperts, SplitByWidth, in_touch_with
+from moesplit.config.groups import FleetConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 from moesplit.net.address import Address
@@ -28,21 +29,16 @@ log = logging.getLogger(__name__)
 
 _MEMBERSHIP_S = 1.0
 _QUIET_S = 1.0  # without an exchange, after which a node that nobody can replace may leave
+_FIRST_REMINDER_S = 3.0  # of an outage; at the start, nodes get so long without a warning
 _REMIND_S = 10.0
 _OTHER_SPLIT = "; they hold another attention service's split, so give both one --split and list"
 
 
-@dataclass(frozen=True, slots=True)
-class Spread:
-    replicas: int = 1
-    split: str = "experts"
-    wire: str = "auto"
-
-    def __post_init__(self) -> None:
-        if self.split == "width" and self.replicas > 1:
-            raise MoesplitError(
-                "--split width keeps one copy of each strip, so it takes no --replicas"
-            )
+def _is_taking_over(node: Node, leaver: Node) -> bool:
+    """Whether a node is still on its way to holding some of the leaver's experts."""
+    inherited = node.assigned & leaver.resident
+    is_cold = (inherited & ~(node.resident & node.warmed)).any()
+    return bool(node.link and is_cold and not node.is_settled)
 
 
 class Fleet:
@@ -50,37 +46,45 @@ class Fleet:
         self,
         checkpoint: Checkpoint,
         sources: Sequence[Address | str],
-        spread: Spread | None = None,
+        config: FleetConfig | None = None,
         security: Security | None = None,
     ) -> None:
-        layers, experts = checkpoint.moe_layers, checkpoint.size("expert_count")
-        self.spread = spread = spread or Spread()
-        self.layers, self.expert_count = layers, len(layers) * experts
+        layers = checkpoint.moe_layers
+        experts = checkpoint.size("expert_count")
+        self.config = config or FleetConfig()
+        self.layers = layers
+        self.expert_count = len(layers) * experts
         self.nodes: list[Node] = []  # replaced, never changed
         self.failure: MoesplitError | None = None  # a mistake in the command, found at the start
         self.on_change: Callable[[], None] = lambda: None
+        self.split: Split = (
+            SplitByWidth(layers, experts)
+            if self.config.by_width
+            else SplitByExperts(layers, experts, self.config.replicas)
+        )
         self._model = {index: ExpertLayer.find(checkpoint, index).outline() for index in layers}
         self._membership = Membership(sources)
-        self.arrangement: Split = (
-            SplitByWidth(layers, experts)
-            if spread.split == "width"
-            else SplitByExperts(layers, experts, spread.replicas)
-        )
-        self._changed, self._closed = threading.Event(), threading.Event()
+        self._changed = threading.Event()
+        self._closed = threading.Event()
         self._settings = NodeSettings(
-            secrets.token_hex(8),
-            layers,
-            experts,
-            spread.wire,
-            security or Security(),
-            self._admit,
-            self._changed.set,
+            client_id=secrets.token_hex(8),
+            layers=layers,
+            experts=experts,
+            wire=self.config.wire,
+            security=security or Security(),
+            admit=self._admit,
+            on_change=self._changed.set,
         )
         self._lock = threading.Lock()  # for admissions, and for publishing routes
         self._listed: list[Address] | None = None
-        self._arranged = self._ever_warm = False
-        self._said = "", 0, time.monotonic() - _REMIND_S + 3  # the outage, missing bytes, and when
-        self._traffic = 0, 0.0  # exchanges, and when that number last changed
+        self._arranged = False
+        self._ever_warm = False
+        self._last_exchanges = 0
+        self._last_traffic_at = 0.0
+        self._outage_is_logged = False
+        self._next_reminder_at = time.monotonic() + _FIRST_REMINDER_S
+        self._logged_missing_bytes = 0
+
         routes = Routes(layers, "the expert nodes are not connected yet")
         self.dispatcher = Dispatcher(routes, self._reroute)
         self.send = self.dispatcher.send
@@ -93,7 +97,8 @@ class Fleet:
 
     def problem(self) -> str | None:
         """Why the service is not ready. Before the nodes are first warm it works, but slowly."""
-        if (outage := self.outage()) or self._ever_warm:
+        outage = self.outage()
+        if outage or self._ever_warm:
             return outage
         return f"the expert nodes are loading: {self.cold_experts()} experts are not in memory yet"
 
@@ -101,9 +106,9 @@ class Fleet:
         held = [
             node.resident
             for node in self.nodes
-            if not node.problem and not self.arrangement.is_spare(node)
+            if not node.problem and not self.split.is_spare(node)
         ]
-        combine = np.all if self.spread.split == "width" else np.any
+        combine = np.all if self.config.by_width else np.any
         return self.expert_count - (int(combine(held, axis=0).sum()) if held else 0)
 
     def start(self) -> None:
@@ -135,25 +140,28 @@ class Fleet:
     def _admit(self, node: Node, description: pb.DescribeResponse) -> None:
         with self._lock:
             # Nodes that are down may come back with another file, as all do in an upgrade.
-            others = {n.address: d for n in self.nodes if n is not node and (d := n.description)}
+            in_touch = in_touch_with([other for other in self.nodes if other is not node])
+            others = {other.address: said for other, said in in_touch.items()}
             check_distinct(node.address, description, others)
             check_capacity(node.address, description)
             check_weights(node.address, description, self._model, others)
-            self.arrangement.check(node, description)
+            self.split.check(node, description)
             node.description = description
 
     def _reroute(self) -> None:
         with self._lock:
             if self._arranged:
-                self.dispatcher.routes = self.arrangement.routes(self.nodes)
+                self.dispatcher.routes = self.split.routes(self.nodes)
         for node in self.nodes:
-            if node.link and node.link.problem:
+            link = node.link
+            if link and link.problem:
                 node.wake()
 
     def _follow_membership(self) -> None:
         """On a thread of its own, since looking up a name can hang."""
         while True:
-            if (listed := self._membership.addresses()) != self._listed:
+            listed = self._membership.addresses()
+            if listed != self._listed:
                 self._listed = listed
                 self._changed.set()
             if self._membership.is_fixed or self._closed.wait(_MEMBERSHIP_S):
@@ -168,16 +176,16 @@ class Fleet:
                 return
             if self._listed is not None and (changed or leaving):
                 self._update(self._listed)
-            self._report()
+            self._log_problems()
 
     def _update(self, listed: list[Address]) -> None:
         self._enlist(listed)
         # Until all have had their chance, a placement would only make the first load too much, or
         # give the others a share that is meant for a successor.
-        if all(node.tried for node in self.nodes) or (
-            self._arranged and all(node.listed for node in self.nodes)
-        ):
-            self.arrangement.arrange(self.nodes)
+        all_tried = all(node.state is not NodeState.NEW for node in self.nodes)
+        none_unlisted = all(node.listed for node in self.nodes)
+        if all_tried or (self._arranged and none_unlisted):
+            self.split.arrange(self.nodes)
             self._arranged = True
             self._release_leavers()
         elif not self._arranged:
@@ -193,7 +201,7 @@ class Fleet:
                 return
             for node in self.nodes:
                 node.listed = node.address in listed
-                node.released &= node.leaving
+                node.may_leave &= node.leaving
             gone = [node for node in self.nodes if not node.listed and not node.description]
             known = {node.address for node in self.nodes}
             fresh = [Node(address, self._settings) for address in listed if address not in known]
@@ -203,56 +211,60 @@ class Fleet:
             for node in fresh:
                 node.start()
 
+    def _quiet_s(self) -> float:
+        """How long there has been no exchange, as far as this thread has seen."""
+        exchanges = self.dispatcher.exchanges
+        links = [node.link for node in self.nodes]
+        if exchanges != self._last_exchanges or any(link and link.waited_s for link in links):
+            self._last_exchanges = exchanges
+            self._last_traffic_at = time.monotonic()
+        return time.monotonic() - self._last_traffic_at
+
     def _release_leavers(self) -> None:
         """A node may go when others are warm with its experts, or when nothing is running."""
-        if (exchanges := self.dispatcher.exchanges) != self._traffic[0] or any(
-            n.link and n.link.waited_s for n in self.nodes
-        ):
-            self._traffic = exchanges, time.monotonic()
+        is_quiet = self._quiet_s() >= _QUIET_S
         staying = [node for node in self.nodes if not node.leaving]
-        leavers = [
-            node for node in self.nodes if node.leaving and node.description and not node.released
-        ]
-        if (
-            leavers
-            and self.arrangement.routes(staying).problem
-            and time.monotonic() - self._traffic[1] < _QUIET_S
-        ):
+        leavers = [node for node in self.nodes if node.leaving and node.description]
+        leavers = [node for node in leavers if not node.may_leave]
+        if leavers and self.split.routes(staying).problem and not is_quiet:
             return
-        for node in leavers:
-            heirs = [
-                n
-                for n in staying
-                if n.link and (n.assigned & node.resident & ~(n.resident & n.warmed)).any()
-            ]
-            if not any(heir.loading or not heir.heard_wish for heir in heirs):
-                node.released = True
-                node.wake()
+        for leaver in leavers:
+            if not any(_is_taking_over(node, leaver) for node in staying):
+                leaver.may_leave = True
+                leaver.wake()
 
     def _check_start(self) -> None:
-        outage, nodes = self.outage(), self.nodes
+        outage = self.outage()
+        nodes = self.nodes
         if not outage and all(node.warmed for node in nodes if node.link and node.assigned.any()):
             self._ever_warm = True
         # With a file or a name, the right nodes may yet be listed.
-        if self._membership.is_fixed and not process.is_restart():
-            if refusal := next((node.trouble for node in nodes if node.refused), None):
-                self.failure = MoesplitError(refusal.removeprefix("is refused: "))
-            elif outage and all(node.link and node.heard_wish for node in nodes):
-                self.failure = MoesplitError(outage)
+        if not self._membership.is_fixed or process.is_restart():
+            return
+        refusal = next(filter(None, (node.refusal for node in nodes)), None)
+        if refusal:
+            self.failure = refusal
+        elif outage and all(node.link and node.has_acknowledged for node in nodes):
+            self.failure = MoesplitError(outage)
 
-    def _report(self) -> None:
-        outage, missing, now = self.outage() or "", self.arrangement.missing_bytes, time.monotonic()
-        said_outage, said_missing, said_at = self._said
-        if outage and ((self._ever_warm and not said_outage) or now - said_at > _REMIND_S):
+    def _log_problems(self) -> None:
+        outage = self.outage()
+        now = time.monotonic()
+        is_news = self._ever_warm and not self._outage_is_logged
+        if outage and (is_news or now > self._next_reminder_at):
             log.warning("waiting for expert nodes: %s", outage)
-            said_outage, said_at = outage, now
-        elif said_outage and not outage:
+            self._outage_is_logged = True
+            self._next_reminder_at = now + _REMIND_S
+        elif self._outage_is_logged and not outage:
             log.info("every expert has a node")
-            said_outage = ""
-        if missing != said_missing and missing:
+            self._outage_is_logged = False
+
+        missing_bytes = self.split.missing_bytes
+        if missing_bytes and missing_bytes != self._logged_missing_bytes:
+            has_other_split = any(node.link and node.has_other_split for node in self.nodes)
             log.warning(
                 "degraded: the nodes lack %s of memory, so some experts are read from disk%s",
-                show_size(missing),
-                _OTHER_SPLIT * any(node.link and node.has_other_split for node in self.nodes),
+                show_size(missing_bytes),
+                _OTHER_SPLIT if has_other_split else "",
             )
-        self._said = said_outage, missing, said_at
+        self._logged_missing_bytes = missing_bytes

@@ -6,7 +6,6 @@ which answers at once however long a prefill or a load takes.
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ import grpc
 import numpy as np
 
 from attention_service.fleet.link import Link, Timings
+from attention_service.fleet.node_state import TRANSITIONS, NodeState
+from attention_service.fleet.utilisation import Utilisation
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.net import channels
 from moesplit.net.address import Address
@@ -27,11 +28,12 @@ from moesplit.wire.expert_sets import ExpertSet, from_bitmap, to_bitmap
 log = logging.getLogger(__name__)
 
 # A frozen node is noticed within the sum of these two.
-BEAT_S, ANSWER_TIMEOUT_S = 0.4, 2.0
-_EAGER_BEAT_S = 0.05  # while it is loading, or before its first connection
-# For an exchange without a reply: while the node says that it computes nothing, and at all.
-IDLE_TIMEOUT_S, EXCHANGE_TIMEOUT_S = 30.0, 600.0
-_FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refused, or thrown out
+HEARTBEAT_S = 0.4
+ANSWER_TIMEOUT_S = 2.0
+_EAGER_HEARTBEAT_S = 0.05  # while it is loading, or before its first connection
+IDLE_TIMEOUT_S = 30.0  # for an exchange's reply, while the node says that it computes nothing
+EXCHANGE_TIMEOUT_S = 600.0  # for an exchange's reply, whatever the node says
+_FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refused, or evicted
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,68 +49,86 @@ class NodeSettings:
     on_change: Callable[[], None]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Residency:
+    """The experts that a node is asked to keep in memory. It goes out as Prepare's `wish`."""
+
+    tiers: list[ExpertSet]  # the most wanted first
+    strip: tuple[int, int]  # which, and of how many
+
+
 class Node:
     def __init__(self, address: Address, settings: NodeSettings) -> None:
-        self.address, self._settings = address, settings
-        self.timings, self.losses, self.load = Timings(), 0, 0.0
+        self.address = address
+        self.timings = Timings()
+        self._settings = settings
+
         # Its own thread writes these.
+        self.state = NodeState.NEW
         self.description: pb.DescribeResponse | None = None  # while it is in touch and accepted
         self.name = ""  # the last that it gave
         self.link: Link | None = None
-        self.trouble = "is not connected yet"  # why it has no link
-        self.tried = self.refused = self.draining = self.loading = False
+        self.refusal: MoesplitError | None = None  # while it is REFUSED
+        self.losses = 0
+        self.utilisation = Utilisation()
+        self.draining = False
+        self.loading = False
         self.warmed = False  # it has once held all that it was asked to
         self.resident: ExpertSet = np.zeros((len(settings.layers), settings.experts), np.bool_)
         self.resident_bytes = 0
+        self._why_unlinked = "is not connected yet"
+        self._instance_id = ""
+        self._acknowledged: Residency | None = None
+
         # The fleet's thread writes these.
-        self.listed, self.released = True, False
+        self.listed = True
+        self.may_leave = False  # nothing depends on it any longer
         self.assigned: ExpertSet = np.zeros_like(self.resident)
-        self._wish: tuple[list[ExpertSet], tuple[int, int]] | None = None
+        self.residency: Residency | None = None
 
         self._channel = channels.channel(address, settings.security)
-        self._instance, self._busy = "", (time.monotonic(), 0)
-        self._idle_since_ns = 0
-        self._answered: object = None
-        self._wake, self._closed = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._watch, name="node", daemon=True)
 
     @property
     def problem(self) -> str | None:
         """Why it cannot take work."""
         link = self.link
-        return link.problem if link else self.trouble
+        return link.problem if link else self._why_unlinked
 
     @property
     def leaving(self) -> bool:
         return self.draining or not self.listed
 
     @property
-    def heard_wish(self) -> bool:
-        """Whether `loading` and `resident` are its answer to the latest wish."""
-        return self._wish is not None and self._wish is self._answered
+    def has_acknowledged(self) -> bool:
+        """Whether `loading` and `resident` are its answer to the latest residency."""
+        return self.residency is not None and self.residency is self._acknowledged
 
     @property
-    def is_at_rest(self) -> bool:
-        """Whether it holds all of the latest wish that it is going to."""
-        return self.heard_wish and not self.loading
+    def is_settled(self) -> bool:
+        """Whether it holds all of the latest residency that it is going to."""
+        return self.has_acknowledged and not self.loading
 
     @property
     def has_other_split(self) -> bool:
         """Whether its memory is taken by strips that an earlier client asked for."""
-        return self.is_at_rest and self.resident_bytes > 0 and not self.resident.any()
+        return self.is_settled and self.resident_bytes > 0 and not self.resident.any()
 
     @property
-    def wished(self) -> ExpertSet:
-        """All that the latest wish names. Before the first, whatever it holds may stay."""
-        wish = self._wish
-        return np.logical_or.reduce(wish[0]) if wish else np.ones_like(self.resident)
+    def requested(self) -> ExpertSet:
+        """All that the latest residency names. Before the first, whatever it holds may stay."""
+        residency = self.residency
+        return np.logical_or.reduce(residency.tiers) if residency else np.ones_like(self.resident)
 
     def start(self) -> None:
         self._thread.start()
 
-    def wish_for(self, tiers: list[ExpertSet], strip: tuple[int, int] = (0, 1)) -> None:
-        if not (self._wish and self._wish[1] == strip and np.array_equal(self._wish[0], tiers)):
-            self._wish = tiers, strip
+    def ask_to_keep(self, tiers: list[ExpertSet], strip: tuple[int, int] = (0, 1)) -> None:
+        last = self.residency
+        if not (last and last.strip == strip and np.array_equal(last.tiers, tiers)):
+            self.residency = Residency(tiers, strip)
             self.wake()
 
     def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
@@ -122,47 +142,52 @@ class Node:
 
     def close(self) -> None:
         """Its thread tells the node, and ends."""
-        self._closed = True
+        self._closing = True
         self.wake()
 
     def join(self) -> None:
         self._thread.join(0.3)
 
     def _watch(self) -> None:
-        while not self._closed:
+        while not self._closing:
             self._wake.clear()
-            before = self._state()
+            before = self._snapshot()
             try:
-                self._attend()
+                self._poll()
             except MoesplitError as error:
                 self._lose_touch(error)
-            self.tried = True
-            if self._state() != before:
+            if self._snapshot() != before:
                 self._settings.on_change()
-            eager = self.loading or not (self.link or self.refused or self.losses or self.released)
-            self._wake.wait(_EAGER_BEAT_S if eager else BEAT_S)
-        self._let_go("was let go")
+            is_starting = self.state is NodeState.DOWN and not (self.losses or self.may_leave)
+            self._wake.wait(_EAGER_HEARTBEAT_S if self.loading or is_starting else HEARTBEAT_S)
+        self._let_go(NodeState.CLOSED, "was let go")
         self._channel.close()
 
-    def _state(self) -> tuple[object, ...]:
-        flags = (
-            self.tried,
+    def _snapshot(self) -> tuple[object, ...]:
+        """All that the fleet must hear of when it changes."""
+        return (
+            self.state,
+            self.link,
+            self.problem,
             self.draining,
             self.warmed,
             self.loading,
-            self.heard_wish,
+            self.has_acknowledged,
             self.has_other_split,
-            self.description is None,
+            self.resident.tobytes(),
         )
-        return self.link, self.problem, *flags, self.resident.tobytes()
 
-    def _attend(self) -> None:
-        if self.released and self.description:
-            self._let_go("has drained")
+    def _enter(self, state: NodeState) -> None:
+        assert state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
+        self.state = state
+
+    def _poll(self) -> None:
+        if self.may_leave and self.description:
+            self._let_go(NodeState.RELEASED, "has drained")
         if self.link and (self.link.problem or self.link.has_hung_up()):
-            self._drop_link("closed its connection")
+            self._drop_link(NodeState.RECONNECTING, "closed its connection")
         if self.link:
-            self._beat()
+            self._heartbeat()
             self._check_exchange(self.link)
         else:
             self._connect()
@@ -175,22 +200,29 @@ class Node:
             )
         except grpc.RpcError as error:
             raise self._explain(error) from None
-        if description.instance_id != self._instance:
-            self._instance, self._wish = description.instance_id, None
-            self.warmed = self.draining = self.released = False
-            self._busy, self.resident = (time.monotonic(), 0), np.zeros_like(self.resident)
-        if self.released:
+        if description.instance_id != self._instance_id:
+            self._start_afresh(description.instance_id)
+        if self.may_leave:
             return
         self.name = description.name
         settings.admit(self, description)
-        self._beat()
-        compact = settings.wire == "compact" or (
-            settings.wire == "auto" and not self.address.is_on_this_host()
-        )
+        self._heartbeat()
+        is_compact = settings.wire == "compact"
+        if settings.wire == "auto":
+            is_compact = not self.address.is_on_this_host()
         call = open_exchange(self._channel, self.address, description, settings.security)
-        self.link = Link(call, compact and description.HasField("capacity"), self.timings)
-        self.refused = False
+        self.link = Link(call, is_compact, self.timings)
+        self.refusal = None
+        self._enter(NodeState.CONNECTED)
         log.info("connected to the expert node %r at %s", self.name, self.address)
+
+    def _start_afresh(self, instance_id: str) -> None:
+        """A new process is at this address, and knows nothing of what the last was asked."""
+        self._instance_id = instance_id
+        self.residency = None
+        self.warmed = self.draining = self.may_leave = False
+        self.resident = np.zeros_like(self.resident)
+        self.utilisation = Utilisation()
 
     def _explain(self, error: grpc.RpcError) -> MoesplitError:
         """Unavailable stands for what may pass, and anything else for a refusal."""
@@ -200,77 +232,85 @@ class Node:
             return MoesplitError(f"the expert node at {self.address} says: {error.details()}")
         return Unavailable(str(channels.translate(error, self.address)))
 
-    def _prepare(self, request: pb.PrepareRequest, timeout_s: float) -> pb.PrepareResponse:
-        request.client_id, stub = self._settings.client_id, ExpertsStub(self._channel)
-        return stub.Prepare(request, timeout=timeout_s, metadata=self._settings.security.metadata)
+    def _prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
+        request.client_id = self._settings.client_id
+        return ExpertsStub(self._channel).Prepare(
+            request, timeout=ANSWER_TIMEOUT_S, metadata=self._settings.security.metadata
+        )
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         assert self.description
         rows = [layer.layer - self._settings.layers.start for layer in self.description.layers]
-        request, wish = pb.PrepareRequest(), self._wish
-        if wish:
-            tiers, (strip, strips) = [to_bitmap(tier[rows]) for tier in wish[0]], wish[1]
-            request.wish.CopyFrom(pb.PrepareRequest.Wish(tiers=tiers, strip=strip, strips=strips))
+        residency = self.residency
+        request = pb.PrepareRequest()
+        if residency:
+            request.wish.tiers.extend(to_bitmap(tier[rows]) for tier in residency.tiers)
+            request.wish.strip, request.wish.strips = residency.strip
         try:
-            state = self._prepare(request, ANSWER_TIMEOUT_S)
+            reply = self._prepare(request)
         except grpc.RpcError as error:
             if error.code() in _FLOODED and self.link:
                 return  # it is flooded with calls, but alive
-            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
-                raise self._explain(error) from None
-            # A node of the first release holds all of its experts.
-            state = pb.PrepareResponse(
-                resident=to_bitmap(np.ones_like(self.resident[rows])), busy=True
-            )
+            raise self._explain(error) from None
+
         resident = np.zeros_like(self.resident)
-        resident[rows] = from_bitmap(state.resident, len(rows), self._settings.experts)
-        self.resident, self.resident_bytes = resident, state.resident_bytes
-        self.loading, self.draining = state.loading, state.draining
-        self.warmed |= (
-            bool(wish)
-            and wish is self._wish
-            and not (state.loading and (self.assigned & ~resident).any())
-        )
-        self._answered = wish
-        if state.busy:
-            self._idle_since_ns = time.perf_counter_ns()
-        if (elapsed_s := time.monotonic() - self._busy[0]) > 1 or not self._busy[1]:
-            share = (state.busy_ns - self._busy[1]) / 1e9 / elapsed_s if self._busy[1] else 0.0
-            self.load = (
-                1.0 if state.busy and state.busy_ns and not share else min(1.0, max(0.0, share))
-            )
-            self._busy = time.monotonic(), state.busy_ns or 1
+        resident[rows] = from_bitmap(reply.resident, len(rows), self._settings.experts)
+        self.resident = resident
+        self.resident_bytes = reply.resident_bytes
+        self.loading = reply.loading
+        self.draining = reply.draining
+        is_current = residency is not None and residency is self.residency
+        awaits_its_share = reply.loading and (self.assigned & ~resident).any()
+        if is_current and not awaits_its_share:
+            self.warmed = True
+        self._acknowledged = residency
+        self.utilisation.observe(reply)
 
     def _check_exchange(self, link: Link) -> None:
-        if waited_s := link.waited_s:
-            idle_s = min(waited_s, (time.perf_counter_ns() - self._idle_since_ns) / 1e9)
-            if idle_s > IDLE_TIMEOUT_S or waited_s > EXCHANGE_TIMEOUT_S:
-                self._drop_link(f"left an exchange unanswered for {waited_s:.0f} s")
+        waited_s = link.waited_s
+        if min(waited_s, self.utilisation.idle_s) > IDLE_TIMEOUT_S or waited_s > EXCHANGE_TIMEOUT_S:
+            problem = f"left an exchange unanswered for {waited_s:.0f} s"
+            self._drop_link(NodeState.RECONNECTING, problem)
 
-    def _drop_link(self, problem: str, lost: bool = True) -> None:
-        """The node keeps its place in the fleet for as long as it is in touch."""
-        if link := self.link:
-            link.close(problem)
-            self.trouble, self.link = link.problem or problem, None
-            self._settings.on_change()
-            self.losses += lost
-            level = logging.WARNING if lost else logging.INFO
-            log.log(level, "the expert node at %s %s", self.address, self.trouble)
+    def _drop_link(self, state: NodeState, problem: str) -> None:
+        """Enters a state without a link. The fleet hears at once, since a step may be waiting."""
+        self._enter(state)
+        link = self.link
+        if link is None:
+            return
+        link.close(problem)
+        self._why_unlinked = link.problem or problem
+        self.link = None
+        self._settings.on_change()
+        is_loss = state not in (NodeState.RELEASED, NodeState.CLOSED)
+        self.losses += is_loss
+        level = logging.WARNING if is_loss else logging.INFO
+        log.log(level, "the expert node at %s %s", self.address, self._why_unlinked)
 
     def _lose_touch(self, error: MoesplitError) -> None:
-        refused = not isinstance(error, Unavailable)
-        trouble = f"is refused: {error}" if refused else f"is down ({error})"
-        self._drop_link(trouble)
-        if refused and trouble != self.trouble:
-            log.warning("%s", error)
-        if refused or not self.released:
-            self.trouble = trouble
-        self.description, self.refused, self.loading, self.load = None, refused, False, 0.0
-
-    def _let_go(self, reason: str) -> None:
-        in_touch, self.description = self.description, None
-        self._drop_link(reason, lost=False)
+        self.description = None
         self.loading = False
-        with suppress(grpc.RpcError):  # the node forgets a silent client by itself
-            if in_touch:
-                self._prepare(pb.PrepareRequest(release=True), ANSWER_TIMEOUT_S)
+        self.utilisation = Utilisation()
+        if isinstance(error, Unavailable):
+            if self.state is NodeState.RELEASED and self.may_leave:
+                return  # it has gone, as it was free to
+            state = NodeState.DOWN
+            problem = f"is down ({error})"
+            self.refusal = None
+        else:
+            state = NodeState.REFUSED
+            problem = f"is refused: {error}"
+            if self.link is None and problem != self._why_unlinked:
+                log.warning("%s", error)
+            self.refusal = error.with_traceback(None)
+        self._drop_link(state, problem)
+        self._why_unlinked = problem
+
+    def _let_go(self, state: NodeState, reason: str) -> None:
+        was_in_touch = self.description is not None
+        self.description = None
+        self._drop_link(state, reason)
+        self.loading = False
+        if was_in_touch:
+            with suppress(grpc.RpcError):  # the node forgets a silent client by itself
+                self._prepare(pb.PrepareRequest(release=True))

@@ -27,6 +27,8 @@ def check_distinct(
 
 def check_capacity(address: Address, node: pb.DescribeResponse) -> None:
     """A weight of 0 stands for the default."""
+    if not node.HasField("capacity"):
+        raise MoesplitError(f"the expert node at {address} does not say what it can hold")
     if not 0 <= node.capacity.weight < math.inf:
         raise MoesplitError(
             f"the expert node at {address} gives its --weight as {node.capacity.weight}"

@@ -42,17 +42,19 @@ def _scores(member: Member, layers: Sequence[int], experts: int) -> NDArray[np.f
 
 def _shares(total: float, weights: list[float], limits: list[float]) -> list[float]:
     """Divides by weight, and passes on to the others what is beyond someone's limit."""
-    shares, weight_left = [0.0] * len(weights), sum(weights)
+    shares = [0.0] * len(weights)
+    weight_left = sum(weights)
     for index in sorted(range(len(weights)), key=lambda i: limits[i] / weights[i]):
         shares[index] = min(
             limits[index], total * weights[index] / max(weight_left, weights[index])
         )
-        total, weight_left = total - shares[index], weight_left - weights[index]
+        total = total - shares[index]
+        weight_left = weight_left - weights[index]
     return shares
 
 
 class _Assigner:
-    """Deals out one copy of the experts of some layers that the same members have."""
+    """Assigns one copy of the experts of some layers that the same members have."""
 
     def __init__(
         self, weights: list[float], free: list[int], limits: list[float], total: int
@@ -61,11 +63,12 @@ class _Assigner:
         self._parts = [share / total for share in _shares(total, weights, limits)]
         self._owed = [0.0] * len(free)  # in bytes; rounding in one layer is made up in the next
 
-    def deal(
+    def assign(
         self, scores: NDArray[np.float64], ranks: NDArray[np.int8], size: int, rank: int
     ) -> None:
         """The best pairs of a member and an expert go first, until a member has its quota."""
-        experts, free = scores.shape[1], self._free
+        experts = scores.shape[1]
+        free = self._free
         taken = (ranks >= 0).tolist()
         # A later copy needs the one before it.
         open_ = ((ranks >= 0).sum(axis=0) == rank).tolist()
@@ -78,7 +81,8 @@ class _Assigner:
                     return
                 has_room = quotas[member] > 0 if strict else free[member] >= size
                 if open_[expert] and has_room and not taken[member][expert]:
-                    ranks[member, expert], open_[expert] = rank, False
+                    ranks[member, expert] = rank
+                    open_[expert] = False
                     quotas[member] -= 1
                     free[member] -= size
                     self._owed[member] -= size
@@ -88,7 +92,8 @@ class _Assigner:
         self._owed = [
             o + part * experts * size for o, part in zip(self._owed, self._parts, strict=True)
         ]
-        owed, quotas = list(self._owed), [0] * len(self._owed)
+        owed = list(self._owed)
+        quotas = [0] * len(self._owed)
         everything = sum(self._parts) > 1 - 1e-9
         for _ in range(most if everything else min(most, round(sum(owed) / size))):
             able = [m for m, free in enumerate(self._free) if free >= (quotas[m] + 1) * size]
@@ -108,10 +113,12 @@ def place(
     Every layer is divided by the members' weights, as far as their memory goes. First copies of all
     experts come before any second.
     """
-    layers, sizes = list(expert_bytes), list(expert_bytes.values())
+    layers = list(expert_bytes)
+    sizes = list(expert_bytes.values())
     shape = len(members), len(layers), experts
     scores = np.array([_scores(member, layers, experts) for member in members]).reshape(shape)
-    ranks, free = np.full(shape, -1, np.int8), [member.memory_bytes for member in members]
+    ranks = np.full(shape, -1, np.int8)
+    free = [member.memory_bytes for member in members]
     by_name = sorted(range(len(members)), key=lambda index: members[index].name)
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for row, layer in enumerate(layers):
@@ -121,7 +128,8 @@ def place(
         for holders, rows in sorted(groups.items(), key=lambda group: len(group[0])):
             if len(holders) <= rank:
                 continue
-            total, own_free = sum(sizes[row] for row in rows) * experts, [free[m] for m in holders]
+            total = sum(sizes[row] for row in rows) * experts
+            own_free = [free[m] for m in holders]
             held = [
                 sum(int((ranks[m, row] >= 0).sum()) * sizes[row] for row in rows) for m in holders
             ]
@@ -131,7 +139,7 @@ def place(
             assigner = _Assigner([members[m].weight for m in holders], own_free, limits, total)
             for row in rows:
                 own_ranks = ranks[holders, row]
-                assigner.deal(scores[holders, row], own_ranks, sizes[row], rank)
+                assigner.assign(scores[holders, row], own_ranks, sizes[row], rank)
                 ranks[holders, row] = own_ranks
             for member, room in zip(holders, own_free, strict=True):
                 free[member] = room

@@ -12,10 +12,10 @@ from moesplit.v1 import inference_pb2 as pb
 
 def _state(fleet: Fleet, node: Node) -> "pb.NodeStatus.State.ValueType":
     if node.problem:
-        return pb.NodeStatus.STATE_REFUSED if node.refused else pb.NodeStatus.STATE_DOWN
+        return pb.NodeStatus.STATE_REFUSED if node.refusal else pb.NodeStatus.STATE_DOWN
     if node.leaving:
         return pb.NodeStatus.STATE_DRAINING
-    if fleet.arrangement.is_spare(node):
+    if fleet.split.is_spare(node):
         return pb.NodeStatus.STATE_SPARE
     return pb.NodeStatus.STATE_SERVING if node.warmed else pb.NodeStatus.STATE_WARMING
 
@@ -32,31 +32,28 @@ def _node_status(fleet: Fleet, node: Node) -> pb.NodeStatus:
         hop_us=hop_us,
         losses=node.losses,
     )
-    if (description := node.description) and (link := node.link):
-        status.experts_assigned, status.experts_held = (
-            int(node.assigned.sum()),
-            int(node.resident.sum()),
-        )
-        status.held_bytes, status.memory_bytes = (
-            node.resident_bytes,
-            description.capacity.memory_bytes,
-        )
-        status.weight, status.load = description.capacity.weight or 1, node.load
-        status.wire, status.instruction_set = (
-            "compact" if link.compact else "exact",
-            description.instruction_set,
-        )
+    description = node.description
+    link = node.link
+    if description and link:
+        status.experts_assigned = int(node.assigned.sum())
+        status.experts_held = int(node.resident.sum())
+        status.held_bytes = node.resident_bytes
+        status.memory_bytes = description.capacity.memory_bytes
+        status.weight = description.capacity.weight or 1
+        status.load = node.utilisation.share
+        status.wire = "compact" if link.compact else "exact"
+        status.instruction_set = description.instruction_set
     return status
 
 
 def status_of(fleet: Fleet, problem: str | None) -> pb.GetStatusResponse:
     return pb.GetStatusResponse(
         problem=problem or "",
-        missing_bytes=fleet.arrangement.missing_bytes,
+        missing_bytes=fleet.split.missing_bytes,
         experts=fleet.expert_count,
         cold_experts=fleet.cold_experts(),
-        replicas=fleet.spread.replicas,
-        split=fleet.spread.split,
+        replicas=fleet.config.replicas,
+        split=fleet.config.split or "experts",
         nodes=[_node_status(fleet, node) for node in fleet.nodes],
     )
 
@@ -66,7 +63,7 @@ def fleet_metrics(fleet: Fleet) -> Iterator[Metric]:
     yield metric(
         "fleet_missing_bytes",
         "Memory lacking for one copy of every expert",
-        fleet.arrangement.missing_bytes,
+        fleet.split.missing_bytes,
     )
     yield metric("fleet_cold_experts", "Experts in no usable node's memory", fleet.cold_experts())
     for name, meaning, read in _NODE_METRICS:

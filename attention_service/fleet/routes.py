@@ -58,7 +58,8 @@ class Routes(_kernels.Routes):
     ) -> None:
         """`problem` says why some expert has no node. `strips` is for a split by width."""
         super().__init__(problem, strips)
-        self._layers, self._targets = layers, targets
+        self._layers = layers
+        self._targets = targets
 
     def make_table(self, layer: int) -> _kernels.Table:
         """Native code asks once for each layer, when it first gets there."""

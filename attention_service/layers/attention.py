@@ -22,7 +22,8 @@ def _inputs(
     loader: Loader, name: str, q_sizes: list[int], heads: int, kv_rows: int, roles: str
 ) -> list[Linear]:
     """The parts of the queries, and then those of the keys and values that `roles` names."""
-    hidden, fused = loader.hidden, f"{name}_qkv"
+    hidden = loader.hidden
+    fused = f"{name}_qkv"
     if loader.has(f"{fused}.weight"):
         return [
             *loader.linears(fused, q_sizes, hidden, heads, (0, 2 * kv_rows)),
@@ -67,7 +68,9 @@ class Attention:
         gated: bool = False,
         keys_as_values: bool = False,
     ) -> "Attention":
-        checkpoint, hidden, name = loader.checkpoint, loader.hidden, f"blk.{layer}.attn"
+        checkpoint = loader.checkpoint
+        hidden = loader.hidden
+        name = f"blk.{layer}.attn"
         size = size or head_size(checkpoint)
         heads = checkpoint.size("attention.head_count", layer=layer)
         kv_heads = checkpoint.size("attention.head_count_kv", heads, layer)

@@ -61,7 +61,8 @@ class Decoder:
         residual_scale: float = 1.0,
         logit_divisor: float = 1.0,
     ) -> "Decoder":
-        checkpoint, hidden = loader.checkpoint, loader.hidden
+        checkpoint = loader.checkpoint
+        hidden = loader.hidden
         vocabulary = len(checkpoint.get_list("tokenizer.ggml.tokens", str))
         ropes = ropes or [Rope.read(checkpoint, head_size(checkpoint))]
         head = "output" if loader.has("output.weight") else "token_embd"

@@ -12,8 +12,10 @@ from attention_service.ops import DeltaSpec, Norm, Ops, Tensor, Update, Weights
 
 def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
     size = loader.checkpoint.size
-    key_heads, key_dim = size("ssm.group_count"), size("ssm.state_size")
-    heads, width = size("ssm.time_step_rank"), size("ssm.inner_size")
+    key_heads = size("ssm.group_count")
+    key_dim = size("ssm.state_size")
+    heads = size("ssm.time_step_rank")
+    width = size("ssm.inner_size")
     if heads % key_heads or width % heads:
         raise loader.checkpoint.error(
             f"cannot share {width} values among {heads} recurrent heads with {key_heads} keys"
@@ -34,8 +36,12 @@ def _spec(loader: Loader, prefix: str, tiled: bool) -> DeltaSpec:
 
 def _inputs(loader: Loader, prefix: str, spec: DeltaSpec) -> list[Linear]:
     """Queries, keys, values, the output's gate, and the logits of rates and decays."""
-    hidden, key_heads, heads = loader.hidden, spec.key_heads, spec.value_heads
-    group, keys, values = heads // key_heads, key_heads * spec.key_dim, heads * spec.value_dim
+    hidden = loader.hidden
+    key_heads = spec.key_heads
+    heads = spec.value_heads
+    group = heads // key_heads
+    keys = key_heads * spec.key_dim
+    values = heads * spec.value_dim
     if loader.has(f"{prefix}.ssm_in.weight"):  # early files keep the checkpoint's own order
         sizes = [spec.key_dim] * 2 + [group * spec.value_dim] * 2
         maps = loader.linears(f"{prefix}.ssm_in", sizes, hidden, key_heads)

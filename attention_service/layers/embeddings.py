@@ -13,7 +13,8 @@ from moesplit.weights.tensors import Tensor
 class Embeddings:
     def __init__(self, table: Tensor, scale: float) -> None:
         rows, self._width = table.shape
-        self._file, self._scale = ModelFile(table.path), scale
+        self._file = ModelFile(table.path)
+        self._scale = scale
         with table.path.open("rb") as file:
             grid = grid_of(table.type)
             self._reader = RowReader(
@@ -21,7 +22,8 @@ class Embeddings:
             )
 
     def __call__(self, token_ids: Ints) -> Floats:
-        name, embedded = self._file.path.name, np.empty((len(token_ids), self._width), np.float32)
+        name = self._file.path.name
+        embedded = np.empty((len(token_ids), self._width), np.float32)
         try:
             self._reader.read(token_ids, self._scale, embedded)
         except ValueError as error:

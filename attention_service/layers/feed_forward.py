@@ -57,7 +57,8 @@ class Mlp:
 
     @classmethod
     def load(cls, loader: Loader, layer: int, suffix: str = "", gated: bool = False) -> "Mlp":
-        name, hidden = f"blk.{layer}.ffn", loader.hidden
+        name = f"blk.{layer}.ffn"
+        hidden = loader.hidden
         width = loader.tensor(f"{name}_up{suffix}.weight", None, hidden).shape[0]
         inputs = [loader.linear(f"{name}_{role}{suffix}", width, hidden) for role in ("gate", "up")]
         if gated:
@@ -89,8 +90,11 @@ class Router:
 
     @classmethod
     def load(cls, loader: Loader, layer: int, scoring: Scoring) -> "Router":
-        checkpoint, groups, used = loader.checkpoint, scoring.groups, scoring.groups_used
-        found, top_k = ExpertLayer.find(checkpoint, layer), checkpoint.size("expert_used_count")
+        checkpoint = loader.checkpoint
+        groups = scoring.groups
+        used = scoring.groups_used
+        found = ExpertLayer.find(checkpoint, layer)
+        top_k = checkpoint.size("expert_used_count")
         loader.skip(found.names)
         experts = found.router.shape[0]
         if experts % groups or used > groups:
@@ -136,7 +140,8 @@ class Moe:
 def load_feed_forward(
     loader: Loader, layer: int, scoring: Scoring, norm: str = "ffn_norm", gated_shared: bool = False
 ) -> Dense | Moe:
-    checkpoint, prefix = loader.checkpoint, f"blk.{layer}"
+    checkpoint = loader.checkpoint
+    prefix = f"blk.{layer}"
     norms = (loader.norm(f"{prefix}.{norm}", loader.hidden),)
     if layer not in checkpoint.moe_layers:
         return Dense(norms, Mlp.load(loader, layer))

@@ -23,7 +23,9 @@ class Indexer:
 
     @classmethod
     def load(cls, loader: Loader, layer: int, adjacent_rope: bool) -> "Indexer":
-        checkpoint, hidden, name = loader.checkpoint, loader.hidden, f"blk.{layer}.indexer"
+        checkpoint = loader.checkpoint
+        hidden = loader.hidden
+        name = f"blk.{layer}.indexer"
         heads, size, top_k = (
             checkpoint.size(f"attention.indexer.{key}")
             for key in ("head_count", "key_length", "top_k")
@@ -50,7 +52,8 @@ class Indexer:
 
         The model's constant factors on the scores are left out, since they change no order.
         """
-        norm, adjacent = self.key_norm, self.adjacent_rope
+        norm = self.key_norm
+        adjacent = self.adjacent_rope
         return ops.choose_keys(
             Heads(q, self.size, angles=angles, adjacent=adjacent),
             Heads(key, self.size, norm.vector, norm.epsilon, angles, adjacent, None, self.key_bias),

@@ -31,7 +31,8 @@ class LatentSizes:
             or checkpoint.size(f"attention.{role}_length")
             for role in ("key", "value")
         )
-        if (rotary := checkpoint.size("rope.dimension_count")) >= key:
+        rotary = checkpoint.size("rope.dimension_count")
+        if rotary >= key:
             raise checkpoint.error(f"rotates {rotary} values of keys that have only {key}")
         return cls(checkpoint.size("attention.kv_lora_rank"), key - rotary, rotary, value)
 
@@ -40,7 +41,10 @@ def _head_matrices(
     loader: Loader, name: str, heads: int, sizes: LatentSizes
 ) -> tuple[Weights, Weights]:
     """[heads, latent, plain] for the queries, and [heads, value, latent] for the results."""
-    load, latent, plain, value = loader.ops.load_matrix, sizes.latent, sizes.plain, sizes.value
+    load = loader.ops.load_matrix
+    latent = sizes.latent
+    plain = sizes.plain
+    value = sizes.value
     if not loader.has(f"{name}_k_b.weight"):  # the oldest layout, which is the checkpoint's own
         period = plain + value
         both = loader.tensor(f"{name}_kv_b.weight", heads * period, latent)
@@ -85,14 +89,15 @@ class LatentAttention:
         sparse: bool = False,
     ) -> "LatentAttention":
         """A sparse layer without an indexer takes the choice of the one before."""
-        name, hidden = f"blk.{layer}.attn", loader.hidden
+        name = f"blk.{layer}.attn"
+        hidden = loader.hidden
         heads = loader.checkpoint.size("attention.head_count", layer=layer)
-        q_down, q_name, q_columns = None, f"{name}_q", hidden
+        q_down = None
+        q_name = f"{name}_q"
+        q_columns = hidden
         if indexer or not loader.has(f"{q_name}.weight"):
-            q_name, q_columns = (
-                f"{name}_q_b",
-                loader.tensor(f"{name}_q_a.weight", None, hidden).shape[0],
-            )
+            q_name = f"{name}_q_b"
+            q_columns = loader.tensor(f"{name}_q_a.weight", None, hidden).shape[0]
             q_down = (
                 loader.linear(f"{name}_q_a", q_columns, hidden),
                 loader.norm(f"{name}_q_a_norm", q_columns, _LATENT_EPSILON),

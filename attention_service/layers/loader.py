@@ -14,7 +14,8 @@ from moesplit.weights.tensors import Tensor
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, ops: Loading) -> None:
-        self.checkpoint, self.ops = checkpoint, ops
+        self.checkpoint = checkpoint
+        self.ops = ops
         self.hidden = checkpoint.size("embedding_length")
         self._epsilon = checkpoint.number("attention.layer_norm_rms_epsilon")
         trailing = range(len(checkpoint.layers), checkpoint.size("block_count"))
@@ -55,10 +56,13 @@ class Loader:
 
         `around` is how many rows before and after those belong to other maps.
         """
-        period, load, (before, after) = sum(sizes), self.ops.load_vector, around
+        period = sum(sizes)
+        load = self.ops.load_vector
+        (before, after) = around
         rows = heads * period
         whole = self.tensor(f"{name}.weight", before + rows + after, columns).rows(before, rows)
-        if (bias := self.optional_vector(f"{name}.bias", before + rows + after)) is not None:
+        bias = self.optional_vector(f"{name}.bias", before + rows + after)
+        if bias is not None:
             bias = bias[before : before + rows]
         return [
             Linear(

@@ -41,7 +41,8 @@ class Rope:
 
         A suffix names the keys of a second RoPE, which is never scaled.
         """
-        number, size = checkpoint.number, checkpoint.size(f"rope.dimension_count{suffix}", head_dim)
+        number = checkpoint.number
+        size = checkpoint.size(f"rope.dimension_count{suffix}", head_dim)
         base = number(f"rope.freq_base{suffix}", 10000.0)
         if size > head_dim or size % 2 or base <= 1:
             raise checkpoint.error(f"cannot rotate {size} of {head_dim} values by the base {base}")
@@ -49,7 +50,8 @@ class Rope:
         if suffix:
             return cls(frequencies.astype(np.float32), 1.0)
         magnitude = 1.0
-        if (factor := yarn_factor(checkpoint)) != 1:
+        factor = yarn_factor(checkpoint)
+        if factor != 1:
             trained = checkpoint.count("rope.scaling.original_context_length")
             trained = trained or checkpoint.size("context_length")
             # The pairs that turn so many times within the original context.
@@ -61,8 +63,10 @@ class Rope:
                 )
             )
             if round_bounds:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, size - 1)
+                low = math.floor(low)
+                high = math.ceil(high)
+            low = max(low, 0)
+            high = min(high, size - 1)
             slowed = np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)
             frequencies *= 1 - slowed + slowed / factor
             usual = 1 + 0.1 * math.log(factor) if amplify and factor > 1 else 1.0

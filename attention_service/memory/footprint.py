@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from attention_service.backends.matrix_types import device_bytes
 from attention_service.batch import Q8_BLOCK
+from attention_service.memory.matrix_types import device_bytes
 from attention_service.ops import DeltaSpec, RouterSpec
 from moesplit.arrays import Floats
 from moesplit.weights.tensors import Tensor

@@ -7,6 +7,7 @@ from attention_service.memory.footprint import ModelFootprint
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from moesplit._kernels import PAGE_TOKENS
+from moesplit.config.groups import CacheConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import memory_budget, system
 from moesplit.sizes import show_size
@@ -62,12 +63,14 @@ class DeviceMemory:
 
     def states(self, step_tokens: int) -> int:
         """By default, recurrent states get a quarter of what is left for the caches."""
-        if not (each := self.footprint.state_bytes):
+        each = self.footprint.state_bytes
+        if not each:
             return 0
         if self.state_memory is None:
             fitting = (self.device_bytes - self.fixed_bytes(step_tokens)) // 4 // each
             return min(max(fitting, _LEAST_STATES), _MOST_STATES)
-        if self.state_memory < (least := STATES_PER_SEQUENCE * each):
+        least = STATES_PER_SEQUENCE * each
+        if self.state_memory < least:
             raise MoesplitError(
                 f"--state-memory {show_size(self.state_memory)} is less than the "
                 f"{show_size(least)} that one request needs, for {STATES_PER_SEQUENCE} states"
@@ -104,47 +107,51 @@ def alternatives(
     return {flag: tokens for flag, tokens in contexts.items() if tokens > context}
 
 
-@dataclass(frozen=True, slots=True)
-class Wishes:
-    """The flags. None leaves it to the memory."""
-
-    context: int | None = None
-    kv_tokens: int | None = None
-    kv_type: str = "f16"
-    chunk_tokens: int | None = None
-    state_memory: int | None = None
-
-
-def choose_limits(memory: DeviceMemory, wishes: Wishes, costs: Costs, trained: int) -> Limits:
-    if wishes.context and wishes.context > trained:
+def _default_kv_tokens(
+    memory: DeviceMemory, config: CacheConfig, step_tokens: int, trained_context: int
+) -> int:
+    fitting = memory.kv_tokens(step_tokens, config.kv_type)
+    needed = config.context or min(trained_context, _LEAST_CONTEXT)
+    if fitting < needed:
+        helps = {
+            "a lower --context": config.context and fitting,
+            "--kv-type q8": memory.kv_tokens(step_tokens, "q8") >= needed,
+            "a lower --state-memory": memory.footprint.state_bytes,
+            "--device cpu": not memory.is_shared,
+        }
+        remedies = " or ".join(remedy for remedy in helps if helps[remedy]) or "more memory"
         raise MoesplitError(
-            f"--context {wishes.context} is more than the model's own {trained} tokens"
+            f"the {show_size(memory.device_bytes)} available hold {show_size(memory.weight_bytes)} "
+            f"of weights and a KV cache of {fitting} tokens, not {needed}; try {remedies}, "
+            "or insist with --kv-tokens"
         )
-    step_tokens = wishes.chunk_tokens or memory.step_tokens(costs.full_chunk)
-    if not (kv_tokens := wishes.kv_tokens):
-        fitting, context = memory.kv_tokens(step_tokens, wishes.kv_type), wishes.context or trained
-        if fitting < (needed := wishes.context or min(trained, _LEAST_CONTEXT)):
-            remedies = ["a lower --context"] * bool(wishes.context and fitting)
-            remedies += ["--kv-type q8"] * (memory.kv_tokens(step_tokens, "q8") >= needed)
-            remedies += ["a lower --state-memory"] * bool(memory.footprint.state_bytes)
-            remedies += ["--device cpu"] * (not memory.is_shared)
-            raise MoesplitError(
-                f"the {show_size(memory.device_bytes)} available hold {show_size(memory.weight_bytes)} "
-                f"of weights and a KV cache of {fitting} tokens, not {needed}; try "
-                f"{' or '.join(remedies) or 'more memory'}, or insist with --kv-tokens"
-            )
-        # The prefix cache fills whatever it is given, so it leaves half of a host to others.
-        usual = min(fitting // (1 + memory.is_shared), _MOST_CONTEXTS * context, _MOST_TOKENS)
-        kv_tokens = max(usual, min(context, fitting))
-    elif wishes.context and wishes.context > kv_tokens:
-        raise MoesplitError(f"--context {wishes.context} does not fit in --kv-tokens {kv_tokens}")
+    context = config.context or trained_context
+    # The prefix cache fills whatever it is given, so it leaves half of a host to others.
+    share = fitting // 2 if memory.is_shared else fitting
+    usual = min(share, _MOST_CONTEXTS * context, _MOST_TOKENS)
+    return max(usual, min(context, fitting))
+
+
+def choose_limits(
+    memory: DeviceMemory, config: CacheConfig, costs: Costs, trained_context: int
+) -> Limits:
+    if config.context and config.context > trained_context:
+        raise MoesplitError(
+            f"--context {config.context} is more than the model's own {trained_context} tokens"
+        )
+    if config.context and config.kv_tokens and config.context > config.kv_tokens:
+        raise MoesplitError(
+            f"--context {config.context} does not fit in --kv-tokens {config.kv_tokens}"
+        )
+    step_tokens = config.chunk_tokens or memory.step_tokens(costs.full_chunk)
+    kv_tokens = config.kv_tokens or _default_kv_tokens(memory, config, step_tokens, trained_context)
     most = Limits(pages=-(-kv_tokens // PAGE_TOKENS))
     return replace(
         most,
         step_tokens=step_tokens,
         sequences=min(most.sequences, step_tokens),
         outputs=min(most.outputs, step_tokens),
-        kv_type=wishes.kv_type,
-        context=wishes.context or min(trained, kv_tokens),
+        kv_type=config.kv_type,
+        context=config.context or min(trained_context, kv_tokens),
         states=memory.states(step_tokens),
     )

@@ -64,7 +64,8 @@ def _indexed_layers(loader: Loader) -> list[int]:
         # Its early files have a copy in the layers that share.
         checkpoint.assume(f"glm-dsa.{key}", "GLM-5.2's indexers, in every fourth layer")
         usual = [layer < 2 or layer % 4 == 2 for layer in checkpoint.layers]
-    if not (own := checkpoint.switches(key, usual))[0]:
+    own = checkpoint.switches(key, usual)
+    if not own[0]:
         raise checkpoint.error("has no indexer in its first layer, though later layers have one")
     for layer in checkpoint.layers:
         if not own[layer]:
@@ -87,7 +88,8 @@ def _warn_if_sparse(checkpoint: Checkpoint) -> None:
 
 def load(loader: Loader) -> Decoder:
     checkpoint = loader.checkpoint
-    sizes, scoring = LatentSizes.read(checkpoint), _scoring(loader)
+    sizes = LatentSizes.read(checkpoint)
+    scoring = _scoring(loader)
     # With this key, YaRN sharpens whole scores instead of amplifying their rotary part.
     slope = checkpoint.get(
         f"{checkpoint.architecture}.rope.scaling.yarn_log_multiplier", float, 0.0

@@ -31,7 +31,8 @@ class _FeedForward:
 
     @classmethod
     def load(cls, loader: Loader, layer: int) -> "_FeedForward":
-        hidden, prefix = loader.hidden, f"blk.{layer}"
+        hidden = loader.hidden
+        prefix = f"blk.{layer}"
         scale = loader.tensor(f"{prefix}.ffn_gate_inp.scale", hidden).floats()
         router_norm = loader.norm_of(scale * np.float32(hidden**-0.5))
         return cls(
@@ -86,7 +87,8 @@ def _ropes(loader: Loader) -> list[Rope]:
 
 
 def load(loader: Loader) -> Decoder:
-    checkpoint, cap_key = loader.checkpoint, "final_logit_softcapping"
+    checkpoint = loader.checkpoint
+    cap_key = "final_logit_softcapping"
     checkpoint.assume(f"gemma4.{cap_key}", f"logits capped at {_USUAL_CAP:g}")
     is_capped = checkpoint.get(f"gemma4.{cap_key}", float, _USUAL_CAP) != 0
     windows = checkpoint.switches("attention.sliding_window_pattern")

@@ -32,8 +32,10 @@ class _EagerExperts:
         self, backend: Backend, fleet: Exchanger, tokens: int, outputs: int, after_layer: Action
     ) -> None:
         """Only so many rows are real, and padding reaches no expert."""
-        self._backend, self._fleet = backend, fleet
-        self._tokens, self._outputs = tokens, outputs
+        self._backend = backend
+        self._fleet = fleet
+        self._tokens = tokens
+        self._outputs = outputs
         self._after_layer = after_layer
         self._sent: tuple[Tensor, int, Pending | None] | None = None
 
@@ -64,7 +66,8 @@ class _Recorder:
 
     def __init__(self, backend: Backend, cut: Cut) -> None:
         self.program = StepProgram()
-        self._backend, self._cut = backend, cut
+        self._backend = backend
+        self._cut = cut
         self._sent: tuple[Tensor, Routing] | None = None
 
     def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
@@ -102,7 +105,8 @@ class GraphRunner:
     """Owns the model and the backend. Closing it frees both."""
 
     def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
-        self._model, self._backend = model, backend
+        self._model = model
+        self._backend = backend
         self.use_fleet(fleet)
         self.eager_reason: str | None = None
         self.replays = 0  # steps that ran from a graph
@@ -132,7 +136,8 @@ class GraphRunner:
         """
         bucket = self._backend.bucket_for(batch) if self._graphs and not eagerly else None
         embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
-        tokens, outputs = len(batch.token_ids), len(batch.output_rows)
+        tokens = len(batch.token_ids)
+        outputs = len(batch.output_rows)
         on_start()
         if graph := self._graphs.get(bucket):
             graph.program.run(self._fleet, tokens, outputs, self._interrupt, between_layers)

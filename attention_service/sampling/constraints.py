@@ -18,7 +18,8 @@ from moesplit.host.workers import Worker
 from moesplit.text.json_grammar import JSON_WHITESPACE
 from moesplit.v1 import inference_pb2 as pb
 
-MAX_CONSTRAINT_BYTES, MAX_GRAMMARS = 256 << 10, 256
+MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_GRAMMARS = 256
 _KEPT_GRAMMARS = 16
 _PATIENCE_S = 60  # beyond the workers' own limits, which count only their CPU time
 _WORKER = Path(__file__).with_name("grammar_worker.py")
@@ -44,7 +45,8 @@ def _answer(channel: Connection, form: str, if_silent: str) -> bytes:
     if isinstance(answer, bytes):
         return answer
     is_schema = form == "json_schema" or _SCHEMA_FAILURE in answer
-    lines, form = answer.splitlines()[: 1 if is_schema else 4], "json_schema" if is_schema else form
+    lines = answer.splitlines()[: 1 if is_schema else 4]
+    form = "json_schema" if is_schema else form
     reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
     reason = reason.partition(_SCHEMA_FAILURE)[2] or reason
     reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
@@ -55,7 +57,9 @@ class Grammar:
     """For any thread."""
 
     def __init__(self, channel: Connection, form: str, text: str) -> None:
-        self.channel, self.form, self._text = channel, form, text
+        self.channel = channel
+        self.form = form
+        self._text = text
         self.first: bytes | None = None  # the tokens that can start it
         self.refusal: str | None = None
         self._lock = threading.Lock()
@@ -85,7 +89,9 @@ class Constraint:
     """Where one sequence stands in its grammar. Once that is complete, only end tokens are left."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._grammar, self._channel, self._bits = grammar, _forked(grammar.channel), grammar.first
+        self._grammar = grammar
+        self._channel = _forked(grammar.channel)
+        self._bits = grammar.first
 
     def allowed(self) -> bytes:
         """A bit for each token. Raises InvalidRequest."""
@@ -104,7 +110,8 @@ class Grammars:
     """For any thread. The first process starts with the first constraint."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()
         self._root: Worker | None = None
         self._known: WeakValueDictionary[tuple[str, str], Grammar] = WeakValueDictionary()
         self._recent: deque[Grammar] = deque(maxlen=_KEPT_GRAMMARS)
@@ -122,7 +129,8 @@ class Grammars:
             else (form, getattr(wanted, form))
         )
         with self._lock:
-            if (grammar := self._known.get(key)) is None or grammar.is_lost:
+            grammar = self._known.get(key)
+            if grammar is None or grammar.is_lost:
                 if len(self._known) >= MAX_GRAMMARS:
                     raise Overloaded(f"{MAX_GRAMMARS} different constraints are in use already")
                 grammar = self._known[key] = Grammar(_forked(self._running_root()), *key)
@@ -133,7 +141,8 @@ class Grammars:
 
     def _running_root(self) -> Connection:
         if self._root is None or self._root.has_ended():
-            tokenizer, self._root = self._tokenizer, Worker(_WORKER)
+            tokenizer = self._tokenizer
+            self._root = Worker(_WORKER)
             tokens = [tokenizer.spelling(token) for token in range(len(tokenizer))]
             specials = sorted({*tokenizer.control_ids.values(), *tokenizer.end_ids})
             with suppress(OSError):

@@ -34,7 +34,8 @@ def _lark(form: str, text: str, whitespace: str) -> str:
         with suppress(ValueError):  # it may have wrapped the Lark in JSON
             grammar = json.loads(grammar)["grammars"][0]["lark_grammar"]
         return grammar
-    if isinstance(schema := json.loads(text), dict | bool) and schema is not False:
+    schema = json.loads(text)
+    if isinstance(schema, dict | bool) and schema is not False:
         schema = {} if schema is True else schema
         schema["x-guidance"] = {"whitespace_pattern": whitespace, **schema.get("x-guidance", {})}
     return f"start: %json {json.dumps(schema)}"
@@ -64,10 +65,8 @@ def _serve_grammar(vocabulary: LLTokenizer, channel: Connection) -> None:
     form, text, whitespace = channel.recv()
     signal.setitimer(signal.ITIMER_PROF, COMPILE_S)  # whose signal ends the process
     try:
-        grammar, limits = (
-            _lark(form, text, whitespace) + _NO_FORCING,
-            LLParserLimits(verbose_errors=False),
-        )
+        grammar = _lark(form, text, whitespace) + _NO_FORCING
+        limits = LLParserLimits(verbose_errors=False)
     except (ValueError, TypeError, RecursionError) as error:
         channel.send(str(error))
         return

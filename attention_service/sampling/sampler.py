@@ -17,7 +17,9 @@ class _Penalties:
     """What is done to each token's logit, in the arrays that the kernel takes."""
 
     def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
-        self.ids, self.divisors, self.shifts = array("i"), array("f"), array("f")
+        self.ids = array("i")
+        self.divisors = array("f")
+        self.shifts = array("f")
         self._sampling = sampling
         self._places: dict[int, int] = {}
         self._counts: dict[int, int] = {}
@@ -34,7 +36,8 @@ class _Penalties:
 
     def count(self, token: int) -> None:
         if self._active:
-            sampling, place = self._sampling, self._place(token)
+            sampling = self._sampling
+            place = self._place(token)
             times = self._counts[token] = self._counts.get(token, 0) + 1
             penalty = sampling.presence_penalty + times * sampling.frequency_penalty
             self.shifts[place] = sampling.logit_bias.get(token, 0) - penalty
@@ -61,7 +64,8 @@ class Sampler:
     def sample(self, work: Logits, row: Floats, allowed: bytes | None = None) -> int:
         """`allowed` has a bit for each token."""
         work.load(row)
-        if (penalties := self._penalties).ids:
+        penalties = self._penalties
+        if penalties.ids:
             work.adjust(penalties.ids, penalties.divisors, penalties.shifts)
         if allowed is not None:
             work.restrict(allowed)
@@ -82,7 +86,8 @@ class Score:
 def score(work: Logits, row: Floats, token: int, candidates: int) -> Score:
     work.load(row)
     try:
-        total, ids = work.log_total(), work.likeliest(candidates)
+        total = work.log_total()
+        ids = work.likeliest(candidates)
     except ValueError:
         raise MoesplitError(_DAMAGED) from None
     return Score(float(row[token]) - total, [(i, float(row[i]) - total) for i in ids])

@@ -3,9 +3,10 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from moesplit.config.groups import SamplingConfig
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.metadata import Metadata
@@ -48,17 +49,20 @@ class Sampling:
             _check(f"logit_bias of token {token}", bias, *BIAS_RANGE)
 
     @classmethod
-    def defaults(cls, file: Metadata, flags: Mapping[str, Any]) -> "Sampling":
+    def defaults(cls, file: Metadata, config: SamplingConfig) -> "Sampling":
         sampling = cls()
         for name, suffix in _FILE_KEYS.items():
-            if (value := file.metadata.get(key := f"general.sampling.{suffix}")) is None:
+            key = f"general.sampling.{suffix}"
+            value = file.metadata.get(key)
+            if value is None:
                 continue
             try:  # to llama.cpp, a negative top-k keeps all
                 chosen: Any = max(0, int(value)) if name == "top_k" else float(value)
                 sampling = replace(sampling, **{name: chosen})
             except (InvalidRequest, TypeError, ValueError, OverflowError):
                 log.warning("ignoring %s in %s, which is %.40r", key, file.path.name, value)
-        return replace(sampling, **{k: v for k, v in flags.items() if v is not None})
+        given = {name: value for name, value in asdict(config).items() if value is not None}
+        return replace(sampling, **given)
 
     def overridden_by(self, wanted: pb.Sampling) -> "Sampling":
         given = {descriptor.name: value for descriptor, value in wanted.ListFields()}

@@ -8,7 +8,8 @@ from moesplit._kernels import MAX_TOKENS
 
 # An expert is bound by arithmetic from about the first count of tokens, and gains nothing beyond
 # the second.
-ENOUGH_TOKENS, _AMPLE_TOKENS = 16, 128
+ENOUGH_TOKENS = 16
+_AMPLE_TOKENS = 128
 _ARITHMETIC = 0.06  # of one more token, where a step of one token costs 1
 # Attention over this many positions costs a token about as much as the rest of the model.
 _DOUBLING_POSITION = 3000
@@ -44,7 +45,8 @@ class Pacer:
     """Keeps steps short while somebody watches their tokens arrive."""
 
     def __init__(self, step_s: float, least_tokens: int) -> None:
-        self._step_s, self._least_tokens = step_s, least_tokens
+        self._step_s = step_s
+        self._least_tokens = least_tokens
         self._work_per_s = 0.0
 
     def prompt_tokens(self, decoding_work: float, deepest: int) -> int:

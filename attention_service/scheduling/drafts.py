@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from attention_service.scheduling.costs import Costs
 
-_SHORTEST_MATCH, _LONGEST_MATCH = 2, 12
+_SHORTEST_MATCH = 2
+_LONGEST_MATCH = 12
 # How often the guess after a match of each length is taken to be right, until the request shows.
 _PRIORS = (0, 0, 0.2, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.9)
-_PRIOR_WEIGHT, _MEMORY = 3, 0.96
-_LEAST_CHANCE, _LEAST_GAIN = 0.15, 1.05
+_PRIOR_WEIGHT = 3
+_MEMORY = 0.96
+_LEAST_CHANCE = 0.15
+_LEAST_GAIN = 1.05
 _CHARACTERS = 0x110000
 
 
@@ -32,10 +35,12 @@ class Drafter:
     def draft(self, token_ids: list[int]) -> Draft:
         self._follow(token_ids)
         guesses: list[int] = []
-        chances, chance = [], 1.0
+        chances = []
+        chance = 1.0
         while self._matched and len(guesses) < self._most_tokens:
             length = min(self._matched + len(guesses), _LONGEST_MATCH)
-            if (chance := chance * self._hits[length] / self._tries[length]) < _LEAST_CHANCE:
+            chance = chance * self._hits[length] / self._tries[length]
+            if chance < _LEAST_CHANCE:
                 break
             at = self._source + len(guesses)  # in a short loop, it runs into its own guesses
             guesses.append(token_ids[at] if at < len(token_ids) else guesses[at - len(token_ids)])
@@ -45,7 +50,8 @@ class Drafter:
     def _follow(self, token_ids: list[int]) -> None:
         fresh = token_ids[len(self._text) :]
         for token in fresh:
-            if not (length := self._matched):
+            length = self._matched
+            if not length:
                 break
             right = token == token_ids[self._source]
             self._hits[length] = _MEMORY * self._hits[length] + right
@@ -54,11 +60,15 @@ class Drafter:
             self._matched = min(length + 1, _LONGEST_MATCH) if right else 0
         self._text += "".join([chr(token % _CHARACTERS) for token in fresh])
         # The latest of the longest matches. Each search goes on from where the last one ended.
-        text, end = self._text, len(self._text) - 1
+        text = self._text
+        end = len(self._text) - 1
         for length in range(max(_SHORTEST_MATCH, self._matched + 1), _LONGEST_MATCH + 1):
-            if length > end or (at := text.rfind(text[-length:], 0, end)) < 0:
+            at = text.rfind(text[-length:], 0, end) if length <= end else -1
+            if at < 0:
                 break
-            self._source, self._matched = (end := at + length), length
+            end = at + length
+            self._source = end
+            self._matched = length
 
 
 def worthwhile(drafts: Sequence[Draft], room: int, costs: Costs) -> list[int]:
@@ -68,11 +78,14 @@ def worthwhile(drafts: Sequence[Draft], room: int, costs: Costs) -> list[int]:
         reverse=True,
     )[:room]
     expected = float(len(drafts))
-    best, taken = _LEAST_GAIN * expected / costs.of_decoding(len(drafts)), 0
+    best = _LEAST_GAIN * expected / costs.of_decoding(len(drafts))
+    taken = 0
     for count, (chance, _) in enumerate(ranked, 1):
         expected += chance
-        if (speed := expected / costs.of_decoding(len(drafts) + count)) > best:
-            best, taken = speed, count
+        speed = expected / costs.of_decoding(len(drafts) + count)
+        if speed > best:
+            best = speed
+            taken = count
     counts = [0] * len(drafts)
     for _, index in ranked[:taken]:
         counts[index] += 1

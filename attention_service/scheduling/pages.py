@@ -43,7 +43,8 @@ class PagePool:
     """
 
     def __init__(self, count: int, copy: Callable[[int, int], None]) -> None:
-        self.count, self._copy = count, copy
+        self.count = count
+        self._copy = copy
         self._touched = 0  # no page from here on has been used yet
         self._blank: list[int] = []  # a heap: low pages first, so that few are touched
         self._idle: OrderedDict[Page, None] = OrderedDict()
@@ -101,7 +102,8 @@ class PagePool:
             heappush(self._blank, page.index)
             self._hold(twin)
             return twin
-        page.parent, page.tokens = parent, tokens
+        page.parent = parent
+        page.tokens = tokens
         siblings = (
             self._roots.setdefault(parent, []) if isinstance(parent, str) else parent.children
         )
@@ -131,12 +133,15 @@ class PagePool:
         """The child that shares most of these tokens, which is a neighbour in sorted order."""
         children = self._children(parent)
         at = bisect_left(children, tokens, key=_TOKENS)
-        best, most = None, 0
+        best = None
+        most = 0
         for page in reversed(children[max(0, at - 1) : at + 1]):
             if tokens and page.tokens == tokens:
                 return page, len(tokens)
-            if (length := common_length(page.tokens, tokens)) > most:
-                best, most = page, length
+            length = common_length(page.tokens, tokens)
+            if length > most:
+                best = page
+                most = length
         return best, most
 
     def _is_redundant(self, page: Page) -> bool:

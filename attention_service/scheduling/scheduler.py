@@ -10,7 +10,7 @@ from attention_service.scheduling.costs import Costs, Pacer, work_of
 from attention_service.scheduling.drafts import Draft, worthwhile
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
-from attention_service.scheduling.snapshots import Snapshots, places
+from attention_service.scheduling.snapshots import Snapshots, max_running
 from attention_service.scheduling.states import StatePool
 from moesplit._kernels import PAGE_TOKENS
 
@@ -31,10 +31,12 @@ class Scheduler:
 
     def __init__(self, limits: Limits, pool: PagePool, costs: Costs, step_s: float) -> None:
         """`step_s` is how long a step with prompts should take while other sequences decode."""
-        self.pool, self._limits, self._costs = pool, limits, costs
+        self.pool = pool
+        self._limits = limits
+        self._costs = costs
         self.states = StatePool(limits.states)
         self._snapshots = Snapshots(self.states) if limits.states else None
-        self._places = places(limits)
+        self._max_running = max_running(limits)
         self.preemptions = self.cached_tokens = 0
         self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens))
         self._arrivals = count()
@@ -51,7 +53,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Also while a step runs."""
-        (self._running if sequence.pages else self._waiting).remove(sequence)
+        queue = self._running if sequence.pages else self._waiting
+        queue.remove(sequence)
         self._release(sequence)
 
     def next_step(self) -> Step:
@@ -63,32 +66,45 @@ class Scheduler:
         return self._snapshots.assign(self._next_chunks())
 
     def _next_chunks(self) -> Step:
-        while self._promised() > self.pool.available:
-            self._release(newest := self._running.pop())
-            insort(self._waiting, newest, key=_ARRIVAL)
-            self.preemptions += 1
+        self._preempt()
         self._admit()
-        decoding = [s for s in self._running if s.is_decoding]
-        if sum(s.pending for s in decoding) > self._limits.step_tokens:
-            for sequence in decoding:
-                sequence.is_behind = False  # it catches up as a prompt would
-            decoding = [s for s in decoding if s.is_decoding]
+        decoding = self._decoding()
+        prefilling = [s for s in self._running if not s.is_decoding]
         for sequence in decoding:
             self._cover(sequence, len(sequence.token_ids))
         room = self._limits.step_tokens - sum(s.pending for s in decoding)
         outputs = self._limits.outputs - len(decoding)
-        if not (prefilling := [s for s in self._running if not s.is_decoding]):
+        if not prefilling:
             return self._with_drafts(decoding, min(room, outputs))
         if decoding:
             work = sum(work_of(s.computed, s.pending) for s in decoding)
-            room = min(room, self._pacer.prompt_tokens(work, max(s.computed for s in prefilling)))
+            deepest = max(s.computed for s in prefilling)
+            room = min(room, self._pacer.prompt_tokens(work, deepest))
         step = [(s, Chunk(s.token_ids[s.computed :], s.computed, s.page_ids, 1)) for s in decoding]
         return step + self._prompt_chunks(prefilling, room, outputs)
+
+    def _preempt(self) -> None:
+        """Sends the newest sequences back to wait, until the others have the pages they need."""
+        while self._promised() > self.pool.available:
+            newest = self._running.pop()
+            self._release(newest)
+            insort(self._waiting, newest, key=_ARRIVAL)
+            self.preemptions += 1
+
+    def _decoding(self) -> list[Sequence]:
+        decoding = [s for s in self._running if s.is_decoding]
+        if sum(s.pending for s in decoding) <= self._limits.step_tokens:
+            return decoding
+        for sequence in decoding:
+            sequence.is_behind = False  # it catches up as a prompt would
+        return [s for s in decoding if s.is_decoding]
 
     def drops(self, step: Step) -> bool:
         """Whether to give up a running step, now that some of its sequences have been removed."""
         live = [(sequence, len(chunk.token_ids)) for sequence, chunk in step if sequence.pages]
-        if 2 * sum(size for _, size in live) >= sum(len(chunk.token_ids) for _, chunk in step):
+        live_tokens = sum(size for _, size in live)
+        all_tokens = sum(len(chunk.token_ids) for _, chunk in step)
+        if 2 * live_tokens >= all_tokens:
             return False
         # A step with a decoding sequence is short anyway, and no sequence loses its work twice.
         if any(sequence.is_decoding or sequence.was_dropped for sequence, _ in live):
@@ -108,7 +124,8 @@ class Scheduler:
         end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids) - 1)
         if self._snapshots:
             end = self._snapshots.settle(sequence, end)
-        sequence.computed, pages = end, sequence.pages
+        sequence.computed = end
+        pages = sequence.pages
         for index in range(chunk.start // PAGE_TOKENS, _pages_for(end)):
             tokens = sequence.token_ids[index * PAGE_TOKENS : min(end, (index + 1) * PAGE_TOKENS)]
             parent = pages[index - 1] if index else sequence.salt
@@ -164,17 +181,20 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A sequence is overtaken only while it waits for a prefix, or for its sibling choices."""
-        index, most = 0, max(1, self._places // 2)
+        most_choices = max(1, self._max_running // 2)
         choices = Counter(s.request for s in self._running) if self._waiting else Counter()
-        while index < len(self._waiting) and len(self._running) < self._places:
+        index = 0
+        while index < len(self._waiting) and len(self._running) < self._max_running:
             sequence = self._waiting[index]
-            if self._follows(sequence) or (sequence.request and choices[sequence.request] >= most):
+            waits_for_siblings = sequence.request and choices[sequence.request] >= most_choices
+            if self._follows(sequence) or waits_for_siblings:
                 index += 1
                 continue
             match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
-            if leader := self._leader_for(sequence, match.tokens):
-                sequence.leader = leader
-                leader[0].forks.add(leader[1])
+            sequence.leader = self._leader_for(sequence, match.tokens)
+            if sequence.leader:
+                leader, common = sequence.leader
+                leader.forks.add(common)
                 index += 1
                 continue
             if not self._start(sequence, match):
@@ -184,13 +204,17 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match) -> bool:
         """From as much of the match as can be used, if there are pages for the rest."""
-        ids, matched, state = sequence.token_ids, match.tokens, None
+        ids = sequence.token_ids
+        matched = match.tokens
+        state = None
         if self._snapshots:
             state = self._snapshots.latest(sequence, match)
             match = self.pool.match(sequence.salt, ids, state.position if state else 0)
-        if not (pages := self.pool.claim(match, _pages_for(len(ids)) + self._promised())):
+        pages = self.pool.claim(match, _pages_for(len(ids)) + self._promised())
+        if not pages:
             return False
-        sequence.pages, sequence.page_ids = pages, [page.index for page in pages]
+        sequence.pages = pages
+        sequence.page_ids = [page.index for page in pages]
         sequence.computed = match.tokens
         if self._snapshots:
             self._snapshots.start(sequence, state, matched)
@@ -209,27 +233,30 @@ class Scheduler:
 
     def _leader_for(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
         """Waiting a step is worth it for another page of the prefix, or for all that is left."""
-        ids, limit = sequence.token_ids, sequence.first_output
-        if not (ahead := ids[cached : min(limit, cached + PAGE_TOKENS)]):
+        ids = sequence.token_ids
+        limit = sequence.first_output
+        ahead = ids[cached : min(limit, cached + PAGE_TOKENS)]
+        if not ahead:
             return None
         end = cached + len(ahead)
         for other in self._running:
-            if (
-                other.computed < end
-                and other.salt == sequence.salt
-                and other.token_ids[cached:end] == ahead
-                and (common := common_length(other.token_ids, ids)) >= end
-            ):
-                return other, min(common, limit)
+            is_candidate = other.computed < end and other.salt == sequence.salt
+            if is_candidate and other.token_ids[cached:end] == ahead:
+                common = common_length(other.token_ids, ids)
+                if common >= end:
+                    return other, min(common, limit)
         return None
 
     def _cover(self, sequence: Sequence, tokens: int) -> None:
         while len(sequence.pages) * PAGE_TOKENS < tokens:
-            sequence.pages.append(page := self.pool.take())
+            page = self.pool.take()
+            sequence.pages.append(page)
             sequence.page_ids.append(page.index)
 
     def _release(self, sequence: Sequence) -> None:
         if self._snapshots:
             self._snapshots.stop(sequence)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.page_ids, sequence.computed = [], [], 0
+        sequence.pages = []
+        sequence.page_ids = []
+        sequence.computed = 0

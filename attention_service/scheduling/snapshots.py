@@ -27,7 +27,7 @@ class _Reason(IntEnum):
     WAYPOINT = 3
 
 
-def places(limits: Limits) -> int:
+def max_running(limits: Limits) -> int:
     """How many sequences can run at once."""
     return min(limits.sequences, limits.states // STATES_PER_SEQUENCE or limits.sequences)
 
@@ -52,7 +52,8 @@ def _intervals(start: int, end: int) -> Iterator[int]:
     """They widen, so that an edit anywhere loses at most a fifth of what comes before it."""
     while True:
         interval = max(_LEAST_INTERVAL, (1 << start.bit_length()) // 8)
-        if (start := (start // interval + 1) * interval) > end:
+        start = (start // interval + 1) * interval
+        if start > end:
             return
         yield start
 
@@ -82,7 +83,8 @@ class Snapshots:
             for position, reason in self._wishes(sequence, chunk).items()
         ]
         for reason, position, number in sorted(wishes):
-            if self._grants(sequence := step[number][0], position, reason):
+            sequence, _ = step[number]
+            if self._grants(sequence, position, reason):
                 sequence.saves.append(self._pool.take(position))
         return [(sequence, _with_states(sequence, chunk)) for sequence, chunk in step]
 
@@ -121,7 +123,8 @@ class Snapshots:
         self.discard(sequence)
         sequence.is_behind = False
         if state := sequence.state:
-            state.is_minor, sequence.state = False, None
+            state.is_minor = False
+            sequence.state = None
             self._record(sequence, state)
             self._pool.release(state)
 
@@ -134,11 +137,13 @@ class Snapshots:
 
     def _record(self, sequence: Sequence, state: State) -> None:
         if state is not sequence.snapshot:
-            state.previous, sequence.snapshot = sequence.snapshot, state
+            state.previous = sequence.snapshot
+            sequence.snapshot = state
             self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
 
     def _wishes(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
-        start, end = chunk.start, chunk.start + len(chunk.token_ids)
+        start = chunk.start
+        end = chunk.start + len(chunk.token_ids)
         if end - start == 1:
             return {end: _Reason.END}
         wishes = dict.fromkeys(

@@ -86,9 +86,11 @@ class StatePool:
         self._requests += 1
         if state:
             self._idle.pop(state, None)
-            state.holders, state.is_minor = state.holders + 1, False
+            state.holders = state.holders + 1
+            state.is_minor = False
         while state:
-            state.used_at, state = self._requests, _previous(state)
+            state.used_at = self._requests
+            state = _previous(state)
 
     def has_room(self, saved_tokens: int, is_minor: bool) -> bool:
         """Whether a new snapshot would be worth more than the one that it evicts."""
@@ -105,7 +107,8 @@ class StatePool:
         state.place = parent, tail = _place(pages, salt, tokens, state.position)
         state.used_at = self._requests
         if twin := self._snapshots.get(parent, {}).get(tail):
-            state.is_minor, twin.previous = state.is_minor and twin.is_minor, state
+            state.is_minor = state.is_minor and twin.is_minor
+            twin.previous = state
             self._forget(twin)
         self._snapshots.setdefault(parent, {})[tail] = state
 
@@ -120,14 +123,17 @@ class StatePool:
 
     def _worth(self, state: State) -> float:
         assert state.place
-        if isinstance(page := state.place[0], Page) and not page.tokens:  # that has been evicted
+        page = state.place[0]
+        if isinstance(page, Page) and not page.tokens:  # that has been evicted
             return 0
-        saved = state.position - (previous.position if (previous := _previous(state)) else 0)
+        previous = _previous(state)
+        saved = state.position - (previous.position if previous else 0)
         return _worth_of(saved, state.is_minor, self._requests - state.used_at)
 
     def _forget(self, state: State) -> None:
         assert state.place
-        (parent, tail), state.place = state.place, None
+        (parent, tail) = state.place
+        state.place = None
         del self._snapshots[parent][tail]
         if not self._snapshots[parent]:
             del self._snapshots[parent]

@@ -6,7 +6,8 @@ from attention_service.text.tokenizer import Tokenizer
 from moesplit.errors import ContextOverflow, InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 
-_SLICE_CHARACTERS, _QUICK_CHARACTERS = 1 << 16, 1 << 19
+_SLICE_CHARACTERS = 1 << 16
+_QUICK_CHARACTERS = 1 << 19
 
 
 def _overflow(tokens: int, context_tokens: int, is_estimate: bool = False) -> ContextOverflow:

@@ -54,7 +54,8 @@ def _listed_merges(
     checkpoint: Checkpoint, tokens: list[str], ids: dict[str, int]
 ) -> list[tuple[str, str]]:
     """Those among `ids`."""
-    known, merges = set(tokens), []
+    known = set(tokens)
+    merges = []
     for merge in checkpoint.get_list(f"{KEY}.merges", str):
         left, _, right = merge.partition(" ")
         if left in ids and right in ids and left + right in ids:

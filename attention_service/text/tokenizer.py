@@ -28,8 +28,10 @@ class Tokenizer:
 
         self.control_ids = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         self._added_ids = of_type(TokenType.USER_DEFINED)  # matched whole, even in literal text
-        self._controls, self._added = any_of(self.control_ids), any_of(self._added_ids)
-        self.bos_id, self.eos_id = named("bos"), named("eos")
+        self._controls = any_of(self.control_ids)
+        self._added = any_of(self._added_ids)
+        self.bos_id = named("bos")
+        self.eos_id = named("eos")
         if checkpoint.get(f"{KEY}.model", str) == "llama" and self.bos_id is None:
             self.bos_id = self.control_ids.get("<s>")
         self.end_ids = end_tokens(checkpoint, self._added_ids | self.control_ids, len(tokens))
@@ -88,7 +90,8 @@ class Tokenizer:
         return self._types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
 
     def spelling(self, token: int) -> bytes:
-        text, kind = self._tokens[token], self._types[token]
+        text = self._tokens[token]
+        kind = self._types[token]
         if kind in (TokenType.NORMAL, TokenType.BYTE):
             return self._subwords.spell(text)
         return b"" if kind == TokenType.UNUSED else text.encode()

@@ -22,10 +22,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import KernelInterface, create_function_from_signature
 
-from attention_service.backends.panel_layouts import LAYOUTS
 from attention_service.backends.torch.panels import PanelMatrix
 from attention_service.backends.triton.kernels.matmul import multiply
 from attention_service.backends.triton.kernels.panel_products import matvec
+from attention_service.memory.panel_layouts import LAYOUTS
 
 TARGETS = (80, 89, 90, 120)
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from triton.testing import get_dram_gbps
 
-from attention_service.backends.panel_layouts import LAYOUTS, PANEL_ROWS
 from attention_service.backends.torch.panels import PanelMatrix
 from attention_service.backends.triton.kernels.matmul import project
 from attention_service.backends.triton.tuning import Timer, time_on_gpu
+from attention_service.memory.panel_layouts import LAYOUTS, PANEL_ROWS
 from benchmarks.models.random_blocks import random_blocks
 from moesplit import _kernels
 

@@ -1,5 +1,6 @@
 """Starts the services that a benchmark measures, and reads and shows their figures."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -12,23 +13,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from attention_service.fleet.fleet import Fleet, Spread
-from moesplit.cli.supervisor import Supervisor
+from attention_service.fleet.fleet import Fleet
 from moesplit.client import InferenceClient
+from moesplit.config.groups import FleetConfig
 from moesplit.errors import Unavailable
-from moesplit.net.address import LOOPBACK, Address
+from moesplit.net.address import Address
 from moesplit.v1.inference_pb2 import NodeStatus
 from moesplit.weights.checkpoint import Checkpoint
 
+_READY = re.compile(r"at http://(?P<http>\S+)/v1, and for gRPC at (?P<grpc>\S+)\. ")
+
+
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "moesplit", *map(str, arguments)]
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    client: InferenceClient
+    http: Address
+    pid: int
+
 
 @contextmanager
-def all_services(model: Path, **settings: object) -> Iterator[InferenceClient]:
-    supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
-    with (
-        supervisor.running(str(model), {"device": "cpu"} | settings),
-        InferenceClient(str(supervisor.grpc)) as client,
-    ):
-        yield client
+def serving(model: Path | str, *flags: object) -> Iterator[Server]:
+    """`moesplit serve` on the CPU and on free ports, once it is ready."""
+    arguments = command("serve", model, "--device=cpu", "--port=0", "--grpc-port=0", *flags)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as serve:
+        try:
+            assert serve.stdout
+            ready = next(filter(None, map(_READY.search, serve.stdout)), None)
+            if ready is None:
+                raise SystemExit("moesplit serve ended before it was ready")
+            with InferenceClient(ready["grpc"]) as client:
+                yield Server(client, Address.parse(ready["http"]), serve.pid)
+        finally:
+            serve.terminate()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +71,11 @@ def service(
     """An expert node or an attention service, by default on a unix socket."""
     with tempfile.TemporaryDirectory() as folder:
         address = listen or Address(path=f"{folder}/socket")
-        command = [*wrapper, sys.executable, "-m", "moesplit", *arguments, "--listen", address]
+        wrapped = [*wrapper, *command(*arguments, "--listen", address)]
+        log = Path(folder, "log")
         with (
-            (log := Path(folder, "log")).open("w") as file,
-            subprocess.Popen(list(map(str, command)), stderr=file) as popen,
+            log.open("w") as file,
+            subprocess.Popen(wrapped, stderr=file) as popen,
         ):
             threading.Thread(target=_stop_if_it_fails, args=(popen, log), daemon=True).start()
             try:
@@ -65,7 +86,7 @@ def service(
 
 @contextmanager
 def fleet_of(
-    checkpoint: Checkpoint, wrappers: Sequence[Sequence[str]], spread: Spread
+    checkpoint: Checkpoint, wrappers: Sequence[Sequence[str]], config: FleetConfig
 ) -> Iterator[Fleet]:
     """A node under each wrapper, for a benchmark that plays the attention service."""
     with ExitStack() as cleanup:
@@ -74,14 +95,14 @@ def fleet_of(
             for index, wrapper in enumerate(wrappers)
         ]
         fleet = cleanup.enter_context(
-            closing(Fleet(checkpoint, [n.address for n in nodes], spread))
+            closing(Fleet(checkpoint, [n.address for n in nodes], config))
         )
         fleet.connect()
         yield fleet
 
 
 def one_node(checkpoint: Checkpoint) -> AbstractContextManager[Fleet]:
-    return fleet_of(checkpoint, [()], Spread())
+    return fleet_of(checkpoint, [()], FleetConfig())
 
 
 def await_warm(client: InferenceClient, nodes: int) -> None:

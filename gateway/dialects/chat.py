@@ -129,7 +129,8 @@ class Dialogue(Body):
     continue_final_message: bool = False
 
     def to_conversation(self, schema: Json | None = None) -> Conversation:
-        choice, messages = self.tool_choice, [message.to_message() for message in self.messages]
+        choice = self.tool_choice
+        messages = [message.to_message() for message in self.messages]
         allowed = None
         if isinstance(choice, AllowedChoice):
             allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
@@ -237,15 +238,11 @@ def _message(parts: list[Part]) -> AssistantMessage:
 
 class _Writer:
     def __init__(self, request: ChatRequest, running: Answer, has_logprobs: bool) -> None:
-        self._updates, self._indices, self._has_logprobs = (
-            running.updates,
-            range(request.n),
-            has_logprobs,
-        )
-        self._usage_counter, self._open = (
-            UsageCounter(running.started.prompt_tokens),
-            set(self._indices),
-        )
+        self._updates = running.updates
+        self._indices = range(request.n)
+        self._has_logprobs = has_logprobs
+        self._usage_counter = UsageCounter(running.started.prompt_tokens)
+        self._open = set(self._indices)
         self._head = head_of("chatcmpl-", "chat.completion", running.started.session.info.name)
         self._chunks = Chunks(
             {**self._head, "object": "chat.completion.chunk"},
@@ -283,7 +280,8 @@ class _Writer:
             if update is None:
                 yield None
                 continue
-            index, delta = update.response.choice, Json()
+            index = update.response.choice
+            delta = Json()
             self._usage_counter.add(0, update.response)
             for part in update.parts:
                 if isinstance(part, Call):

@@ -12,7 +12,8 @@ from gateway.upstream.answering import Started
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 
-MAX_MESSAGES, MAX_TOOLS = 16384, 1024
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
 _MAX_UINT32 = 2**32 - 1
 
 _Item = TypeVar("_Item")

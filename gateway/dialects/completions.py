@@ -74,7 +74,9 @@ def _best_first(token: pb.Token) -> dict[str, float]:
 
 class _Writer:
     def __init__(self, request: CompletionRequest, started: Started, echoes: Sequence[str]) -> None:
-        self._request, self._started, self._echoes = request, started, echoes
+        self._request = request
+        self._started = started
+        self._echoes = echoes
         self._usage_counter = UsageCounter(started.prompt_tokens)
         self._head = head_of("cmpl-", "text_completion", started.session.info.name)
         self._chunks = Chunks(self._head, request.stream_options, self._usage_counter)
@@ -90,7 +92,8 @@ class _Writer:
             first["text"] += "".join(piece["text"] for piece in rest)
             for piece in rest:
                 first["finish_reason"] = piece["finish_reason"]
-                if (all_ := first["logprobs"]) and (more := piece["logprobs"]):
+                all_ = first["logprobs"]
+                if all_ and (more := piece["logprobs"]):
                     for key in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
                         all_[key].extend(more[key])  # type: ignore[arg-type]
         return {
@@ -111,7 +114,8 @@ class _Writer:
 
     async def _pieces(self) -> AsyncIterator[CompletionChoice | None]:
         """Only choice 0 scores the prompt, so with echo the others wait until it has."""
-        request, n = self._request, self._request.n
+        request = self._request
+        n = self._request.n
         scored: list[list[pb.Token]] = [[] for _ in self._echoes]
         held: dict[int, list[pb.GenerateResponse]] = {
             i: [] for i in range(len(scored)) if request.echo
@@ -120,7 +124,8 @@ class _Writer:
             if arrival is None:
                 yield None
                 continue
-            prompt, responses = arrival[0], [arrival[1]]
+            prompt = arrival[0]
+            responses = [arrival[1]]
             scored[prompt] += arrival[1].prompt_tokens
             if prompt in held:
                 held[prompt] += responses
@@ -174,17 +179,16 @@ class _Writer:
 
 
 async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
-    prompts, options = (
-        request.prompts,
-        request.to_request(request.max_tokens or 1, request.logprobs),
-    )
+    prompts = request.prompts
+    options = request.to_request(request.max_tokens or 1, request.logprobs)
     if len(prompts) * request.n > _MAX_COMPLETIONS:
         raise InvalidRequest(f"prompts times n can be at most {_MAX_COMPLETIONS}")
     if not (request.max_tokens or request.echo):
         raise InvalidRequest("max_tokens must be at least 1, unless echo is set")
     if request.echo and request.logprobs is not None:
         options.prompt_logprobs = request.logprobs
-    if (schema := request.response_format.to_schema()) is not None:
+    schema = request.response_format.to_schema()
+    if schema is not None:
         if request.grammar:
             raise InvalidRequest(GRAMMAR_CONFLICT)
         options.constraint.json_schema = json.dumps(schema)

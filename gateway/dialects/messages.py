@@ -71,7 +71,8 @@ class _Writer:
     """The whole message is what its events build up."""
 
     def __init__(self, running: Answer) -> None:
-        self._updates, self._is_open = running.updates, False
+        self._updates = running.updates
+        self._is_open = False
         self._message: AnthropicMessage = {
             "id": new_id("msg_"),
             "type": "message",
@@ -99,7 +100,8 @@ class _Writer:
             yield from self._add(part)
         if update.finish:
             yield from self._close()
-            message, usage = self._message, update.response.usage
+            message = self._message
+            usage = update.response.usage
             message["stop_reason"], message["stop_sequence"] = (
                 _STOP_REASONS[update.finish],
                 update.response.stop or None,

@@ -155,7 +155,8 @@ class CountRequest(Body):
         messages = [Message("system", system)] * bool(system) + [
             m for turn in self.messages for m in turn.to_messages()
         ]
-        choice, form = self.tool_choice, self.output_config.format or self.output_format
+        choice = self.tool_choice
+        form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled" if self.thinking else None
         return Conversation(
             messages,

@@ -108,7 +108,8 @@ async def _ids_of(session: Session, conversation: Conversation) -> list[int]:
 
 async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
     async def attempt(session: Session) -> Tokens:
-        if isinstance(body := request.root, RawPrompt):
+        body = request.root
+        if isinstance(body, RawPrompt):
             ids = await session.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
         else:
             conversation = replace(body.to_conversation(), opens_answer=body.add_generation_prompt)

@@ -124,7 +124,8 @@ class Chunks:
 
     def __init__(self, head: Head, options: StreamOptions, usage_counter: UsageCounter) -> None:
         self._head: Json = {**head} | ({"usage": None} if options.include_usage else {})
-        self._options, self._usage_counter = options, usage_counter
+        self._options = options
+        self._usage_counter = usage_counter
 
     def of(self, choice: object) -> Json:
         chunk = self._head | {"choices": [choice]}

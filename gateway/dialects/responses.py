@@ -52,7 +52,8 @@ class _Writer:
     def __init__(
         self, request: ResponsesRequest, model: str, updates: AsyncIterator[AnswerUpdate | None]
     ) -> None:
-        self._updates, self._numbers = updates, itertools.count()
+        self._updates = updates
+        self._numbers = itertools.count()
         self._tools = {
             tool.to_tool(space).name: (space, tool) for space, tool in request.usable_tools()
         }
@@ -101,11 +102,9 @@ class _Writer:
             yield from self._call(part) if isinstance(part, Call) else self._write(part)
         self._reasoning_tokens += len(update.response.tokens) * (self._writing is Thought)
         if update.finish:
-            response, usage, is_cut = (
-                self._response,
-                update.response.usage,
-                update.finish == "length",
-            )
+            response = self._response
+            usage = update.response.usage
+            is_cut = update.finish == "length"
             response["status"] = "incomplete" if is_cut else "completed"
             yield from self._close(response["status"])
             response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
@@ -123,13 +122,13 @@ class _Writer:
         item = {"call_id": call.id, "name": tool.name if tool else call.name} | (
             {"namespace": namespace} if namespace else {}
         )
-        kind, key, value = "function_call", "arguments", call.arguments
+        kind = "function_call"
+        key = "arguments"
+        value = call.arguments
         if tool and tool.type == "custom":
-            kind, key, value = (
-                "custom_tool_call",
-                "input",
-                str(json.loads(value).get("input", value)),
-            )
+            kind = "custom_tool_call"
+            key = "input"
+            value = str(json.loads(value).get("input", value))
         yield from self._open({"id": new_id("fc_"), "type": kind, **item, key: ""})
         self._response["output"][-1][key] = value
         yield self._item_event(f"{kind}_{key}.delta", delta=value)
@@ -137,15 +136,14 @@ class _Writer:
         yield self._done("completed")
 
     def _write(self, part: Text | Thought) -> Iterator[Json]:
-        output, is_text = self._response["output"], isinstance(part, Text)
+        output = self._response["output"]
+        is_text = isinstance(part, Text)
         if self._writing is not type(part):
             item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
             content: Json = {"type": "output_text", "text": "", "annotations": []}
             if not is_text:
-                item, content = (
-                    {"id": new_id("rs_"), "type": "reasoning", "summary": []},
-                    {"type": "reasoning_text", "text": ""},
-                )
+                item = {"id": new_id("rs_"), "type": "reasoning", "summary": []}
+                content = {"type": "reasoning_text", "text": ""}
             yield from self._open(item | {"content": []})
             output[-1]["content"].append(content)
             self._writing = type(part)
@@ -163,7 +161,8 @@ class _Writer:
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._writing:
-            self._writing, content = None, self._response["output"][-1]["content"][0]
+            self._writing = None
+            content = self._response["output"][-1]["content"][0]
             yield self._item_event(
                 f"{content['type']}.done", content_index=0, text=content["text"], logprobs=[]
             )
@@ -192,7 +191,9 @@ async def reply(balancer: Balancer, request: ResponsesRequest) -> Reply:
         running = await answer(
             balancer, request.to_conversation(), request.to_proto(request.max_output_tokens)
         )
-        started, updates, session = running.started, running.updates, running.started.session
+        started = running.started
+        updates = running.updates
+        session = running.started.session
     except ContextOverflow as error:
         if not request.stream:
             raise

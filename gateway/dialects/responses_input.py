@@ -187,13 +187,15 @@ class ResponsesRequest(Options):
                 and len(last.calls) < 256
                 and not (last.content and message.content)
             ):
-                text, reasoning = last.content + message.content, last.reasoning + message.reasoning
+                text = last.content + message.content
+                reasoning = last.reasoning + message.reasoning
                 messages[-1] = replace(
                     last, content=text, reasoning=reasoning, calls=last.calls + message.calls
                 )
             else:
                 messages.append(message)
-        choice, allowed = self.tool_choice, None
+        choice = self.tool_choice
+        allowed = None
         if isinstance(choice, AllowedToolsChoice):
             allowed = choice.names(self.usable_tools())
             choice = choice.mode

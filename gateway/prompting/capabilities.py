@@ -60,7 +60,9 @@ def probe_capabilities(
                 return ""
         return prompt
 
-    system, ask, said = _turn("system", "Rule0"), _turn("user", "Ask0"), _turn("assistant", "Said0")
+    system = _turn("system", "Rule0")
+    ask = _turn("user", "Ask0")
+    said = _turn("assistant", "Said0")
     render([ask], None)  # if even that fails, nothing can be learnt
 
     def declares(properties: Json, **rest: Json) -> bool:
@@ -69,10 +71,8 @@ def probe_capabilities(
 
     # The best form shows a call's arguments as the model writes them. Of such, the shortest has
     # nothing doubled, escaped or spelled as None.
-    written, inner = (
-        calls.write_arguments({"key": "Value0"}),
-        {"type": "string", "description": "Inner0"},
-    )
+    written = calls.write_arguments({"key": "Value0"})
+    inner = {"type": "string", "description": "Inner0"}
     forms = {
         form: shows(_exchange(1, *form), "Value0") for form in product((False, True), ("", None))
     }

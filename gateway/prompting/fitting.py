@@ -94,7 +94,9 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 def _in_known_roles(
     messages: list[Message], capabilities: TemplateCapabilities, form: CallFormat
 ) -> Iterator[Message]:
-    is_opening, is_called, count = True, False, 0
+    is_opening = True
+    is_called = False
+    count = 0
     for message in messages:
         is_opening &= message.role == "system"
         is_called = bool(message.calls) or (is_called and message.role == "tool")

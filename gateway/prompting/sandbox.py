@@ -7,7 +7,8 @@ from gateway.conversation import Json
 from moesplit.errors import InvalidRequest
 from moesplit.host.workers import Worker
 
-_SCRIPT, _COUNT = Path(__file__).with_name("sandbox_worker.py"), 4
+_SCRIPT = Path(__file__).with_name("sandbox_worker.py")
+_COUNT = 4
 _idle: LifoQueue[Worker | None] = LifoQueue()
 for _ in range(_COUNT):
     _idle.put(None)
@@ -26,7 +27,9 @@ def render(source: str, variables: Json | None) -> str:
         worker.channel.send((source, variables))
         worked, text = worker.channel.recv()
     except (EOFError, OSError):
-        worker, worked, text = None, False, "it takes too much time or memory"
+        worker = None
+        worked = False
+        text = "it takes too much time or memory"
     finally:
         _idle.put(worker)
     if not worked:

@@ -19,7 +19,9 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-_CPU_S, _MEMORY_BYTES, _CHARACTERS = 3, 1 << 30, 48 << 20
+_CPU_S = 3
+_MEMORY_BYTES = 1 << 30
+_CHARACTERS = 48 << 20
 
 
 class _Generation(Extension):

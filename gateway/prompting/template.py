@@ -27,7 +27,8 @@ class _ControlTokenEscaper:
     """A control token that a user spells goes through the template as a word nobody can guess."""
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
-        self._pattern, self._secret = pattern, secrets.token_hex(16)
+        self._pattern = pattern
+        self._secret = secrets.token_hex(16)
         self._count = 0
         self._numbers: dict[str, int] = {}
 
@@ -78,7 +79,8 @@ class ChatTemplate:
     """Its methods block."""
 
     def __init__(self, info: pb.GetModelInfoResponse, source: str | None = None) -> None:
-        self._info, self.source = info, source or info.chat_template
+        self._info = info
+        self.source = source or info.chat_template
         self.form = recognise(self.source)
         self.control_ids = {token.spelling.decode(): token.id for token in info.control_tokens}
 
@@ -87,7 +89,8 @@ class ChatTemplate:
         """Also a control token's start, which the next text might complete, and its inside, which
         a template might put in brackets."""
         insides = any_of(text[1:-1].removeprefix("/") for text in self.control_ids).pattern
-        whole, start = any_of(self.control_ids).pattern, unfinished(self.control_ids)
+        whole = any_of(self.control_ids).pattern
+        start = unfinished(self.control_ids)
         return re.compile(rf"{whole}|{start}(?=\s*+\Z)|\A/?{insides}(?=[>\]]|\Z)")
 
     @cached_property
@@ -115,9 +118,11 @@ class ChatTemplate:
                 "this model has no chat template; use /v1/completions, or --chat-template"
             )
         escaper = _ControlTokenEscaper(self._suspects)
-        messages, tools = escaper.hide(conversation.messages), escaper.hide(conversation.tools)
+        messages = escaper.hide(conversation.messages)
+        tools = escaper.hide(conversation.tools)
         begun = messages.pop().content if conversation.continues else None
-        variables, capabilities = escaper.hide(conversation.variables), self._capabilities
+        variables = escaper.hide(conversation.variables)
+        capabilities = self._capabilities
         opens_answer = conversation.opens_answer or conversation.continues
 
         def attempt(capabilities: TemplateCapabilities) -> str:
@@ -139,7 +144,8 @@ class ChatTemplate:
         if begun is not None:
             opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels
             opening += self.form.end_think * (stage == "thinking")
-            rendered, stage = rendered + opening + begun, "answering"
+            rendered = rendered + opening + begun
+            stage = "answering"
         return Prompt(escaper.pieces(rendered), stage)
 
     def _stage(self, rendered: str) -> Stage:

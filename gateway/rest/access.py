@@ -35,7 +35,8 @@ class Access:
         return CORSMiddleware(guarded, self.origins, allow_methods=["*"], allow_headers=["*"])
 
     def _refusal(self, headers: Headers, path: str) -> HTTPException | None:
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        host = headers.get("host", "localhost").lower()
+        origin = headers.get("origin")
         # A web page can reach loopback through a browser, directly or by a name of its own.
         if self.is_loopback and not self._knows(host):
             return HTTPException(
@@ -59,7 +60,8 @@ class Access:
     def _knows(self, host: str) -> bool:
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         try:
-            is_own = (address := ipaddress.ip_address(name)).is_loopback or address.is_unspecified
+            address = ipaddress.ip_address(name)
+            is_own = address.is_loopback or address.is_unspecified
         except ValueError:
             is_own = f".{name.rstrip('.')}".endswith(".localhost")
         return is_own or name in self.hosts or host in self.hosts or "*" in self.hosts

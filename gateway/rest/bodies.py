@@ -13,7 +13,9 @@ from starlette.requests import Request
 
 from moesplit.errors import InvalidRequest
 
-MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES = 32 << 20, 128, 1 << 21
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 128
+MAX_VALUES = 1 << 21
 _SMALL_BYTES = 1 << 16  # parsed without a thread
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _INFINITIES = (math.inf, -math.inf)  # as 1e999 is read
@@ -27,9 +29,8 @@ def _decoded(body: bytes) -> Any:
         return from_json(body, allow_inf_nan=False)
     except ValueError as error:
         # JavaScript cuts strings between the halves of a character, and then sends one half.
-        if (
-            mended := _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
-        ) != body:
+        mended = _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
+        if mended != body:
             return _decoded(mended)
         raise InvalidRequest(
             _TOO_DEEP if "recursion" in str(error) else f"Invalid JSON: {error}"
@@ -39,7 +40,8 @@ def _decoded(body: bytes) -> Any:
 def _parsed(body: bytes, kind: type[B]) -> B:
     if sum(map(body.count, b",[{")) > MAX_VALUES:
         raise HTTPException(413, f"a request can have at most {MAX_VALUES} commas and brackets")
-    level = [value := _decoded(body)]
+    value = _decoded(body)
+    level = [value]
     for _ in range(MAX_DEPTH):
         level = [
             item

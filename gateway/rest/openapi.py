@@ -26,7 +26,8 @@ def _object(**properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-_TEXT, _OPTIONAL_TEXT = {"type": "string"}, {"type": ["string", "null"]}
+_TEXT = {"type": "string"}
+_OPTIONAL_TEXT = {"type": ["string", "null"]}
 _ERRORS = {
     "Error": _object(
         error=_object(message=_TEXT, type=_TEXT, param=_OPTIONAL_TEXT, code=_OPTIONAL_TEXT)

@@ -17,7 +17,8 @@ def _type_of(schema: Json) -> str:
         return " | ".join(map(_type_of, schema["anyOf"]))
     if "items" in schema:
         return f"[{_type_of(schema['items'])}]"
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if values:
         return escape(" | ".join(map(json.dumps, values)))
     bounds = f" {schema['minimum']}..{schema.get('maximum', '')}" if "minimum" in schema else ""
     return escape(f"{schema.get('type', 'any')}{bounds}")

@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Cancels the work if the client leaves. The body must have been read."""
-    task, left = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    task = asyncio.ensure_future(work)
+    left = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([task, left], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -60,7 +61,8 @@ class _EventStream(StreamingResponse):
             await _cancel(self._reply)
 
     async def _lines(self) -> AsyncIterator[str]:
-        reply, is_silent = self._reply, False
+        reply = self._reply
+        is_silent = False
         try:
             async for event in reply.events():
                 if event or is_silent:

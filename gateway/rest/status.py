@@ -120,7 +120,8 @@ _SERVICE_STATUS = TypeAdapter(ServiceStatus)
 async def _ask(upstream: Upstream) -> AttentionService:
     address = str(upstream.address)
     try:
-        reply, model = await upstream.status(expert_load=True), (await upstream.session()).info.name
+        reply = await upstream.status(expert_load=True)
+        model = (await upstream.session()).info.name
     except MoesplitError as error:
         return {"address": address, "model": None, "status": None, "error": str(error)}
     fields = _SERVICE_STATUS.validate_python(status_json(reply))

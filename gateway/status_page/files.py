@@ -39,7 +39,8 @@ def _policy(content: bytes) -> str:
 
 
 def endpoint(path: str) -> Callable[[Request], Awaitable[Response]]:
-    content, media_type = FILES[path].read_bytes(), _TYPES[FILES[path].suffix]
+    content = FILES[path].read_bytes()
+    media_type = _TYPES[FILES[path].suffix]
     headers = {
         "Content-Security-Policy": _policy(content),
         "X-Content-Type-Options": "nosniff",

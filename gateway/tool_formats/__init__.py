@@ -9,7 +9,8 @@ from moesplit.text.special_tokens import DSML
 
 
 def _deepseek(words: str) -> str:
-    bar, space = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    space = "\N{LOWER ONE EIGHTH BLOCK}"
     return f"<{bar}tool{space}{words.replace(' ', space)}{bar}>"
 
 

@@ -27,7 +27,8 @@ class _Compiler:
     """Works through a list instead of recursing, since references can form any chain or loop."""
 
     def __init__(self, rules: Rules, tool: Tool) -> None:
-        self._rules, self._tool = rules, tool
+        self._rules = rules
+        self._tool = tool
         self._names: dict[int, str] = {}  # by identity: the tool keeps its schemas alive
         self._waiting: list[Json] = []
 
@@ -100,7 +101,8 @@ class _Compiler:
         return f'"[" ({items}){"" if least else "?"} "]"'
 
     def _object(self, schema: Json) -> str:
-        listed, named = schema.get("properties"), schema.get("required")
+        listed = schema.get("properties")
+        named = schema.get("required")
         required = {k for k in named if isinstance(k, str)} if isinstance(named, list) else set()
         others = schema.get("additionalProperties")
         properties = dict.fromkeys(required, others) | (listed if isinstance(listed, dict) else {})
@@ -110,10 +112,8 @@ class _Compiler:
         # From the last key back: what is left of the object if no pair came before, and if one did.
         first = later = '"}"'
         for key in reversed(in_order(properties)):
-            pair, is_required = (
-                f"{plain(f'{key}:')} {self._value(properties[key])}",
-                key in required,
-            )
+            pair = f"{plain(f'{key}:')} {self._value(properties[key])}"
+            is_required = key in required
             first = self._rules.rule(f"{pair} {later}" + ("" if is_required else f" | {first}"))
             later = self._rules.rule(f'("," {pair}){"" if is_required else "?"} {later}')
         return f'"{{" {first}'

@@ -29,7 +29,9 @@ def _string(match: re.Match[str]) -> str | None:
 
 def _as_json(text: str) -> Iterator[str]:
     """Token by token. Whether they are in a right order is left to the JSON parser."""
-    at, last, brackets = 0, "", list[str]()
+    at = 0
+    last = ""
+    brackets = list[str]()
     while at < len(text):
         wants_key = last in ("{", ",") and brackets[-1:] == ["{"]
         if wants_key and (match := _KEY.match(text, at)):

@@ -65,15 +65,18 @@ class CallFormat:
         """The calls, and any text after them. Raises ValueError."""
         if self.pattern is None:
             try:
-                end = json.JSONDecoder(strict=False).raw_decode(text := text.lstrip())[1]
+                text = text.lstrip()
+                _, end = json.JSONDecoder(strict=False).raw_decode(text)
             except RecursionError:
                 raise ValueError("it is nested too deeply") from None
             value = lenient_json(text[:end])
             items = value if isinstance(value, list) and value else [value]
             return list(map(_call_in, items)), text[end:].strip().removeprefix("</tool_call>")
-        if not (match := re.fullmatch(self.pattern, text.strip(), re.DOTALL)):
+        match = re.fullmatch(self.pattern, text.strip(), re.DOTALL)
+        if not match:
             raise ValueError("this is no call")
-        name, arguments = match["name"].strip(), match["arguments"]
+        name = match["name"].strip()
+        arguments = match["arguments"]
         if self.notation:
             tool = next((tool for tool in tools if tool.name == name), None)
             if tool is None and not arguments.strip():

@@ -25,7 +25,8 @@ _ANY_KEY = r'/[^<>"\n]+/'
 class _Writer(Rules):
     def __init__(self, form: CallFormat, control_ids: Mapping[str, int], loose: bool) -> None:
         super().__init__(control_ids)
-        self._form, self._loose = form, loose
+        self._form = form
+        self._loose = loose
 
     def calls(self, tools: list[Tool], several: bool) -> str:
         form = self._form
@@ -42,7 +43,8 @@ class _Writer(Rules):
             self.literal(p.replace("NAME", tool.name)) for p in self._form.head.split("INDEX")
         )
         exact = tool.strict or not self._loose
-        if isinstance(notation := self._form.notation, Tags):
+        notation = self._form.notation
+        if isinstance(notation, Tags):
             arguments = self._arguments(notation, tool, exact)
         elif isinstance(notation, Braces):
             arguments = braced_arguments(self, tool if exact else Tool(tool.name))
@@ -55,10 +57,12 @@ class _Writer(Rules):
             value = self._tagged(tags, tool, schema, exact)
             return f"({self.literal(tags.before_key)} {key} ({value}) {self.literal(tags.gap)})"
 
-        own, properties = resolved(tool.parameters, tool), properties_of(tool)
+        own = resolved(tool.parameters, tool)
+        properties = properties_of(tool)
         refuse_if_strict(tool, own, COMBINING)
         required = own["required"] if isinstance(own.get("required"), list) else []
-        if not properties and (others := own.get("additionalProperties")):
+        others = own.get("additionalProperties")
+        if others and not properties:
             return f"{pair(_ANY_KEY, others)}*"
         return " ".join(
             pair(plain(key), schema) + "?" * (key not in required)
@@ -67,8 +71,10 @@ class _Writer(Rules):
 
     def _tagged(self, tags: Tags, tool: Tool, schema: object, exact: bool) -> str:
         """From the end of the key to the end of the closing tag."""
-        types, members = types_of(schema, tool), members_of(resolved(schema, tool))
-        before, after = self.literal(tags.after_key), self.literal(tags.after_value)
+        types = types_of(schema, tool)
+        members = members_of(resolved(schema, tool))
+        before = self.literal(tags.after_key)
+        after = self.literal(tags.after_value)
         before_string = self.literal(tags.before_string or tags.after_key)
         if types == {"string"} and members:
             return f"{before_string} ({' | '.join(plain(str(m)) for m in members)}) {after}"
@@ -89,7 +95,8 @@ def grammar_for(
     loose: bool,
 ) -> str:
     """With `loose`, only tools marked strict are held to their parameters."""
-    writer, answers = _Writer(form, control_ids, loose), []
+    writer = _Writer(form, control_ids, loose)
+    answers = []
     if tools := conversation.callable:
         answers.append(
             f"{_BLANKS} " * (form.follows_blanks and stage == "answering")

@@ -22,7 +22,8 @@ class Rules:
 
     def __init__(self, control_ids: Mapping[str, int]) -> None:
         self.lines = ["TEXT: /(?s:.*)/"]
-        self._control_ids, self._controls = control_ids, any_of(control_ids)
+        self._control_ids = control_ids
+        self._controls = any_of(control_ids)
         self._named: dict[str, str] = {}
         self._count = 0
 
@@ -49,11 +50,14 @@ class Rules:
         return self._named[body]
 
     def until(self, marker: str) -> str:
-        if not (control := self._controls.search(stripped := marker.strip())):
+        stripped = marker.strip()
+        control = self._controls.search(stripped)
+        if not control:
             return self.rule(f"TEXT {self.literal(marker)}", "[lazy]")
         # No text has a control token, so that ends it. TEXT would swallow what comes before the
         # token, so the two are one terminal.
-        lead, rest = stripped[: control.start()], stripped[control.start() :]
+        lead = stripped[: control.start()]
+        rest = stripped[control.start() :]
         text = self.rule(f"(TEXT {plain(lead)})", prefix="T") if lead else "TEXT?"
         return f"{text} {self.literal(rest)}"
 

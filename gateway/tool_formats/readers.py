@@ -14,7 +14,10 @@ from gateway.tool_formats.calls import CallFormat, make_call
 from gateway.tool_formats.tags import Tags
 from moesplit.text.special_tokens import any_of, unfinished
 
-CHANNEL, MESSAGE, END, START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+START = "<|start|>"
 
 _HEADER_WORDS = re.compile(r"<\|(start|channel)\|>[a-z]* ?")
 
@@ -31,7 +34,8 @@ class Reader(ABC):
     """Control tokens that `spells` knows are fed as their spellings."""
 
     def __init__(self, spellings: str, allowed: Set[str] | None) -> None:
-        self._spellings, self._allowed = spellings, allowed
+        self._spellings = spellings
+        self._allowed = allowed
         self._unread = ""
         self._blanks = ""  # held back, since they are dropped before a marker
         self._parts: list[Part] = []
@@ -46,30 +50,32 @@ class Reader(ABC):
             match = whole.search(self._unread)
             held = match or (None if is_last else begun.search(self._unread))
             end = held.start() if held else len(self._unread)
-            before, self._unread = self._unread[:end], self._unread[end:]
-            if self._take(before):  # other markers count now, also within that text
+            before = self._unread[:end]
+            self._unread = self._unread[end:]
+            if self._on_text(before):  # other markers count now, also within that text
                 self._unread = before + self._unread
             elif match:
                 self._unread = self._unread[len(match[0]) :]
-                self._mark(match[0])
+                self._on_marker(match[0])
             elif not is_last or not self._finish():
                 break
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         return parts
 
-    def _give(self, calls: list[Call]) -> None:
+    def _emit_calls(self, calls: list[Call]) -> None:
         """Raises ValueError."""
         if self._allowed is not None and any(call.name not in self._allowed for call in calls):
             raise ValueError("this tool may not be called")
         self._parts += calls
 
-    def _say(self, kind: type[Text | Thought], text: str) -> None:
-        if said := text.rstrip():
-            self._parts.append(kind(self._blanks + said))
+    def _emit(self, kind: type[Text | Thought], text: str) -> None:
+        if visible := text.rstrip():
+            self._parts.append(kind(self._blanks + visible))
             self._blanks = ""
-        self._blanks += text[len(said) :]
+        self._blanks += text[len(visible) :]
 
-    def _say_blanks(self, kind: type[Text | Thought]) -> None:
+    def _emit_blanks(self, kind: type[Text | Thought]) -> None:
         if self._blanks:
             self._parts.append(kind(self._blanks))
             self._blanks = ""
@@ -78,11 +84,11 @@ class Reader(ABC):
     def _markers(self) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def _take(self, text: str) -> bool:
+    def _on_text(self, text: str) -> bool:
         """Returns True to have the text read again."""
 
     @abstractmethod
-    def _mark(self, marker: str) -> None: ...
+    def _on_marker(self, marker: str) -> None: ...
 
     @abstractmethod
     def _finish(self) -> bool:
@@ -97,15 +103,17 @@ class TagReader(Reader):
     ) -> None:
         calling = [form.begin, form.head, form.tail, form.end]
         calling += form.notation.markers if form.notation else ()
-        super().__init__(
-            "\0".join([form.think, form.end_think, *(calling if tools else [])]), allowed
-        )
-        self._form, self._tools = form, tools
+        markers = [form.think, form.end_think, *(calling if tools else [])]
+        super().__init__("\0".join(markers), allowed)
+        self._form = form
+        self._tools = tools
         self._stage: Stage | Literal["calling"] = stage
         self._trims = stage == "thinking"  # blanks after a marker are dropped too
         self._answer_markers = (*form.opens, *form.fillers) if tools else ()
         self._answer_markers += (form.think, form.end_think) if form.interleaves else ()
-        self._opener, self._call, self._answer_end = "", list[str](), ""
+        self._opener = ""  # the marker that began the call being read
+        self._call: list[str] = []  # its text so far
+        self._answer_end = ""  # the closing tag, once the answer has opened with one
         self._scanned = 0  # how many of the call's pieces are known to end within a value
 
     def _markers(self) -> tuple[str, ...]:
@@ -118,60 +126,69 @@ class TagReader(Reader):
                 return (self._form.close,) if self._form.close else ()
         return self._answer_markers
 
-    def _take(self, text: str) -> bool:
+    def _on_text(self, text: str) -> bool:
         if self._stage == "calling":
             self._call.append(text)
         elif self._stage == "free" and text.strip():
             self._stage = "answering"
             return True
-        elif text := text.lstrip() if self._trims else text:
-            self._trims = False
-            self._say(Thought if self._stage == "thinking" else Text, text)
+        else:
+            text = text.lstrip() if self._trims else text
+            if text:
+                self._trims = False
+                self._emit(Thought if self._stage == "thinking" else Text, text)
         return False
 
-    def _mark(self, marker: str) -> None:
+    def _on_marker(self, marker: str) -> None:
         if self._stage == "calling":
-            if self._form.is_within_value("".join(self._call[self._scanned :]), self._scanned > 0):
+            unscanned = "".join(self._call[self._scanned :])
+            if self._form.is_within_value(unscanned, self._scanned > 0):
                 self._call.append(marker)
                 self._scanned = len(self._call)
             else:
                 self._end_call(marker)
         elif marker in self._form.opens:
-            self._stage, self._opener, self._call, self._scanned = "calling", marker, [], 0
+            self._stage = "calling"
+            self._opener = marker
+            self._call = []
+            self._scanned = 0
         elif marker == self._answer_end:  # dropped only if nothing follows it
             self._blanks += marker
         elif marker in self._form.answer_tags and (self._answer_end or not self._trims):
-            self._take(marker)
+            self._on_text(marker)
         elif marker in self._form.answer_tags:
             self._answer_end = self._form.answer_tags[1]
         else:
             if marker == self._form.end_think:
                 self._answer_markers += self._form.answer_tags
             self._stage = "thinking" if marker == self._form.think else "answering"
-            self._blanks, self._trims = "", True
+            self._blanks = ""
+            self._trims = True
 
     def _end_call(self, closer: str) -> None:
-        text, self._stage = "".join(self._call), "answering"
+        text = "".join(self._call)
+        self._stage = "answering"
         try:
             calls, rest = self._form.read(text, self._tools)
-            self._give(calls)
+            self._emit_calls(calls)
         except ValueError:
             self._trims = False
-            self._say(Text, self._opener + text + closer)
+            self._emit(Text, self._opener + text + closer)
             return
-        self._blanks, self._trims = "", True
+        self._blanks = ""
+        self._trims = True
         self._unread = rest + self._unread
 
     def _finish(self) -> bool:
         # Cut short, a call in tags could pass for a whole one.
         if self._stage == "calling" and isinstance(self._form.notation, Tags):
-            self._say(Text, self._opener + "".join(self._call))
+            self._emit(Text, self._opener + "".join(self._call))
         elif self._stage == "calling":
             self._end_call("")
             return True
         if self._answer_end and self._answer_end in self._blanks:
             self._blanks = self._blanks.rpartition(self._answer_end)[0].rstrip()
-        self._say_blanks(Thought if self._stage == "thinking" else Text)
+        self._emit_blanks(Thought if self._stage == "thinking" else Text)
         return False
 
 
@@ -182,30 +199,31 @@ class ChannelReader(Reader):
         super().__init__(f"{CHANNEL}{MESSAGE}{END}{START}<|constrain|>", allowed)
         self._has_tools = bool(tools)
         self._kind: type[Text | Thought] | None = Text if stage == "answering" else None
-        self._header, self._recipient, self._held = "", "", list[str]()
+        self._header = ""
+        self._recipient = ""
+        self._held: list[str] = []  # of a header or a call, until it is whole
 
     def _markers(self) -> tuple[str, ...]:
         return (END,) if self._kind or self._recipient else (MESSAGE,)
 
-    def _take(self, text: str) -> bool:
-        if self._kind:
-            self._parts += [self._kind(text)] * bool(text)
-        else:
+    def _on_text(self, text: str) -> bool:
+        if self._kind is None:
             self._held.append(text)
+        elif text:
+            self._parts.append(self._kind(text))
         return False
 
-    def _mark(self, marker: str) -> None:
+    def _on_marker(self, marker: str) -> None:
         if marker == END:
             self._finish()
             return
-        self._header, self._held = "".join(self._held), []
-        if (stray := self._header.partition("<|")[0]).strip() and not stray.lstrip().startswith(
-            "to="
-        ):
+        self._header = "".join(self._held)
+        self._held = []
+        stray = self._header.partition("<|")[0]
+        if stray.strip() and not stray.lstrip().startswith("to="):
             self._parts.append(Text(stray))
-        if self._has_tools and (
-            recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
-        ):
+        recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
+        if self._has_tools and recipient:
             self._recipient = recipient[1]
         else:
             self._kind = Thought if f"{CHANNEL}analysis" in self._header else Text
@@ -214,14 +232,15 @@ class ChannelReader(Reader):
         text = "".join(self._held)
         if self._recipient:
             try:
-                self._give([make_call(self._recipient, text or "?")])
+                self._emit_calls([make_call(self._recipient, text or "?")])
             except ValueError:
-                self._parts.append(
-                    Text(f"{self._header.removeprefix(f'{START}assistant')}{MESSAGE}{text}")
-                )
-        elif said := _HEADER_WORDS.sub("", text):  # an answer whose header has no end
-            self._parts.append(Text(said))
-        self._kind, self._recipient, self._held = None, "", []
+                header = self._header.removeprefix(f"{START}assistant")
+                self._parts.append(Text(f"{header}{MESSAGE}{text}"))
+        elif visible := _HEADER_WORDS.sub("", text):  # an answer whose header has no end
+            self._parts.append(Text(visible))
+        self._kind = None
+        self._recipient = ""
+        self._held = []
         return False
 
 

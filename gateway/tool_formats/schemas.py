@@ -39,9 +39,11 @@ def resolved(schema: object, tool: Tool | None) -> Json:
     """With what its $ref names merged in, and what that one's does."""
     merged = last = schema if isinstance(schema, dict) else {}
     for _ in range(_MOST_REFERENCES):
-        if not (tool and isinstance(reference := last.get("$ref"), str)):
+        reference = last.get("$ref")
+        if not (tool and isinstance(reference, str)):
             break
-        last = target if isinstance(target := target_of(reference, tool), dict) else {}
+        target = target_of(reference, tool)
+        last = target if isinstance(target, dict) else {}
         merged = last | merged
     return merged
 
@@ -72,7 +74,8 @@ def properties_of(tool: Tool | None) -> Json:
         properties = resolved(schema, tool).get("properties")
         return properties if isinstance(properties, dict) else {}
 
-    own, others = resolved(tool and tool.parameters, tool), defaultdict(list)
+    own = resolved(tool and tool.parameters, tool)
+    others = defaultdict(list)
     for case in _cases_of(own):
         for key, schema in listed(case).items():
             others[key].append(schema)

@@ -49,7 +49,8 @@ class Tags:
         return self.after_key + json.dumps(value, ensure_ascii=False)
 
     def is_within_value(self, text: str, was_within: bool) -> bool:
-        opened, closed = text.rfind(self.before_key), text.rfind(self.after_value.strip())
+        opened = text.rfind(self.before_key)
+        closed = text.rfind(self.after_value.strip())
         return was_within if opened == closed else opened > closed
 
     def read(self, text: str, tool: Tool | None) -> Json:
@@ -60,9 +61,12 @@ class Tags:
             rf"\s*{before}([^<>\n]+?)(?:{middle}|({string}))(.*?){after}\s*(?={before}|\Z)",
             re.DOTALL,
         )
-        arguments, at, end = {}, 0, len(text.rstrip())
+        arguments = {}
+        at = 0
+        end = len(text.rstrip())
         while at < end:
-            if not (match := pair.match(text, at)):
+            match = pair.match(text, at)
+            if not match:
                 raise ValueError("these are no arguments")
             key, is_string, value = match.groups()
             types = set() if self.before_string else types_of(properties_of(tool).get(key), tool)

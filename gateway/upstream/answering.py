@@ -62,7 +62,8 @@ async def answer(
     balancer: Balancer, conversation: Conversation, options: pb.GenerateRequest
 ) -> Answer:
     async def attempt(session: Session) -> Answer:
-        template, request = session.template, pb.GenerateRequest()
+        template = session.template
+        request = pb.GenerateRequest()
         prompt = await asyncio.to_thread(template.render, conversation)
         request.CopyFrom(options)
         request.prompt.extend(prompt.pieces)
@@ -105,8 +106,11 @@ async def _updates(
             if arrival is None:
                 yield None
                 continue
-            response, finish = arrival[1], _FINISHES.get(arrival[1].finish_reason)
-            reader, text, parts = readers[response.choice], response.text, list[Part]()
+            response = arrival[1]
+            finish = _FINISHES.get(arrival[1].finish_reason)
+            reader = readers[response.choice]
+            text = response.text
+            parts = list[Part]()
             for token in response.tokens:
                 if (
                     token.control

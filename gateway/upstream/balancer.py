@@ -8,7 +8,9 @@ from typing import TypeVar
 from gateway.upstream.client import Session, Upstream
 from moesplit.errors import Overloaded, Unavailable
 
-_CHECK_S, _EAGER_CHECK_S, _HEALTH_WAIT_S = 1.0, 0.25, 0.05
+_CHECK_S = 1.0
+_EAGER_CHECK_S = 0.25
+_HEALTH_WAIT_S = 0.05
 
 T = TypeVar("T")
 

@@ -20,8 +20,10 @@ from moesplit.wire.error_details import from_failure
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 BEAT_S = 3.0
-_TIMEOUT_S, _CALL_TIMEOUT_S = 3.0, 60.0
-_MAX_UNREAD, _MAX_MESSAGE_BYTES = 1 << 16, MAX_REQUEST_BYTES * 15 // 16
+_TIMEOUT_S = 3.0
+_CALL_TIMEOUT_S = 60.0
+_MAX_UNREAD = 1 << 16
+_MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES * 15 // 16
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 # A response with the index of its request. None is a beat, for keeping a silent connection alive.
@@ -33,9 +35,11 @@ class Session:
     """One call, and the model behind it. A restarted service may have another model."""
 
     def __init__(self, upstream: "Upstream", info: pb.GetModelInfoResponse) -> None:
-        self.info, self.template = info, ChatTemplate(info, upstream.template)
+        self.info = info
+        self.template = ChatTemplate(info, upstream.template)
         self.lost: Unavailable | None = None
-        self._upstream, self._ids = upstream, itertools.count()
+        self._upstream = upstream
+        self._ids = itertools.count()
         self._inboxes: dict[int, tuple[int, _Inbox]] = {}
         self._outgoing: asyncio.Queue[pb.GenerateManyRequest | None] = asyncio.Queue()
         self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._beat())
@@ -44,20 +48,24 @@ class Session:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
         if self.lost:
             raise Unavailable(str(self.lost))
-        ids, inbox = [next(self._ids) for _ in requests], _Inbox()
+        ids = [next(self._ids) for _ in requests]
+        inbox = _Inbox()
         starts = [
             pb.GenerateManyRequest.Start(id=i, request=r)
             for i, r in zip(ids, requests, strict=True)
         ]
-        if (message := pb.GenerateManyRequest(start=starts)).ByteSize() > _MAX_MESSAGE_BYTES:
+        message = pb.GenerateManyRequest(start=starts)
+        if message.ByteSize() > _MAX_MESSAGE_BYTES:
             raise InvalidRequest(f"the prompts come to more than {_MAX_MESSAGE_BYTES >> 20} MiB")
         self._inboxes |= {request_id: (index, inbox) for index, request_id in enumerate(ids)}
         self._outgoing.put_nowait(message)
-        unaccepted, unfinished = set(range(len(ids))), sum(request.n or 1 for request in requests)
+        unaccepted = set(range(len(ids)))
+        unfinished = sum(request.n or 1 for request in requests)
         early: list[Arrival] = []
         try:
             while unfinished:
-                if isinstance(arrival := await inbox.get(), MoesplitError):
+                arrival = await inbox.get()
+                if isinstance(arrival, MoesplitError):
                     raise arrival
                 unfinished -= bool(arrival and arrival[1].finish_reason)
                 if not unaccepted:
@@ -65,8 +73,9 @@ class Session:
                 elif arrival:
                     unaccepted.discard(arrival[0])
                     early.append(arrival)
-                    for held in [] if unaccepted else early:
-                        yield held
+                    if not unaccepted:
+                        for held in early:
+                            yield held
         finally:
             for request_id in ids:
                 self._inboxes.pop(request_id, None)
@@ -74,26 +83,22 @@ class Session:
                 self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=ids))
 
     async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> list[int]:
-        request, upstream = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos), self._upstream
+        request = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos)
+        upstream = self._upstream
         with upstream.asking():
-            return list(
-                (
-                    await upstream.stub.Tokenize(
-                        request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
-                    )
-                ).ids
+            reply = await upstream.stub.Tokenize(
+                request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
             )
+        return list(reply.ids)
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        request, upstream = pb.DetokenizeRequest(ids=ids), self._upstream
+        request = pb.DetokenizeRequest(ids=ids)
+        upstream = self._upstream
         with upstream.asking():
-            return str(
-                (
-                    await upstream.stub.Detokenize(
-                        request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
-                    )
-                ).text
+            reply = await upstream.stub.Detokenize(
+                request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
             )
+        return str(reply.text)
 
     def lose(self, cause: str) -> None:
         if not self.lost:
@@ -118,7 +123,8 @@ class Session:
                     inbox.put_nowait(None)
 
     async def _read(self) -> None:
-        cause, upstream = "it ended the call", self._upstream
+        cause = "it ended the call"
+        upstream = self._upstream
         try:
             async for message in upstream.stub.GenerateMany(
                 self._requests(), metadata=upstream.metadata
@@ -146,13 +152,16 @@ class Session:
 
 class Upstream:
     def __init__(self, address: Address, security: Security, template: str | None) -> None:
-        self.address, self.metadata, self.template = address, security.metadata, template
+        self.address = address
+        self.metadata = security.metadata
+        self.template = template
         self.problem: str | None = "the attention service has not answered yet"
         self._channel = channels.async_channel(address, security)
         self.stub = InferenceStub(self._channel)
         self._session: Session | None = None
         self._check: asyncio.Task[None] | None = None
-        self._silences, self._closed = 0, False
+        self._silences = 0
+        self._closed = False
 
     async def session(self) -> Session:
         """Raises Unavailable."""
@@ -178,17 +187,13 @@ class Upstream:
         return self._check
 
     async def _check_health(self) -> None:
-        request, began = (
-            health_pb2.HealthCheckRequest(service=_SERVICE),
-            asyncio.get_running_loop().time(),
-        )
+        request = health_pb2.HealthCheckRequest(service=_SERVICE)
+        began = asyncio.get_running_loop().time()
         try:
             with self.asking():
                 stub = health_pb2_grpc.HealthStub(self._channel)
-                reply, problem = (
-                    await stub.Check(request, timeout=_TIMEOUT_S, metadata=self.metadata),
-                    None,
-                )
+                reply = await stub.Check(request, timeout=_TIMEOUT_S, metadata=self.metadata)
+                problem = None
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
                     problem = (await self.status()).problem or "the attention service is not ready"
             self.problem = problem
@@ -208,7 +213,8 @@ class Upstream:
         try:
             yield
         except grpc.RpcError as error:
-            if isinstance(cause := channels.translate(error, self.address), InvalidRequest):
+            cause = channels.translate(error, self.address)
+            if isinstance(cause, InvalidRequest):
                 raise cause from None
             raise Unavailable(f"the attention service is not ready: {cause}") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):  # what a closed channel gives

@@ -16,25 +16,51 @@ from moesplit.bench.stopwatch import Stopwatch
 from moesplit.cli.device_summary import describe_device
 from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient
-from moesplit.config import flags
+from moesplit.config.flag import flag_values
+from moesplit.config.groups import EngineConfig, HttpConfig, ServerCredentials
 from moesplit.config.parse import LOCAL
+from moesplit.config.services import ServeConfig
+from moesplit.config.tools import BenchConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import system
 from moesplit.host.cpu import Cpu
 from moesplit.host.process import printable
 from moesplit.host.tables import print_table
 from moesplit.hub.resolve import resolve_model
-from moesplit.net.address import LOOPBACK, Address
 from moesplit.net.security import Security
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.wire.status_json import device_json
 
-# A report is for passing on, so it holds no secret and no address.
-_REPORTED_FLAGS = (*flags.ENGINE, *flags.SPREAD, *flags.SHARE, flags.THREADS)
+
+def _may_use_gpu(engine: EngineConfig) -> bool:
+    if engine.device == "auto":
+        return engine.backend != "native" and system.has_gpu_driver()
+    return engine.device != "cpu"
 
 
-def _may_use_gpu(device: str, backend: str) -> bool:
-    return backend != "native" and system.has_gpu_driver() if device == "auto" else device != "cpu"
+def _server_for(config: BenchConfig) -> ServeConfig:
+    return ServeConfig(
+        model=config.model,
+        http=HttpConfig(port=0),
+        grpc_port=0,
+        experts=config.experts,
+        threads=config.threads,
+        capacity=config.capacity,
+        engine=config.engine,
+        fleet=config.fleet,
+        credentials=ServerCredentials(**asdict(config.credentials)),
+    )
+
+
+def _reported_settings(config: BenchConfig) -> dict[str, Any]:
+    """A report is for passing on, so it holds no secret and no address."""
+    return {
+        **flag_values(config.engine),
+        **flag_values(config.fleet),
+        **flag_values(config.capacity),
+        "threads": config.threads,
+        "other_nodes": any(node != LOCAL for node in config.experts or ()),
+    }
 
 
 def _time_case(stopwatch: Stopwatch, name: str, rounds: int, context: int, report: Report) -> None:
@@ -73,10 +99,10 @@ def _print_steps(results: list[CaseResult]) -> None:
         print_table(["a step of", "device", "hop", "experts"], rows)
 
 
-def _measure(
-    model: str, cases: list[str], rounds: int, settings: dict[str, Any], report: Report
-) -> None:
-    path = resolve_model(model, not (settings["experts"] or settings["memory"]))
+def _measure(config: BenchConfig, report: Report) -> None:
+    server = _server_for(config)
+    rounds = config.rounds
+    path = resolve_model(config.model, server.holds_all_experts)
     checkpoint = Checkpoint.open_supported(path)
     report.model = {
         "file": path.name,
@@ -86,20 +112,19 @@ def _measure(
     }
     workload = Workload(checkpoint)
     del checkpoint  # with its list of merges
-    cpu = Cpu.start(settings["threads"])
+    cpu = Cpu.start(config.threads)
     roofline = Roofline.measure(cpu)  # now, while the model leaves memory for it
     report.hardware |= {"instruction_set": cpu.isa, "threads": cpu.threads, **asdict(roofline)}
     report.save()
     # Work on other machines or on a GPU says nothing about this CPU's limits.
-    all_here = not (settings["experts"] or _may_use_gpu(settings["device"], settings["backend"]))
+    all_here = not (config.experts or _may_use_gpu(config.engine))
     shares = partial(workload.shares, roofline=roofline) if all_here else None
 
-    supervisor = Supervisor(Address(LOOPBACK), Address(LOOPBACK))
-    security = Security(token=settings["token"])
+    security = Security(token=config.credentials.token)
     started_at = time.monotonic()
     with (
-        supervisor.running(str(path), settings),
-        InferenceClient(str(supervisor.private), security=security) as client,
+        Supervisor(server).running(path) as address,
+        InferenceClient(str(address), security=security) as client,
     ):
         report.start_s = time.monotonic() - started_at
         status = client.status()
@@ -113,7 +138,7 @@ def _measure(
         stopwatch = Stopwatch(client)
         stopwatch.tokens_per_second(Case("warm-up", min(128, context - 1)))
         print(f"{'case':<41}{'tokens/s':>9}", f" range of {rounds}" * (rounds > 1))
-        for name in cases:
+        for name in config.cases:
             print(f"{name:<9}{CASES[name].description:<32}", end="", flush=True)
             _time_case(stopwatch, name, rounds, context, report)
             print(_outcome(report.cases[-1], shares))
@@ -122,16 +147,14 @@ def _measure(
     _print_steps(report.cases)
 
 
-def run(model: str, cases: list[str], rounds: int, report: str | None, **settings: Any) -> None:
-    reported = {flag.key: settings[flag.key] for flag in _REPORTED_FLAGS}
-    reported["other_nodes"] = any(node != LOCAL for node in settings["experts"] or [])
-    path = Path(report).expanduser() if report else None
+def run(config: BenchConfig) -> None:
+    path = Path(config.report).expanduser() if config.report else None
     if path and path.suffix == ".gguf":
         raise MoesplitError(f"--report: {path} is named as a model is; name a .json file")
-    results = Report(path, reported, hardware(), versions())
+    results = Report(path, _reported_settings(config), hardware(), versions())
     results.save()  # so that a wrong path is found before the work
     try:
-        _measure(model, cases, rounds, settings, results)
+        _measure(config, results)
         failed = [result.name for result in results.cases if result.error]
         if failed:
             raise MoesplitError(f"these cases failed: {', '.join(failed)}")

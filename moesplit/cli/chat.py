@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 
+from moesplit.config.tools import ChatConfig
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.host.process import printable
 
@@ -85,18 +86,20 @@ def _converse(client: httpx.Client, system: str | None, temperature: float) -> N
             print(f"\nerror: {printable(str(error))}", file=sys.stderr)  # the conversation is kept
 
 
-def run(url: str, api_key: str | None, system: str | None, temperature: float) -> None:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+def run(config: ChatConfig) -> None:
+    url = config.url if "://" in config.url else f"http://{config.url}"
+    url = url.rstrip("/").removesuffix("/v1")
+    headers = {b"Authorization": f"Bearer {config.api_key}".encode()} if config.api_key else {}
     timeout = httpx.Timeout(10, read=None)  # a long prompt is silent for as long as it takes
     try:
         with httpx.Client(
             base_url=url, headers=headers, timeout=timeout, trust_env=False
         ) as client:
-            _check(models := client.get("/v1/models", timeout=10))
+            models = client.get("/v1/models", timeout=10)
+            _check(models)
             if sys.stdin.isatty():
                 print(f"Chatting with {printable(models.json()['data'][0]['id'])}. {_HELP}")
-            _converse(client, system, temperature)
+            _converse(client, config.system, config.temperature)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise MoesplitError(
             f"cannot reach {url}: {error}; start `moesplit serve`, or give --url"

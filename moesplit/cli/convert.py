@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from moesplit.config.tools import ConvertConfig
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
 from moesplit.hub.repository import Repository
@@ -9,18 +10,19 @@ from moesplit.hub.resolve import local_path
 from moesplit.hub.safetensors_download import download_checkpoint
 
 
-def run(source: str, out: str, type: str) -> None:
-    target = Path(out).absolute()
+def run(config: ConvertConfig) -> None:
+    source = config.source
+    target = Path(config.out).absolute()
     if target.suffix != ".gguf" or not target.parent.is_dir():
-        raise MoesplitError(f"OUT must be a .gguf file in a folder that exists, not {out!r}")
+        raise MoesplitError(f"OUT must be a .gguf file in a folder that exists, not {config.out!r}")
     if target.exists():
         raise MoesplitError(f"{target} exists already; remove it, or choose another name")
     folder = local_path(source)
     if folder is None:
         if ":" in source:
             raise MoesplitError("SOURCE takes no quantisation; choose one with --type")
-        folder = download_checkpoint(Repository.open(source), type, target.parent, False)
+        folder = download_checkpoint(Repository.open(source), config.type, target.parent, False)
     if not folder.is_dir():
         raise MoesplitError(f"{folder} is a file; give the folder of a safetensors checkpoint")
-    convert(folder, target, type, Path(source).resolve().name)
+    convert(folder, target, config.type, Path(source).resolve().name)
     print(target)

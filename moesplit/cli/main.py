@@ -1,4 +1,4 @@
-"""The `moesplit` command. It finds each command's `run` function by the name of its module."""
+"""The `moesplit` command."""
 
 import argparse
 import os
@@ -7,101 +7,47 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
 
-from moesplit.config import flags
-from moesplit.config.flag import Flag
+from moesplit.config.flag import add_to_parser, build
+from moesplit.config.services import AttentionConfig, ExpertConfig, GatewayConfig, ServeConfig
+from moesplit.config.tools import BenchConfig, ChatConfig, ConvertConfig, PlanConfig, StatusConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    module: str
+    module: str  # with `run(config)`. It is imported only when needed, which can take seconds
+    config_type: type
     help: str
-    arguments: dict[str, str]
-    flags: tuple[Flag, ...]
     is_service: bool = False  # it runs until it is stopped, so stopping it is no failure
 
-
-_MODEL = {"model": "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"}
-_HTTP = (flags.HOST, flags.PORT, flags.API_KEY, *flags.GATEWAY)
-_ATTENTION = (
-    *flags.ENGINE,
-    *flags.SAMPLING,
-    *flags.SPREAD,
-    flags.RECOVERY_WAIT,
-    *flags.OPERATION,
-    *flags.SECURITY,
-)
 
 COMMANDS = {
     "serve": Command(
         "moesplit.cli.serve",
+        ServeConfig,
         "run an expert node, an attention service and a gateway on this machine",
-        _MODEL,
-        (*_HTTP, flags.GRPC_PORT, flags.OWN_EXPERTS, flags.THREADS, *flags.SHARE, *_ATTENTION),
         is_service=True,
     ),
-    "expert": Command(
-        "expert_service.main",
-        "run an expert node",
-        _MODEL,
-        (
-            flags.LISTEN,
-            *flags.NODE,
-            flags.THREADS,
-            flags.LAYERS,
-            *flags.SHARE,
-            *flags.OPERATION,
-            *flags.SECURITY,
-        ),
-        is_service=True,
-    ),
+    "expert": Command("expert_service.main", ExpertConfig, "run an expert node", is_service=True),
     "attention": Command(
-        "attention_service.main",
-        "run an attention service",
-        _MODEL,
-        (flags.LISTEN, flags.EXPERTS, flags.THREADS, *_ATTENTION),
-        is_service=True,
+        "attention_service.main", AttentionConfig, "run an attention service", is_service=True
     ),
-    "gateway": Command(
-        "gateway.main",
-        "run the REST gateway",
-        {},
-        (flags.ATTENTION, *_HTTP, *flags.CLIENT_SECURITY),
-        is_service=True,
-    ),
-    "chat": Command("moesplit.cli.chat", "chat with a running server", {}, flags.CHAT),
-    "status": Command(
-        "moesplit.cli.status",
-        "show a running fleet",
-        {},
-        (*flags.STATUS, *flags.CLIENT_SECURITY),
-    ),
+    "gateway": Command("gateway.main", GatewayConfig, "run the REST gateway", is_service=True),
+    "chat": Command("moesplit.cli.chat", ChatConfig, "chat with a running server"),
+    "status": Command("moesplit.cli.status", StatusConfig, "show a running fleet"),
     "plan": Command(
         "attention_service.plan",
+        PlanConfig,
         "show what each machine would hold, from the model's headers alone",
-        _MODEL,
-        (*flags.PLAN, *flags.SPREAD, *flags.CLIENT_SECURITY),
     ),
     "convert": Command(
-        "moesplit.cli.convert",
-        "convert a safetensors checkpoint to GGUF",
-        {"source": "a folder, or a Hugging Face name", "out": "the GGUF file to write"},
-        (flags.TYPE,),
+        "moesplit.cli.convert", ConvertConfig, "convert a safetensors checkpoint to GGUF"
     ),
     "bench": Command(
         "moesplit.cli.bench",
+        BenchConfig,
         "measure a model's speed on this machine, through all of the services",
-        _MODEL,
-        (
-            *flags.BENCH,
-            flags.OWN_EXPERTS,
-            flags.THREADS,
-            *flags.SHARE,
-            *flags.ENGINE,
-            *flags.SPREAD,
-            *flags.CLIENT_SECURITY,
-        ),
     ),
 }
 
@@ -117,10 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = subparsers.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
-        for argument, text in command.arguments.items():
-            sub.add_argument(argument, metavar=argument.upper(), help=text)
-        for flag in command.flags:
-            flag.add_to(sub)
+        add_to_parser(command.config_type, sub)
     return parser
 
 
@@ -130,9 +73,8 @@ def main() -> int:
     command = COMMANDS[name]
     try:
         process.prepare(name)
-        values = {argument: given[argument] for argument in command.arguments}
-        values |= {flag.key: flag.value(given[flag.key]) for flag in command.flags}
-        import_module(command.module).run(**values)
+        config: object = build(command.config_type, given)
+        import_module(command.module).run(config)
     except MoesplitError as error:
         print(f"moesplit {name}: error: {process.printable(str(error))}", file=sys.stderr)
         return 1

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from moesplit.cli.supervisor import Supervisor
-from moesplit.config import flags
+from moesplit.config.services import ServeConfig
+from moesplit.config.tools import ChatConfig
 from moesplit.hub.resolve import resolve_model
-from moesplit.net.address import LOOPBACK, Address
 from moesplit.text.text_files import read_text
 
 
@@ -22,19 +22,14 @@ def _greeting(supervisor: Supervisor, has_key: bool) -> str:
         f"\nmoesplit is ready at {url}/v1, and for gRPC at {supervisor.grpc}. "
         f"Open {url}/ for its status, or try{', with the key in MOESPLIT_API_KEY' * has_key}:\n\n"
         f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n"
-        f"  {chat} chat{f' --url {url}' * (url != flags.URL.default)}\n"
+        f"  {chat} chat{f' --url {url}' * (url != ChatConfig().url)}\n"
     )
 
 
-def run(model: str, host: str, port: int, grpc_port: int, **settings: object) -> None:
-    # gRPC takes no API key, so with one it stays on loopback unless it has a guard of its own.
-    has_key, guarded = bool(settings["api_key"]), settings["token"] or settings["tls_client_ca"]
-    supervisor = Supervisor(
-        Address(host, port), Address(LOOPBACK if has_key and not guarded else host, grpc_port)
-    )
-    if template := settings["chat_template"]:
-        read_text(Path(str(template)))  # so that a wrong path is found before a long download
-    holds_experts = not (settings["experts"] or settings["memory"])
-    with supervisor.running(str(resolve_model(model, holds_experts)), settings):
-        print(_greeting(supervisor, has_key), flush=True)
+def run(config: ServeConfig) -> None:
+    supervisor = Supervisor(config)
+    if config.http.chat_template:  # so that a wrong path is found before a long download
+        read_text(Path(config.http.chat_template))
+    with supervisor.running(resolve_model(config.model, config.holds_all_experts)):
+        print(_greeting(supervisor, has_key=bool(config.http.api_key)), flush=True)
         supervisor.watch()

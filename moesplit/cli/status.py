@@ -1,14 +1,13 @@
 """`moesplit status`."""
 
-import json as json_module
+import json
 
 from moesplit.cli.device_summary import describe_device
 from moesplit.client import InferenceClient
+from moesplit.config.tools import StatusConfig
 from moesplit.errors import Unavailable
 from moesplit.host.process import printable
 from moesplit.host.tables import print_table
-from moesplit.net.address import Address
-from moesplit.net.security import Security
 from moesplit.sizes import show_size
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.status_json import state_of, status_json
@@ -32,16 +31,17 @@ def _row(node: pb.NodeStatus) -> list[str]:
     ]
 
 
-def run(attention: Address, json: bool | None, **credentials: str | None) -> None:
-    with InferenceClient(str(attention), timeout_s=5, security=Security(**credentials)) as client:
+def run(config: StatusConfig) -> None:
+    security = config.credentials.load()
+    with InferenceClient(str(config.attention), timeout_s=5, security=security) as client:
         try:
             status = client.status()
         except Unavailable as error:
             raise Unavailable(
                 f"{error}; name a running attention service with --attention"
             ) from None
-    if json:
-        print(json_module.dumps(status_json(status), indent=2))
+    if config.json:
+        print(json.dumps(status_json(status), indent=2))
         return
     copies = "split by width" if status.split == "width" else f"--replicas {status.replicas}"
     print(printable(f"Not ready: {status.problem}") if status.problem else "Ready.")

@@ -2,23 +2,21 @@
 
 import http.client
 import logging
-import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from moesplit.cli.local_nodes import local_nodes
-from moesplit.config import flags
-from moesplit.config.flag import to_environment
+from moesplit.config.flag import environment_for
 from moesplit.config.parse import LOCAL
+from moesplit.config.services import AttentionConfig, ExpertConfig, GatewayConfig, ServeConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 from moesplit.net.address import LOOPBACK, Address
@@ -27,13 +25,18 @@ log = logging.getLogger(__name__)
 
 _RESTARTS, _RESTART_WINDOW_S = 5, 60.0  # a child that dies more often than this is given up
 _STOP_TIMEOUT_S = 5.0
-_LAST_PORT = 65535
 
 
 def _reachable(address: Address) -> Address:
     if not address.is_wildcard:
         return address
     return Address("::1" if ":" in address.host else LOOPBACK, address.port)
+
+
+def _grpc_host(config: ServeConfig) -> str:
+    """gRPC takes no API key, so with one it stays on loopback unless it has a guard of its own."""
+    is_guarded = config.credentials.token or config.credentials.tls_client_ca
+    return LOOPBACK if config.http.api_key and not is_guarded else config.http.host
 
 
 @dataclass(slots=True)
@@ -55,7 +58,8 @@ class _Child:
 
     def end(self) -> str | None:
         """How it ended, if it has."""
-        if (status := self.process.poll()) is None:
+        status = self.process.poll()
+        if status is None:
             return None
         if status == -signal.SIGKILL:
             return f"the {self.arguments[0]} service was killed, perhaps for lack of memory"
@@ -64,26 +68,32 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, http: Address, grpc: Address) -> None:
+    def __init__(self, config: ServeConfig) -> None:
         """Checks the addresses, so that a port in use is found before a long download."""
+        self._config = config
+        http = Address(config.http.host, config.http.port)
+        grpc = Address(_grpc_host(config), config.grpc_port)
         with http.listen("--port") as first, grpc.listen("--grpc-port") as second:
-            self._http, self._grpc = http.bound_to(first), grpc.bound_to(second)
-        self.http, self.grpc = _reachable(self._http), _reachable(self._grpc)
+            self._http = http.bound_to(first)
+            self._grpc = grpc.bound_to(second)
+        self.http = _reachable(self._http)
+        self.grpc = _reachable(self._grpc)
         self._children: list[_Child] = []
 
     @contextmanager
-    def running(self, model: str, settings: Mapping[str, Any]) -> Iterator[None]:
-        """Enters once the gateway is healthy. `settings` are parsed flags, for all three."""
+    def running(self, model: Path) -> Iterator[Address]:
+        """Enters once the gateway is healthy, with the Inference service's address without TLS."""
         folder = tempfile.mkdtemp(prefix="moesplit-")
-        self.private = process.supervisor_socket(folder)  # the Inference service, without TLS
+        private = Address(path=process.supervisor_socket(folder) or "")
         try:
-            self._start_all(folder, model, settings)
+            self._start_all(folder, model, private)
             while not self._is_healthy():
-                if end := next(filter(None, (child.end() for child in self._children)), None):
-                    raise MoesplitError(end)
+                for child in self._children:
+                    if end := child.end():
+                        raise MoesplitError(end)
                 time.sleep(0.05)
             self._mark_ready()
-            yield
+            yield private
         finally:
             try:
                 self._stop_children()
@@ -121,36 +131,42 @@ class Supervisor:
         child.environment[process.RESTART_VARIABLE] = "1"
         child.start()
 
-    def _start_all(self, folder: str, model: str, settings: Mapping[str, Any]) -> None:
-        nodes, probes = local_nodes(Path(model), settings), settings.get("metrics_listen")
-        if probes and probes.port + len(nodes) > _LAST_PORT:
-            raise MoesplitError(
-                f"local nodes take the ports after that of --metrics-listen, so it can be at most "
-                f"{_LAST_PORT - len(nodes)}"
-            )
-        experts = [source for source in settings.get("experts") or [] if source != LOCAL]
-        for index, own in enumerate(nodes, 1):
-            experts.append(Address(path=f"{folder}/expert{index}"))
-            if probes:  # on the ports after the attention service's
-                own["metrics_listen"] = replace(
-                    probes,
-                    port=probes.port and probes.port + index,
-                    path=probes.path and f"{probes.path}.{index}",
-                )
-            self._start(folder, ["expert", model], {**settings, **own, "listen": experts[-1]})
-        split = "width" if len(nodes) > 1 else settings.get("split")
-        own = {"listen": self._grpc, "experts": experts, "split": split}
-        self._start(folder, ["attention", model], {**settings, **own})
-        own = {"attention": self.private, "host": self._http.host, "port": self._http.port}
-        self._start(folder, ["gateway"], {**settings, **own})
+    def _start_all(self, folder: str, model: Path, private: Address) -> None:
+        config = self._config
+        nodes = local_nodes(model, config, folder)
+        for node in nodes:
+            self._start(folder, ["expert", node.model], node)
 
-    def _start(self, folder: str, arguments: list[str], settings: Mapping[str, object]) -> None:
-        # Meant for other nodes, or for one process alone. What counts here is in `settings`.
-        others = {flag.variable for flag in (*flags.NODE, flags.LAYERS, *flags.OPERATION)}
-        inherited = {name: value for name, value in os.environ.items() if name not in others}
+        other_nodes = [source for source in config.experts or () if source != LOCAL]
+        attention = AttentionConfig(
+            model=str(model),
+            listen=self._grpc,
+            experts=(*other_nodes, *(node.listen for node in nodes)),
+            threads=config.threads,
+            engine=config.engine,
+            sampling=config.sampling,
+            fleet=replace(config.fleet, split="width") if len(nodes) > 1 else config.fleet,
+            recovery_wait=config.recovery_wait,
+            operations=config.operations,
+            credentials=config.credentials,
+        )
+        self._start(folder, ["attention", attention.model], attention)
+
+        gateway = GatewayConfig(
+            attention=(private,),
+            http=replace(config.http, port=self._http.port),
+            credentials=config.credentials,
+        )
+        self._start(folder, ["gateway"], gateway)
+
+    def _start(
+        self,
+        folder: str,
+        arguments: list[str],
+        config: ExpertConfig | AttentionConfig | GatewayConfig,
+    ) -> None:
         # Variables, unlike arguments, keep the secrets out of the list of processes.
-        own = to_environment(settings) | {process.SUPERVISOR_VARIABLE: folder}
-        child = _Child(arguments, inherited | own)
+        child = _Child(arguments, environment_for(config) | {process.SUPERVISOR_VARIABLE: folder})
         child.start()
         self._children.append(child)
 

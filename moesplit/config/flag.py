@@ -1,60 +1,145 @@
-"""A flag, which can also be given as a MOESPLIT_* variable."""
+"""Declares a configuration's fields as flags, each of which is also a MOESPLIT_* variable.
+
+A configuration is a frozen dataclass. Each field is a `flag`, an `argument`, or another such
+dataclass, which groups flags that several commands take.
+"""
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, TypeVar
 
 from moesplit.errors import MoesplitError
+
+Config = TypeVar("Config")
 
 
 @dataclass(frozen=True, slots=True)
 class Flag:
-    name: str
     metavar: str  # empty for a switch
     parse: Callable[[str], Any]
     help: str
     default: str | None = None
     required: bool = False
+    key: str = ""  # the name of its field
 
     @property
-    def key(self) -> str:
-        return self.name.replace("-", "_")
+    def option(self) -> str:
+        return f"--{self.key.replace('_', '-')}"
 
     @property
     def variable(self) -> str:
         return f"MOESPLIT_{self.key.upper()}"
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        note = "; required" if self.required else f"; default {self.default}" * bool(self.default)
-        kind: dict[str, Any] = (
-            {"metavar": self.metavar} if self.metavar else {"action": "store_const", "const": "1"}
-        )
-        parser.add_argument(f"--{self.name}", help=f"{self.help}{note} [{self.variable}]", **kind)
+        text = self.help
+        if self.required:
+            text += "; required"
+        elif self.default:
+            text += f"; default {self.default}"
+        text += f" [{self.variable}]"
+        if self.metavar:
+            parser.add_argument(self.option, help=text, metavar=self.metavar)
+        else:
+            parser.add_argument(self.option, help=text, action="store_const", const="1")
 
     def value(self, given: str | None) -> Any:
         """From the command line, else the environment, else the default."""
-        source, text = f"--{self.name}", given
+        source = self.option
+        text = given
         if text is None:
-            source, text = self.variable, os.environ.get(self.variable)
+            source = self.variable
+            text = os.environ.get(self.variable)
             # Kubernetes sets MOESPLIT_PORT=tcp://… wherever a Service is called moesplit.
             if not text or text.startswith("tcp://"):
                 text = self.default
         if text is None and self.required:
-            raise MoesplitError(f"--{self.name} {self.metavar} is required")
+            raise MoesplitError(f"{self.option} {self.metavar} is required")
         try:
             return None if text is None else self.parse(text)
         except MoesplitError as error:
             raise MoesplitError(f"{source}: {error}") from None
 
 
-def to_environment(values: Mapping[str, object]) -> dict[str, str]:
-    """The variables that pass parsed values on to another moesplit process."""
+def flag(
+    metavar: str,
+    parse: Callable[[str], Any],
+    help: str,
+    default: str | None = None,
+    required: bool = False,
+) -> Any:
+    """A field that is set by the flag of its name. `default` is as a user would type it."""
+    value = None if default is None else parse(default)
+    declared = Flag(metavar, parse, help, default, required)
+    return field(default=MISSING if required else value, metadata={"flag": declared})
 
-    def text(value: object) -> str:
-        if isinstance(value, range):
-            return f"{value[0]}-{value[-1]}"
-        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
-    return {f"MOESPLIT_{k.upper()}": text(v) for k, v in values.items() if v is not None}
+def argument(help: str) -> Any:
+    """A field that is set by a positional argument."""
+    return field(metadata={"argument": help})
+
+
+def flags_of(config_type: Any) -> Iterator[Flag]:
+    for member in fields(config_type):
+        if "flag" in member.metadata:
+            yield replace(member.metadata["flag"], key=member.name)
+        elif "argument" not in member.metadata:
+            yield from flags_of(member.type)
+
+
+def add_to_parser(config_type: Any, parser: argparse.ArgumentParser) -> None:
+    for member in fields(config_type):
+        if "argument" in member.metadata:
+            text = member.metadata["argument"]
+            parser.add_argument(member.name, metavar=member.name.upper(), help=text)
+    for each in flags_of(config_type):
+        each.add_to(parser)
+
+
+def build(config_type: type[Config], given: Mapping[str, str | None]) -> Config:
+    """`given` is what the parser found on the command line."""
+    flags = {each.key: each for each in flags_of(config_type)}
+    values: dict[str, Any] = {}
+    member: Any
+    for member in fields(config_type):  # type: ignore[arg-type]
+        if "flag" in member.metadata:
+            values[member.name] = flags[member.name].value(given[member.name])
+        elif "argument" in member.metadata:
+            values[member.name] = given[member.name]
+        else:
+            values[member.name] = build(member.type, given)
+    return config_type(**values)
+
+
+def flag_values(config: Any) -> dict[str, Any]:
+    """By the flags' keys, with those of groups among the others."""
+    values = {}
+    for member in fields(config):
+        value = getattr(config, member.name)
+        if "flag" in member.metadata:
+            values[member.name] = value
+        elif "argument" not in member.metadata:
+            values |= flag_values(value)
+    return values
+
+
+def environment_for(config: Any) -> dict[str, str]:
+    """This process's variables, changed so that a child builds just this configuration."""
+    environment = dict(os.environ)
+    values = flag_values(config)
+    for each in flags_of(config):
+        value = values[each.key]
+        if value is None:
+            environment.pop(each.variable, None)
+        else:
+            environment[each.variable] = _as_typed(value)
+    return environment
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, range):
+        return f"{value[0]}-{value[-1]}"
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value)

@@ -34,7 +34,10 @@ def number(low: float, high: float = math.inf) -> Callable[[str], float]:
     return parsed
 
 
-from_zero, weight = number(0), number(1e-3, 1e6)
+from_zero = number(0)
+weight = number(1e-3, 1e6)
+port = whole(0, 65535)
+tokens = whole(2, 1 << 26)
 
 
 def seconds(text: str) -> float:
@@ -50,13 +53,13 @@ def _sized_node(text: str) -> tuple[int, float]:
     return parse_size(memory), weight(share) if colon else 1.0
 
 
-def sized_nodes(text: str) -> list[tuple[int, float]]:
+def sized_nodes(text: str) -> tuple[tuple[int, float], ...]:
     """Such as 64G,3x128G:2."""
     nodes = []
     for item in text.split(","):
         count, _, node = item.lower().rpartition("x")
         nodes += [_sized_node(node)] * whole(1, 256)(count or "1")
-    return nodes
+    return tuple(nodes)
 
 
 def expert_source(text: str) -> Address | str:
@@ -77,6 +80,14 @@ def not_empty(text: str) -> str:
     return text.strip()
 
 
+def host(text: str) -> str:
+    return not_empty(text.strip("[] "))
+
+
+def device(text: str) -> str:
+    return not_empty(text).lower()
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parsed(text: str) -> str:
         for choice in choices:
@@ -87,9 +98,9 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parsed
 
 
-def list_of(parse_item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parsed(text: str) -> list[Any]:
-        items = [parse_item(item) for item in text.split(",") if item.strip()]
+def list_of(parse_item: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
+    def parsed(text: str) -> tuple[Any, ...]:
+        items = tuple(parse_item(item) for item in text.split(",") if item.strip())
         if not items or len(set(items)) < len(items):
             raise MoesplitError(f"{text!r} is empty, or names something twice")
         return items
@@ -97,8 +108,12 @@ def list_of(parse_item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return parsed
 
 
+web_names = list_of(lambda text: text.strip().rstrip("/").lower())
+
+
 def layers(text: str) -> range:
     match = re.fullmatch(r"\s*([0-9]{1,6})(?:-([0-9]{1,6}))?\s*", text)
-    if not match or not (chosen := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    chosen = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+    if not chosen:
         raise MoesplitError(f"{text!r} is not a range of layers such as 0-11")
     return chosen

@@ -52,7 +52,8 @@ class JsonFile:
 
     def require(self, key: str, *allowed: object) -> None:
         """For a setting that GGUF cannot record. Absent or null counts as the first value."""
-        if (value := self.values.get(key)) is not None and value not in allowed:
+        value = self.values.get(key)
+        if value is not None and value not in allowed:
             raise self.error(f"has {value!r:.40} for {key!r}; only {allowed[0]!r} can be converted")
 
     def error(self, problem: str) -> MoesplitError:

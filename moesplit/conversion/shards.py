@@ -81,7 +81,8 @@ class Shards:
 
     def claim(self, name: str, shape: tuple[int, ...], as_bytes: bool = False) -> None:
         """Checks that a tensor is there, before any is converted."""
-        if (entry := self._entries.get(name)) is None:
+        entry = self._entries.get(name)
+        if entry is None:
             raise MoesplitError(f"{self._folder} lacks the tensor {name}")
         if entry.shape != shape:
             raise MoesplitError(
@@ -106,8 +107,10 @@ class Shards:
     def raw(self, name: str, first: int, end: int) -> NDArray[Any]:
         """Rows [first, end), counted over all dimensions but the last."""
         entry = self._entries[name]
-        dtype, columns = np.dtype(_DTYPES[entry.dtype]), entry.shape[-1]
-        offset, count = entry.offset + first * columns * dtype.itemsize, (end - first) * columns
+        dtype = np.dtype(_DTYPES[entry.dtype])
+        columns = entry.shape[-1]
+        offset = entry.offset + first * columns * dtype.itemsize
+        count = (end - first) * columns
         try:
             return np.fromfile(entry.path, dtype, count, offset=offset).reshape(
                 end - first, columns
@@ -116,10 +119,12 @@ class Shards:
             raise MoesplitError(f"cannot read {name} from {entry.path}: {error}") from None
 
     def floats(self, name: str, first: int, end: int) -> Floats:
-        entry, data = self._entries[name], self.raw(name, first, end)
+        entry = self._entries[name]
+        data = self.raw(name, first, end)
         if entry.dtype in _FLOATS:
             return data.astype(np.float32, copy=False)
-        (high, wide), (rows, columns) = self._tile, entry.shape[-2:]
+        (high, wide) = self._tile
+        (rows, columns) = entry.shape[-2:]
         matrices, within = np.divmod(np.arange(first, end), rows)
         tiles = matrices * -(-rows // high) + within // high
         scales = self.floats(f"{name}_scale_inv", tiles[0], tiles[-1] + 1)

@@ -59,7 +59,8 @@ def read_vocabulary(folder: Path, settings: JsonFile, usual_pre: str) -> Vocabul
     merges = [(left, right) for left, right in model["merges"]]
     leading_ids = loaded.encode("").ids
     if not model["byte_fallback"]:
-        if (pre := _name_pre_tokenizer(loaded, usual_pre)) is None:
+        pre = _name_pre_tokenizer(loaded, usual_pre)
+        if pre is None:
             raise unsupported
         return Vocabulary(entries, merges, "gpt2", pre, leading_ids=leading_ids)
     for index, (token, _) in entries.items():

@@ -65,7 +65,8 @@ def _write_roles(
         token = token["content"] if isinstance(token, dict) else token
         return known(ids.get(token or "")) + known(config.values.get(f"{role}_token_id"))
 
-    starts, ends = vocabulary.leading_ids + named("bos"), named("eos")
+    starts = vocabulary.leading_ids + named("bos")
+    ends = named("eos")
     if starts:
         writer.add_bos_token_id(starts[0])
     adds_bos = settings.get("add_bos_token", bool, bool(vocabulary.leading_ids))
@@ -81,7 +82,8 @@ def _write_roles(
 
 def _add_sampling(writer: GGUFWriter, advice: dict[str, Any]) -> None:
     """The settings that the model's makers recommend."""
-    if type(top_k := advice.get("top_k")) is int and 0 <= top_k < 1 << 31:
+    top_k = advice.get("top_k")
+    if type(top_k) is int and 0 <= top_k < 1 << 31:
         writer.add_sampling_top_k(top_k)
     for name, add in (
         ("temperature", writer.add_sampling_temp),
@@ -89,5 +91,6 @@ def _add_sampling(writer: GGUFWriter, advice: dict[str, Any]) -> None:
         ("min_p", writer.add_sampling_min_p),
         ("repetition_penalty", writer.add_sampling_penalty_repeat),
     ):
-        if isinstance(value := advice.get(name), int | float) and 0 <= value <= 100:
+        value = advice.get(name)
+        if isinstance(value, int | float) and 0 <= value <= 100:
             add(float(value))

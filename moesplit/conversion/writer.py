@@ -81,7 +81,8 @@ def start_writer(family: Family, folder: Path) -> gguf.GGUFWriter:
 def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
     """Checks everything before it reads a tensor. `target` appears whole or not at all."""
     config = JsonFile.read(folder / "config.json")
-    family, source = family_of(config), Shards(folder, config)
+    family = family_of(config)
+    source = Shards(folder, config)
     tensors = [(tensor, _stored_type(tensor, Type[type_name])) for tensor in family.plan(source)]
     if source.unused:
         raise MoesplitError(
@@ -104,7 +105,8 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
         *Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)
     )
     try:
-        if (free := shutil.disk_usage(target.parent).free) < total:
+        free = shutil.disk_usage(target.parent).free
+        if free < total:
             raise MoesplitError(
                 f"{target} needs {show_size(total)}, but {show_size(free)} are free"
             )

@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from moesplit.net.address import Address
-
 # Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
 RESTART_VARIABLE = "_MOESPLIT_RESTART"
@@ -47,10 +45,10 @@ def prepare(name: str) -> None:
         threading.Thread(target=_follow_supervisor, args=[folder], daemon=True).start()
 
 
-def supervisor_socket(folder: str | None = None) -> Address | None:
-    """Where a supervised attention service listens for its gateway, without TLS."""
+def supervisor_socket(folder: str | None = None) -> str | None:
+    """The path where a supervised attention service listens for its gateway, without TLS."""
     folder = folder or os.environ.get(SUPERVISOR_VARIABLE)
-    return Address(path=f"{folder}/attention") if folder else None
+    return f"{folder}/attention" if folder else None
 
 
 def is_restart() -> bool:

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shutil
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -81,7 +80,8 @@ class NumaNode:
 
 def numa_nodes() -> dict[int, NumaNode]:
     """Those with both memory and usable CPUs."""
-    nodes, root = {}, Path(os.environ.get(TOPOLOGY_VARIABLE, "/sys/devices/system"))
+    nodes = {}
+    root = Path(os.environ.get(TOPOLOGY_VARIABLE, "/sys/devices/system"))
     for folder in root.glob("node/node[0-9]*"):
         spans = [span.split("-") for span in _read(folder / "cpulist").split(",") if span]
         cpus = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
@@ -99,18 +99,6 @@ def pin_thread(cpus: Sequence[int]) -> None:
     if hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # a refusal costs only speed
             os.sched_setaffinity(0, cpus)
-
-
-def keep_alive(connection: socket.socket, patience_s: int) -> None:
-    """Ends a TCP connection whose other end acknowledges nothing for so long, even an idle one."""
-    if connection.family == socket.AF_UNIX:
-        return
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    interval_s = max(1, patience_s // 3)
-    options = {"TCP_KEEPIDLE": interval_s, "TCP_KEEPINTVL": interval_s}
-    for name, value in (options | {"TCP_USER_TIMEOUT": patience_s * 1000}).items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 @contextmanager

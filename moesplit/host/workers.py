@@ -13,7 +13,8 @@ class Worker:
 
     def __init__(self, script: Path) -> None:
         self.channel, theirs = Pipe()
-        command, quiet = [sys.executable, "-P", str(script)], subprocess.DEVNULL
+        command = [sys.executable, "-P", str(script)]
+        quiet = subprocess.DEVNULL
         try:
             with theirs:  # in a group of its own, so that Ctrl-C does not reach it
                 self._process = subprocess.Popen(

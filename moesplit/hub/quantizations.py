@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.hub.remote_headers import remote_headers
-from moesplit.hub.repository import Needs, Repository, downloaded_files
+from moesplit.hub.repository import DownloadRequirements, Repository, downloaded_files
 from moesplit.sizes import show_size
 from moesplit.text.pre_tokenizers import pre_tokenizer_of
 from moesplit.weights.checkpoint import Checkpoint
@@ -62,7 +62,8 @@ def _choices(repository: Repository) -> str:
 
 
 def choose_files(repository: Repository, quant: str) -> list[str]:
-    models, joining = _labelled(repository.sizes), how_to_join(repository.sizes)
+    models = _labelled(repository.sizes)
+    joining = how_to_join(repository.sizes)
     labels = _matches(models, quant) if quant else list(models)
     if len(labels) == 1 and (quant or not joining):
         return models[labels[0]]
@@ -107,5 +108,7 @@ def download_quantization(
         "Make room, put the experts on other machines with --experts, serve some of them from disk "
         f"with --memory, or name {_choices(repository)}"
     )
-    repository.check_room(files, Needs(repository.size(files) if holds_experts else 0), advice)
+    repository.check_room(
+        files, DownloadRequirements(repository.size(files) if holds_experts else 0), advice
+    )
     return repository.fetch_all(files)[0]

@@ -21,7 +21,9 @@ def remote_headers(repository: Repository, files: Sequence[str]) -> Iterator[Pat
     with tempfile.TemporaryDirectory(prefix="moesplit-") as folder:
 
         def fetch(file: str) -> Path:
-            size, data, path = repository.sizes[file], b"", Path(folder, Path(file).name)
+            size = repository.sizes[file]
+            data = b""
+            path = Path(folder, Path(file).name)
             while len(data) < size and not _is_whole(data, size):
                 data += repository.fetch_range(
                     file, len(data), min(size, 4 * len(data) or _FIRST_BYTES)

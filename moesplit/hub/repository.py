@@ -47,7 +47,7 @@ def _existing(path: Path) -> Path:
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class DownloadRequirements:
     """What a download will take besides its own files."""
 
     memory_bytes: int = 0
@@ -77,9 +77,10 @@ class Repository:
             raise MoesplitError(f"{self.name} lacks {missing[0]}, so its model is not whole")
         return sum(self.sizes[file] for file in files)
 
-    def check_room(self, files: Sequence[str], needs: Needs, advice: str) -> None:
+    def check_room(self, files: Sequence[str], needs: DownloadRequirements, advice: str) -> None:
         """Says what the files will take, and stops if this machine does not have it."""
-        cache, have = _existing(Path(constants.HF_HUB_CACHE)), downloaded_files(self.name)
+        cache = _existing(Path(constants.HF_HUB_CACHE))
+        have = downloaded_files(self.name)
         disks = {cache: self.size([file for file in files if file not in have])}
         if needs.output:
             folder = _existing(needs.output)

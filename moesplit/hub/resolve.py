@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moesplit.config.flags import FILE_TYPES
+from moesplit.conversion import FILE_TYPES
 from moesplit.conversion.cache import (
     CACHED_TYPE,
     cache_folder,
@@ -46,7 +46,8 @@ def resolve_model(model: str, holds_experts: bool = True, layers: range | None =
 
     With `layers`, a download leaves out the parts that have none of their experts.
     """
-    if (path := local_path(model)) is None:
+    path = local_path(model)
+    if path is None:
         return _from_hub(*model.partition(":")[::2], holds_experts, layers)
     return (_gguf_in(path) or converted_folder(path)) if path.is_dir() else path
 
@@ -59,7 +60,8 @@ def headers_of(model: str) -> Iterator[Path]:
     from moesplit.hub.repository import Repository
 
     name, _, quant = model.partition(":")
-    if (path := local_path(model)) is None:
+    path = local_path(model)
+    if path is None:
         path = _fetched_before(name, quant)
         if not path and models_among((repository := Repository.open(name)).sizes):
             with remote_headers(repository, choose_files(repository, quant)) as first:
@@ -93,11 +95,13 @@ def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) 
     from moesplit.hub.repository import Repository
     from moesplit.hub.safetensors_download import download_checkpoint, has_checkpoint
 
-    stem, kind = name.replace("/", "--"), quant.upper() or CACHED_TYPE
+    stem = name.replace("/", "--")
+    kind = quant.upper() or CACHED_TYPE
     try:
         repository = Repository.open(name)
     except Unavailable:
-        if not (path := find_downloaded(name, quant, loosely=True)):
+        path = find_downloaded(name, quant, loosely=True)
+        if not path:
             raise
         log.warning("cannot reach Hugging Face, so using %s", path)
         return path

@@ -9,7 +9,7 @@ from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import INDEX, indexed_files
 from moesplit.conversion.writer import start_writer
 from moesplit.errors import MoesplitError
-from moesplit.hub.repository import Needs, Repository
+from moesplit.hub.repository import DownloadRequirements, Repository
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -54,7 +54,7 @@ def download_checkpoint(
         f"such as ORGANISATION/{repository.name.partition('/')[2]}-GGUF:Q4_K_M"
     )
     repository.check_room(
-        small + shards, Needs(converted * holds_experts, output, converted), advice
+        small + shards, DownloadRequirements(converted * holds_experts, output, converted), advice
     )
     for file in small:
         repository.fetch(file)

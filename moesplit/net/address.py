@@ -24,7 +24,8 @@ class Address:
     @classmethod
     def parse(cls, text: str, default_host: str = LOOPBACK) -> "Address":
         text = text.strip()
-        if text.startswith("unix:") and (path := text.removeprefix("unix:").removeprefix("//")):
+        path = text.removeprefix("unix:").removeprefix("//")
+        if text.startswith("unix:") and path:
             return cls(path=str(Path(path).absolute()))
         host, colon, port = text.rpartition(":")
         if not (colon and port.isdecimal() and int(port) < 65536) or {"/", ","} & set(host):

@@ -63,12 +63,16 @@ def is_serving(channel: grpc.Channel, timeout_s: float, security: Security) -> b
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 
-def _connection_hint(details: str) -> str:
+def _reworded(details: str, address: Address) -> str:
+    """grpcio's account of a failed connection, in plainer words. A server's own is left alone."""
+    if not details.startswith(("failed to connect", "errors resolving", "DNS resolution")):
+        return details
+    hint = ""
     if re.search("handshake|ssl|tls|certificate|peer name|hostname verif", details, re.IGNORECASE):
-        return f": TLS failed ({details.rpartition('last error: ')[2][-200:]})"
-    if re.search("socket closed|reset by peer|end of tcp stream", details, re.IGNORECASE):
-        return ": it hung up, and may want TLS (--tls-ca) or a client certificate (--tls-cert)"
-    return ""
+        hint = f": TLS failed ({details.rpartition('last error: ')[2][-200:]})"
+    elif re.search("socket closed|reset by peer|end of tcp stream", details, re.IGNORECASE):
+        hint = ": it hung up, and may want TLS (--tls-ca) or a client certificate (--tls-cert)"
+    return f"cannot connect to {address}{hint}"
 
 
 def translate(error: Any, address: Address) -> MoesplitError:
@@ -76,10 +80,10 @@ def translate(error: Any, address: Address) -> MoesplitError:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"{address} did not answer in time")
-    if details.startswith(("failed to connect", "errors resolving", "DNS resolution")):
-        return Unavailable(f"cannot connect to {address}{_connection_hint(details)}")
-    if details in ("Method not found!", "NOT_FOUND"):  # from grpcio, and from its health service
+    if error.code() in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.NOT_FOUND):
         return MoesplitError(f"{address} is another kind of service; check the port")
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        return Unavailable(_reworded(details, address))
     return from_trailers(error.code().value[0], details, error.trailing_metadata() or ())
 
 

@@ -1,7 +1,7 @@
-"""Bounds how many peers a listener serves, and the memory that they take.
+"""Bounds the connections or calls that a listener serves, and the memory that they take.
 
-When there is no room, the peer with the least standing is thrown out rather than the newcomer
-turned away. So idle or slow peers cannot keep others out, and go before one that is doing work.
+At a limit, the peer that has done least is evicted, rather than the newcomer turned away. So idle
+or slow peers cannot keep others out, and go before one that is doing work.
 """
 
 import threading
@@ -10,20 +10,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-_SMALL_BYTES = 1 << 16  # what a peer may hold without being thrown out for it
+_SMALL_BYTES = 1 << 16  # what a peer may hold without being evicted for it
+SLOW_S = 0.25
 
 
-class Standing(IntEnum):
-    STRANGER = 0
-    ADMITTED = 1  # it has started a call, with the token if there is one
-    SERVED = 2  # it has sent a whole message
+class Priority(IntEnum):
+    CONNECTED = 0
+    AUTHENTICATED = 1  # it has started a call, with the token if there is one
+    ACTIVE = 2  # it has sent a whole message
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
-    _seats: "Seats"
-    eject: Callable[[], object]  # makes its thread stop, without waiting for that
-    standing: Standing = Standing.STRANGER
+class Permit:
+    """One peer's place within a limit. Leaving its `with` block releases it."""
+
+    _limiter: "ConnectionLimiter"
+    cancel: Callable[[], object]  # makes its thread stop, without waiting for that
+    timeout_s: float | None = None  # `sweep` evicts it when it has been idle for so long
+    priority: Priority = Priority.CONNECTED
     used_at: float = field(default_factory=time.monotonic)
     nbytes: int = 0
     idle_s: Callable[[], float] | None = None  # for a peer that native code serves
@@ -33,61 +37,81 @@ class Seat:
         idle_s = self.idle_s
         return max(self.used_at, time.monotonic() - idle_s()) if idle_s else self.used_at
 
-    def touch(self, standing: Standing = Standing.SERVED) -> None:
-        self.standing, self.used_at = max(self.standing, standing), time.monotonic()
+    def touch(self, priority: Priority = Priority.ACTIVE) -> None:
+        self.priority = max(self.priority, priority)
+        self.used_at = time.monotonic()
 
     def charge(self, nbytes: int) -> None:
-        """For memory that it is about to take."""
-        self._seats.charge(self, nbytes)
+        """For memory that it is about to take. Raises ConnectionAbortedError if it is evicted."""
+        self._limiter.charge(self, nbytes)
 
-    def __enter__(self) -> "Seat":
+    def release(self) -> None:
+        self._limiter.release(self)
+
+    def __enter__(self) -> "Permit":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._seats.leave(self)
+        self.release()
 
 
-class Seats:
-    def __init__(self, count: int, nbytes: int = 0) -> None:
-        self.ejected = 0
-        self._count, self._nbytes = count, nbytes
+class ConnectionLimiter:
+    def __init__(self, max_peers: int, max_bytes: int = 0, max_slow: int | None = None) -> None:
+        """`sweep` leaves at most `max_slow` peers that have been idle for over SLOW_S."""
+        self.evictions = 0
+        self._max_peers = max_peers
+        self._max_bytes = max_bytes
+        self._max_slow = max_peers if max_slow is None else max_slow
         self._lock = threading.Lock()
-        self._taken: set[Seat] = set()
+        self._permits: set[Permit] = set()
 
     def __len__(self) -> int:
-        return len(self._taken)
+        return len(self._permits)
 
-    def take(self, eject: Callable[[], object]) -> Seat:
+    def acquire(self, cancel: Callable[[], object], timeout_s: float | None = None) -> Permit:
+        permit = Permit(self, cancel, timeout_s)
         with self._lock:
-            if len(self._taken) >= self._count:
-                self._eject_one(list(self._taken))
-            self._taken.add(seat := Seat(self, eject))
-        return seat
+            if len(self._permits) >= self._max_peers:
+                self._evict_least(list(self._permits))
+            self._permits.add(permit)
+        return permit
 
-    def charge(self, seat: Seat, nbytes: int) -> None:
+    def release(self, permit: Permit) -> None:
         with self._lock:
-            seat.nbytes += nbytes
-            while sum(each.nbytes for each in self._taken) > self._nbytes:
+            self._permits.discard(permit)
+
+    def charge(self, permit: Permit, nbytes: int) -> None:
+        with self._lock:
+            permit.nbytes += nbytes
+            while permit in self._permits and self._held_bytes() > self._max_bytes:
+                large = [each for each in self._permits if each.nbytes > _SMALL_BYTES]
                 # One that has done no work yet cannot push out one that has.
-                others = [
-                    each
-                    for each in self._taken
-                    if each is not seat
-                    and each.nbytes > _SMALL_BYTES
-                    and each.standing <= seat.standing
-                ]
-                if seat not in self._taken or not (others or seat.nbytes > _SMALL_BYTES):
+                rivals = [each for each in large if each.priority <= permit.priority]
+                if not rivals:
                     break
-                self._eject_one(others or [seat])
-            if seat not in self._taken:
+                others = [each for each in rivals if each is not permit]
+                self._evict_least(others or [permit])
+            if permit not in self._permits:
                 raise ConnectionAbortedError("there is no memory left for this connection")
 
-    def leave(self, seat: Seat) -> None:
+    def sweep(self) -> None:
+        """Evicts the slow peers that are past their timeout, or too many."""
         with self._lock:
-            self._taken.discard(seat)
+            now = time.monotonic()
+            idle_s = {permit: now - permit.last_active_at for permit in self._permits}
+            slow = [permit for permit in self._permits if idle_s[permit] > SLOW_S]
+            for rank, permit in enumerate(sorted(slow, key=idle_s.__getitem__)):
+                is_late = permit.timeout_s is not None and idle_s[permit] > permit.timeout_s
+                if is_late or rank >= self._max_slow:
+                    self._evict(permit)
 
-    def _eject_one(self, seats: list[Seat]) -> None:
-        seat = min(seats, key=lambda each: (each.standing, each.last_active_at))
-        self._taken.remove(seat)
-        self.ejected += 1
-        seat.eject()
+    def _held_bytes(self) -> int:
+        return sum(permit.nbytes for permit in self._permits)
+
+    def _evict_least(self, permits: list[Permit]) -> None:
+        self._evict(min(permits, key=lambda each: (each.priority, each.last_active_at)))
+
+    def _evict(self, permit: Permit) -> None:
+        self._permits.remove(permit)
+        self.evictions += 1
+        permit.cancel()

@@ -2,12 +2,9 @@
 
 import resource
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain
-from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,70 +12,21 @@ from grpc_reflection.v1alpha import reflection
 
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
-from moesplit.net.connection_limiter import Seats
-from moesplit.net.pending_reads import MOST, Arrivals
-from moesplit.net.security import WRONG_TOKEN, Security
+from moesplit.net.admission import MAX_WAITING_CALLS, MAX_WATCHERS, AdmissionInterceptor
+from moesplit.net.connection_limiter import ConnectionLimiter
+from moesplit.net.security import Security
 
 # grpcio turns newcomers away at its limit, and lets us close no connection. So the limit is high,
 # and a connection without a call soon goes; its client reconnects unseen.
 MAX_CONNECTIONS = 4096
-_WATCHERS = 32  # of health or by reflection
+_SPARE_THREADS = 32  # for short calls, such as health checks
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
-
-
-def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
 
 
 def _connection_limit() -> int:
     """It leaves half of the descriptors to the other ports and to files."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
-
-
-class _Doorman(grpc.ServerInterceptor):
-    """Checks the token before a message is read, and throws out calls that only hold a place."""
-
-    def __init__(self, security: Security, arrivals: Arrivals) -> None:
-        self._security, self._arrivals = security, arrivals
-        self._watchers = Seats(_WATCHERS)
-
-    def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Any],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        if not self._security.accepts(str(dict(details.invocation_metadata).get("authorization"))):
-            return grpc.stream_stream_rpc_method_handler(_refuse)
-        if (handler := continuation(details)) is None or details.method in self._arrivals.seated:
-            return handler
-        coding = handler.request_deserializer, handler.response_serializer
-
-        def receive(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-            with self._arrivals.awaiting(context.cancel, not handler.request_streaming):
-                request = next(requests, None)
-            if request is None and not handler.request_streaming:
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
-            return request
-
-        def unary(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-            return handler.unary_unary(receive(requests, context), context)
-
-        def streaming(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
-            if details.method.startswith("/grpc."):
-                seat = self._watchers.take(context.cancel)
-                context.add_callback(lambda: self._watchers.leave(seat))
-            request = receive(requests, context)
-            if not handler.request_streaming:
-                yield from handler.unary_stream(request, context)
-            elif request is not None:
-                if details.method.startswith("/grpc."):  # reflection waits for each request
-                    requests = iter(partial(receive, requests, context), None)
-                yield from handler.stream_stream(chain([request], requests), context)
-
-        if handler.response_streaming:
-            return grpc.stream_stream_rpc_method_handler(streaming, *coding)
-        return grpc.stream_unary_rpc_method_handler(unary, *coding)
 
 
 class Server:
@@ -91,15 +39,17 @@ class Server:
         security: Security,
         max_calls: int,
         max_message_bytes: int,
-        arrivals: Arrivals | None = None,
+        max_slow_calls: int | None = None,
+        self_limited: Mapping[str, ConnectionLimiter] | None = None,
         idle_s: int = 3,
     ) -> None:
         """Claim the addresses first: grpcio gives no cause, and would take over a unix socket."""
-        self._arrivals = arrivals or Arrivals()
-        self._service, max_calls = service, max_calls + MOST + _WATCHERS + 32
+        self._admission = AdmissionInterceptor(security, max_slow_calls, self_limited or {})
+        self._service = service
+        max_calls += MAX_WAITING_CALLS + MAX_WATCHERS + _SPARE_THREADS
         self.grpc = grpc.server(
             ThreadPoolExecutor(max_calls, thread_name_prefix="grpc"),
-            interceptors=[_Doorman(security, self._arrivals)],
+            interceptors=[self._admission],
             options=[
                 ("grpc.so_reuseport", 0),
                 # Or each connection that has once sent fast keeps megabytes.
@@ -138,7 +88,7 @@ class Server:
     @contextmanager
     def running(self) -> Iterator[None]:
         stopped = threading.Event()
-        threading.Thread(target=self._arrivals.sweep_until, args=[stopped], daemon=True).start()
+        threading.Thread(target=self._admission.sweep_until, args=[stopped], daemon=True).start()
         self.grpc.start()
         try:
             yield

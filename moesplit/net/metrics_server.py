@@ -17,7 +17,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from moesplit.net.address import Address
-from moesplit.net.connection_limiter import Seats
+from moesplit.net.connection_limiter import ConnectionLimiter
 from moesplit.net.sockets import accepting
 
 log = logging.getLogger(__name__)
@@ -51,18 +51,24 @@ def _handler(probes: Probes) -> type[BaseHTTPRequestHandler]:
 
         def parse_request(self) -> bool:
             """Skips the headers, of which none matters, so that they take no memory."""
-            self.request_version, self.requestline = "HTTP/1.0", ""
+            self.request_version = "HTTP/1.0"
+            self.requestline = ""
             self.command, self.path, *_ = [*self.raw_requestline.decode("latin-1").split(), "", ""]
             return any(not self.rfile.readline(8192).strip() for _ in range(100))
 
         def do_GET(self) -> None:
-            status, kind, body = 404, "text/plain; charset=utf-8", b"try /health or /metrics\n"
+            status = 404
+            kind = "text/plain; charset=utf-8"
+            body = b"try /health or /metrics\n"
             match self.path.partition("?")[0]:
                 case "/health":
                     problem = probes.problem()
-                    status, body = 503 if problem else 200, f"{problem or 'ok'}\n".encode()
+                    status = 503 if problem else 200
+                    body = f"{problem or 'ok'}\n".encode()
                 case "/metrics":
-                    status, kind, body = 200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(registry)
+                    status = 200
+                    kind = CONTENT_TYPE_PLAIN_0_0_4
+                    body = generate_latest(registry)
             self.send_response(status)
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(body)))
@@ -89,7 +95,7 @@ def serving_probes(address: Address | None, probes: Probes) -> Iterator[None]:
 
     with (
         address.listen("--metrics-listen") as listener,
-        accepting(listener, Seats(_CONNECTIONS), serve),
+        accepting(listener, ConnectionLimiter(_CONNECTIONS), serve),
     ):
         log.info("health and metrics are at http://%s", address.bound_to(listener))
         yield

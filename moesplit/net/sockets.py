@@ -1,4 +1,4 @@
-"""Accepts connections, each on a thread of its own, for as many as there are seats."""
+"""Accepts connections, each on a thread of its own, and ends those whose peer is gone."""
 
 import logging
 import socket
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from moesplit.net.connection_limiter import Seat, Seats
+from moesplit.net.connection_limiter import ConnectionLimiter, Permit
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,29 @@ def hang_up(sock: socket.socket) -> None:
         socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
+def keep_alive(connection: socket.socket, patience_s: int) -> None:
+    """Ends a TCP connection whose other end acknowledges nothing for so long, even an idle one."""
+    if connection.family == socket.AF_UNIX:
+        return
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    interval_s = max(1, patience_s // 3)
+    options = {"TCP_KEEPIDLE": interval_s, "TCP_KEEPINTVL": interval_s}
+    for name, value in (options | {"TCP_USER_TIMEOUT": patience_s * 1000}).items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 @contextmanager
 def accepting(
-    listener: socket.socket, seats: Seats, serve: Callable[[socket.socket, Seat], None]
+    listener: socket.socket,
+    limiter: ConnectionLimiter,
+    serve: Callable[[socket.socket, Permit], None],
 ) -> Iterator[None]:
     closed = threading.Event()
 
-    def run(connection: socket.socket, twin: socket.socket, seat: Seat) -> None:
-        with connection, twin, seat, suppress(OSError):
-            serve(connection, seat)
+    def run(connection: socket.socket, twin: socket.socket, permit: Permit) -> None:
+        with connection, twin, permit, suppress(OSError):
+            serve(connection, permit)
 
     def accept() -> None:
         while not closed.is_set():
@@ -36,8 +50,10 @@ def accepting(
                     connection = held.enter_context(listener.accept()[0])
                     # Starting TLS takes the descriptor from the original.
                     twin = held.enter_context(connection.dup())
-                    seat = held.enter_context(seats.take(partial(hang_up, twin)))
-                    threading.Thread(target=run, args=(connection, twin, seat), daemon=True).start()
+                    permit = held.enter_context(limiter.acquire(partial(hang_up, twin)))
+                    threading.Thread(
+                        target=run, args=(connection, twin, permit), daemon=True
+                    ).start()
                     held.pop_all()
             except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
                 if not closed.is_set():

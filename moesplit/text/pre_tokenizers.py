@@ -104,7 +104,8 @@ _BY_ARCHITECTURE = {"qwen2moe": "qwen2", "olmoe": "olmo"}
 
 def pre_tokenizer_of(file: Metadata) -> PreTokenizer | None:
     """None for SentencePiece and Gemma 4, which merge the characters of the whole text."""
-    if (kind := file.get("tokenizer.ggml.model", str)) in ("llama", "gemma4"):
+    kind = file.get("tokenizer.ggml.model", str)
+    if kind in ("llama", "gemma4"):
         return None
     if usual := _BY_ARCHITECTURE.get(file.architecture, ""):
         file.assume("tokenizer.ggml.pre", usual)

@@ -34,7 +34,8 @@ _FOREIGN_KEYS = (
 
 def why_unsupported(metadata: Mapping[str, Any], tensor_names: Iterable[str]) -> str | None:
     """Completes a sentence that starts with the file's name."""
-    architecture, kind = metadata.get("general.architecture"), metadata.get("general.type")
+    architecture = metadata.get("general.architecture")
+    kind = metadata.get("general.type")
     if architecture == "clip" or kind == "mmproj":
         return "is a vision or audio projector, not a model; name the model's file, beside it"
     if kind in ("adapter", "imatrix"):

@@ -56,7 +56,8 @@ class Checkpoint(Metadata):
 
     def _open_part(self, index: int) -> dict[str, Any]:
         self._unopened.discard(index)
-        path, count = self._parts[index], len(self._parts)
+        path = self._parts[index]
+        count = len(self._parts)
         if count > 1 and not path.exists():
             raise MoesplitError(
                 f"{path} is missing; download all {count} parts of the model into one folder"
@@ -111,7 +112,8 @@ class Checkpoint(Metadata):
         if tensor is None:
             raise self.error(f"lacks the tensor {name}, so it is not whole; {ANOTHER_FILE}")
         actual = (1,) * len(shape) + tensor.shape  # writers keep or drop leading sizes of 1
-        extra, actual = actual[: -len(shape)], actual[-len(shape) :]
+        extra = actual[: -len(shape)]
+        actual = actual[-len(shape) :]
         if math.prod(extra) != 1 or any(
             wanted not in (None, size) for wanted, size in zip(shape, actual, strict=True)
         ):

@@ -25,15 +25,18 @@ class ExpertLayer:
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, index: int) -> "ExpertLayer":
-        experts, hidden = checkpoint.size("expert_count"), checkpoint.size("embedding_length")
-        prefix, family = f"blk.{index}.ffn_", checkpoint.architecture
+        experts = checkpoint.size("expert_count")
+        hidden = checkpoint.size("embedding_length")
+        prefix = f"blk.{index}.ffn_"
+        family = checkpoint.architecture
 
         def tensor(name: str, *shape: int | None) -> Tensor:
             checkpoint.seek(index, prefix + name)
             return checkpoint.tensor(prefix + name, experts, *shape)
 
         down = tensor("down_exps.weight", hidden, None)
-        width, fused = down.shape[2], "gate_up_exps.weight"
+        width = down.shape[2]
+        fused = "gate_up_exps.weight"
         checkpoint.seek(index, f"{prefix}gate_exps.weight", prefix + fused)
         if prefix + fused in checkpoint.tensors:
             both = tensor(fused, 2 * width, hidden)
@@ -44,10 +47,8 @@ class ExpertLayer:
         if family == "gpt-oss" or f"{prefix}down_exps.bias" in checkpoint.tensors:
             rows = {"gate": width, "up": width, "down": hidden}
             biases = tuple(tensor(f"{role}_exps.bias", rows[role]) for role in rows)
-        router, activation = (
-            tensor("gate_inp.weight", hidden),
-            _ACTIVATIONS.get(family, Activation.SWIGLU),
-        )
+        router = tensor("gate_inp.weight", hidden)
+        activation = _ACTIVATIONS.get(family, Activation.SWIGLU)
         scales = tensor("down_exps.scale") if family == "gemma4" else None
         self = cls(index, router, gate, up, down, biases, activation, scales)
         for name in checkpoint.tensors:

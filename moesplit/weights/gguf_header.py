@@ -13,7 +13,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 # Several times what any model needs, and little enough to walk through at once.
 _MAX_ENTRIES = 1 << 16  # keys, or tensors
@@ -72,7 +73,10 @@ class _Reader:
         return self.strings(1)[0]
 
     def strings(self, count: int) -> list[str]:
-        data, end, unpack, values = self._data, self.position, _LENGTH.unpack_from, []
+        data = self._data
+        end = self.position
+        unpack = _LENGTH.unpack_from
+        values = []
         for _ in range(count):
             start = end + 8
             if start > self._end or (end := start + unpack(data, end)[0]) > self._end:
@@ -87,7 +91,8 @@ class _Reader:
         if kind == _STRING:
             return self.string()
         if kind == _ARRAY:
-            kind, count = self.scalar("I"), self.count("values in an array", self._values_left)
+            kind = self.scalar("I")
+            count = self.count("values in an array", self._values_left)
             self._values_left -= count
             if kind == _STRING:
                 return self.strings(count)
@@ -128,7 +133,8 @@ def parse_header(data: bytes | mmap.mmap, file_size: int) -> Header:
     """`data` is the start of a file. Every tensor of the result lies within that file."""
     _check_magic(data[:64])
     reader = _Reader(data)
-    _, version = reader.scalar("I"), reader.scalar("I")
+    _ = reader.scalar("I")
+    version = reader.scalar("I")
     if version not in (2, 3):
         raise BadHeader(f"has GGUF version {version}; only little-endian versions 2 and 3 are read")
     tensor_count = reader.count("tensors", _MAX_ENTRIES)
@@ -137,7 +143,8 @@ def parse_header(data: bytes | mmap.mmap, file_size: int) -> Header:
 
     entries = []
     for _ in range(tensor_count):
-        name, rank = reader.string(), reader.scalar("I")
+        name = reader.string()
+        rank = reader.scalar("I")
         if not 1 <= rank <= 4:
             raise BadHeader(f"is damaged: {name!r} has {rank} dimensions")
         shape = tuple(reversed([reader.scalar("Q") for _ in range(rank)]))

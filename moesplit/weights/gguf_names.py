@@ -33,7 +33,8 @@ def _is_model(name: str) -> bool:
 
 def part_names(name: str) -> list[str]:
     """The names of all of a model's files, given any of them."""
-    if (match := _PART.fullmatch(name)) and int(match[2]):
+    match = _PART.fullmatch(name)
+    if match and int(match[2]):
         stem, count, suffix = match.groups()
         return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
     return [name]

@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 class Metadata:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
-        self.path, self.metadata = path, metadata
+        self.path = path
+        self.metadata = metadata
         self.architecture = self.get("general.architecture", str, "")
         self._said: set[str] = set()
 
@@ -43,7 +44,8 @@ class Metadata:
 
     @property
     def moe_layers(self) -> range:
-        if not (layers := self.layers[self.count("leading_dense_block_count") :]):
+        layers = self.layers[self.count("leading_dense_block_count") :]
+        if not layers:
             raise self.error("has only dense layers; moesplit serves Mixture-of-Experts models")
         return layers
 

@@ -11,7 +11,8 @@ class ModelFile:
     """Renaming another file over its path changes nothing here."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._opened_as = self._stamp()
         self.native = _kernels.File(self._descriptor)

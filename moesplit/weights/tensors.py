@@ -30,7 +30,8 @@ class Tensor:
         """A matrix of `count` rows out of every `period`, or out of all. Nothing is read."""
         rows = self.data.reshape(-1, self.data.shape[-1])
         data = rows.reshape(-1, period or len(rows), rows.shape[1])[:, first : first + count]
-        offset, shape = self.offset + first * rows.shape[1], (len(data) * count, self.shape[-1])
+        offset = self.offset + first * rows.shape[1]
+        shape = (len(data) * count, self.shape[-1])
         return replace(self, data=data, offset=offset, shape=shape)
 
     def stacked(self, count: int) -> "Tensor":

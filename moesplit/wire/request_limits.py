@@ -4,7 +4,8 @@ import math
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_DETOKENIZE_IDS = 1 << 20
-MAX_CHOICES, MAX_TOP_LOGPROBS = 128, 20
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
 BIAS_RANGE = (-100, 100)
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, math.inf),

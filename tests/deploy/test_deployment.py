@@ -8,6 +8,7 @@ import kubernetes_validate
 import pytest
 
 from moesplit.cli.main import COMMANDS
+from moesplit.config.flag import flags_of
 from tests.support.deploy import deployments
 from tests.support.deploy.containers import Engine
 from tests.support.deploy.lan import new_lan
@@ -81,7 +82,7 @@ def test_the_manifests_refer_to_each_other(objects):
 
 
 def test_every_variable_is_a_flag_and_draining_fits_the_grace_period(composed, pods):
-    flags = {f"MOESPLIT_{f.key.upper()}" for command in COMMANDS.values() for f in command.flags}
+    flags = {f.variable for command in COMMANDS.values() for f in flags_of(command.config_type)}
     for container in (*composed.values(), *pods.values()):
         assert {name for name in container.variables if name.startswith("MOESPLIT_")} <= flags
         if container.arguments[0] != "gateway":

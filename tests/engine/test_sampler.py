@@ -9,6 +9,7 @@ from attention_service.sampling.sampler import Sampler, score
 from attention_service.sampling.settings import Sampling
 from moesplit import InvalidRequest, MoesplitError
 from moesplit._kernels import Logits
+from moesplit.config.groups import SamplingConfig
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.metadata import Metadata
 from tests.support.models.blocks import ISAS
@@ -140,7 +141,7 @@ def test_a_request_wins_over_flags_and_flags_over_the_file(caplog):
     keys = {"temp": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 7.0, "penalty_repeat": 1.1}
     file = Metadata(Path("m.gguf"), {f"general.sampling.{k}": v for k, v in keys.items()})
 
-    defaults = Sampling.defaults(file, {"temperature": None, "top_k": 0, "top_p": 0.5})
+    defaults = Sampling.defaults(file, SamplingConfig(top_k=0, top_p=0.5))
     chosen = defaults.overridden_by(pb.Sampling(top_p=1))
 
     assert chosen == Sampling(temperature=0.6, top_k=0, top_p=1, repetition_penalty=1.1)

@@ -7,7 +7,6 @@ import pytest
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.memory.sizing import (
     DeviceMemory,
-    Wishes,
     alternatives,
     choose_limits,
     host_bytes,
@@ -16,6 +15,7 @@ from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
 from benchmarks.models.deepseek import write_whole_q4_k_m
 from moesplit import InferenceClient, MoesplitError
+from moesplit.config.groups import CacheConfig
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.services import run
@@ -25,9 +25,9 @@ GIB = 1 << 30
 FOOTPRINT = ModelFootprint(cache_values=32768, cache_blocks=1024, widest=4096, hidden=2048)
 
 
-def limits(gib, trained=131072, shared=True, **wishes):
+def limits(gib, trained=131072, shared=True, **flags):
     memory = DeviceMemory(int(gib * GIB), 2 * GIB, FOOTPRINT, shared)
-    return choose_limits(memory, Wishes(**wishes), Costs(1 / 32, 0.5), trained)
+    return choose_limits(memory, CacheConfig(**flags), Costs(1 / 32, 0.5), trained)
 
 
 def test_the_context_is_the_models_own_if_it_fits_and_else_what_fits():
@@ -46,7 +46,7 @@ def test_recurrent_states_take_their_budget_from_the_kv_cache():
         memory = DeviceMemory(
             gib * GIB, 2 * GIB, replace(FOOTPRINT, state_bytes=GIB // 16), False, budget
         )
-        return choose_limits(memory, Wishes(), Costs(1 / 32, 0.5), 131072)
+        return choose_limits(memory, CacheConfig(), Costs(1 / 32, 0.5), 131072)
 
     usual, small = sized(20), sized(20, GIB)
 
@@ -71,7 +71,7 @@ def test_chunks_shrink_where_their_activations_would_crowd_out_the_cache():
 
 
 @pytest.mark.parametrize(
-    ("gib", "wishes", "message"),
+    ("gib", "flags", "message"),
     [
         (6, {"context": 80_000}, "not 80000; try a lower --context or --kv-type q8"),
         (2, {}, "KV cache of 0 tokens.*--kv-tokens"),
@@ -79,9 +79,9 @@ def test_chunks_shrink_where_their_activations_would_crowd_out_the_cache():
         (100, {"context": 900, "kv_tokens": 800}, "does not fit in --kv-tokens 800"),
     ],
 )
-def test_what_does_not_fit_is_refused_with_the_flag_to_change(gib, wishes, message):
+def test_what_does_not_fit_is_refused_with_the_flag_to_change(gib, flags, message):
     with pytest.raises(MoesplitError, match=message):
-        limits(gib, **wishes)
+        limits(gib, **flags)
 
 
 def test_a_context_that_memory_cuts_short_is_logged_and_the_cache_is_not_touched(

@@ -58,7 +58,7 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
                 fleet.nodes[0].description is None and fleet.cold_experts() == (8 if flags else 0)
             )
         )
-        wait_until(lambda: bool(fleet.arrangement.missing_bytes) == bool(flags))
+        wait_until(lambda: bool(fleet.split.missing_bytes) == bool(flags))
         work.check()
 
 
@@ -146,7 +146,7 @@ def test_with_no_node_left_requests_wait_then_fail_and_service_resumes(services,
 
 
 def test_a_long_exchange_is_not_taken_for_a_dead_node(services, tiny_model, monkeypatch, rng):
-    monkeypatch.setattr(node_module, "BEAT_S", 0.02)
+    monkeypatch.setattr(node_module, "HEARTBEAT_S", 0.02)
     monkeypatch.setattr(node_module, "IDLE_TIMEOUT_S", 0.5)
     monkeypatch.setattr(node_module, "ANSWER_TIMEOUT_S", 1.0)
     path = tiny_model(intermediate_size=8192, num_hidden_layers=1).gguf

@@ -251,14 +251,14 @@ def three(tiny):
 def test_a_successor_takes_over_its_namesakes_share_and_the_others_load_nothing(
     three, services, tiny, tmp_path, monkeypatch
 ):
-    gate, listing, wishes, wish_for = tmp_path / "gate", tmp_path / "nodes", [], Node.wish_for
+    gate, listing, asked, ask_to_keep = tmp_path / "gate", tmp_path / "nodes", [], Node.ask_to_keep
     successor = services.expert(tiny.gguf, "--name", "a", wrapper=cold_until(gate))
     listing.write_text(" ".join(node.address for node in three))
 
     with connected(tiny.gguf, [f"@{listing}"]) as fleet:
         shares = {node.name: node.assigned for node in fleet.nodes}
         monkeypatch.setattr(
-            Node, "wish_for", lambda n, t: wishes.append((n.name, t[0])) or wish_for(n, t)
+            Node, "ask_to_keep", lambda n, t: asked.append((n.name, t[0])) or ask_to_keep(n, t)
         )
         listing.write_text(" ".join(node.address for node in [successor, *three[1:]]))
         wait_until(lambda: fleet.nodes[-1].loading)
@@ -266,7 +266,7 @@ def test_a_successor_takes_over_its_namesakes_share_and_the_others_load_nothing(
         gate.touch()
         wait_until(lambda: len(fleet.nodes) == 3)
 
-    assert all((tier == shares[name]).all() for name, tier in wishes)
+    assert all((tier == shares[name]).all() for name, tier in asked)
 
 
 def test_a_late_report_does_not_bring_back_what_a_node_is_evicting(three, tiny):
@@ -275,11 +275,11 @@ def test_a_late_report_does_not_bring_back_what_a_node_is_evicting(three, tiny):
         for node, real in zip(nodes, fleet.nodes, strict=True):
             node.description = real.description
 
-    fleet.arrangement.arrange(nodes)
+    fleet.split.arrange(nodes)
     nodes[0].resident = np.ones_like(nodes[0].resident)
-    fleet.arrangement.arrange(nodes)
+    fleet.split.arrange(nodes)
 
-    assert not nodes[0]._wish[0][-1].any()
+    assert not nodes[0].residency.tiers[-1].any()
 
 
 @pytest.mark.parametrize(("count", "tokens"), [(2, 1), (2, 400), (3, 400)])
@@ -380,9 +380,9 @@ def test_a_split_by_width_takes_in_nodes_until_it_has_served(
 def test_an_emptied_list_is_named_as_the_cause(three, tiny):
     with connected(tiny.gguf, three[:1]) as fleet:
         leaver = Node(fleet.nodes[0].address, fleet._settings)
-        leaver.link, leaver.listed, leaver.released = fleet.nodes[0].link, False, True
+        leaver.link, leaver.listed, leaver.may_leave = fleet.nodes[0].link, False, True
 
-        assert fleet.arrangement.routes([leaver]).problem.endswith("--experts names none")
+        assert fleet.split.routes([leaver]).problem.endswith("--experts names none")
 
 
 def test_serve_gives_each_socket_a_bound_node(services, tiny, tmp_path):

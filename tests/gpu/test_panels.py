@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from attention_service.backends.matrix_types import device_bytes
-from attention_service.backends.panel_layouts import LAYOUTS
 from attention_service.backends.torch import panels
 from attention_service.backends.torch.panels import load_panels, plain_product
+from attention_service.memory.matrix_types import device_bytes
+from attention_service.memory.panel_layouts import LAYOUTS
 from moesplit import MoesplitError, _kernels
 from tests.support.gpu.recording import RecordingCapture
 from tests.support.models.blocks import TYPES, as_tensor, block_size, random_weights, relative_error

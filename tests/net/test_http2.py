@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from moesplit import Security
 from moesplit.net import channels
 from moesplit.net.address import Address
-from moesplit.net.connection_limiter import Seats
+from moesplit.net.connection_limiter import ConnectionLimiter
 from moesplit.net.http2 import calls as thin
 from moesplit.net.http2 import frames as http2
 from moesplit.net.http2.transport import Transport
@@ -52,10 +52,10 @@ also_tls = pytest.mark.parametrize(
 def thin_server(address, security):
     service = thin.Service(METHOD, reverse, security, security.server_context(address))
 
-    def serve(sock, seat):
-        thin.serve_connection(sock, service, seat)
+    def serve(sock, permit):
+        thin.serve_connection(sock, service, permit)
 
-    with address.listen() as listener, accepting(listener, Seats(8, 1 << 30), serve):
+    with address.listen() as listener, accepting(listener, ConnectionLimiter(8, 1 << 30), serve):
         yield address.bound_to(listener)
 
 
@@ -322,14 +322,14 @@ def fuzz(examples):
             data[at % len(data)] = byte
         with (
             ours,
-            Seats(1, 1 << 22).take(lambda: None) as seat,
+            ConnectionLimiter(1, 1 << 22).take(lambda: None) as permit,
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr(thin, "Transport", lambda sock: Trickling(sock, read_bytes))
             ours.sendall(data)
             ours.shutdown(socket.SHUT_WR)
 
-            thin.serve_connection(theirs, thin.Service(METHOD, reverse, Security()), seat)
+            thin.serve_connection(theirs, thin.Service(METHOD, reverse, Security()), permit)
 
             assert ours.recv(1 << 16)[-17:-12] == bytes([0, 0, 8, http2.GOAWAY, 0])
 

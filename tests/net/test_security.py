@@ -21,9 +21,9 @@ from moesplit import (
     Unauthenticated,
     Unavailable,
 )
-from moesplit.net import pending_reads
+from moesplit.net import admission
 from moesplit.net.address import Address
-from moesplit.net.connection_limiter import Seats, Standing
+from moesplit.net.connection_limiter import ConnectionLimiter, Priority
 from moesplit.net.grpc_server import Server
 from moesplit.net.http2.calls import ThinCall
 from moesplit.wire import exchange
@@ -171,20 +171,22 @@ def test_listening_beyond_loopback_without_a_guard_is_warned_of(certificates, ca
     assert "anyone who reaches it" in caplog.text
 
 
-def test_the_least_standing_and_longest_idle_lose_their_seats_first():
-    seats, ejected = Seats(3, 300_000), []
-    worker, idler, stranger = (seats.take(lambda name=name: ejected.append(name)) for name in "wis")
+def test_the_lowest_priority_and_longest_idle_are_evicted_first():
+    limiter, ejected = ConnectionLimiter(3, 300_000), []
+    worker, idler, stranger = (
+        limiter.acquire(lambda name=name: ejected.append(name)) for name in "wis"
+    )
     worker.touch()
-    idler.touch(Standing.ADMITTED)
+    idler.touch(Priority.AUTHENTICATED)
     worker.charge(200_000)
 
-    newcomer = seats.take(lambda: ejected.append("n"))
+    newcomer = limiter.acquire(lambda: ejected.append("n"))
     with pytest.raises(ConnectionAbortedError):
         idler.charge(200_000)
     newcomer.touch()
     newcomer.charge(200_000)
 
-    assert ejected == ["s", "i", "w"] and stranger.standing == Standing.STRANGER
+    assert ejected == ["s", "i", "w"] and stranger.priority == Priority.CONNECTED
 
 
 def test_floods_of_idle_and_slow_peers_stall_nobody_and_cost_bounded_memory(services, tiny, rng):
@@ -264,7 +266,7 @@ def bare_server():
 
 
 def test_a_request_that_never_ends_has_a_deadline(bare_server, unfinished, monkeypatch):
-    monkeypatch.setattr(pending_reads, "DEADLINE_S", 0)
+    monkeypatch.setattr(admission, "REQUEST_TIMEOUT_S", 0)
 
     with grpc.insecure_channel(str(bare_server)) as channel:
         call = channel.stream_stream("/grpc.health.v1.Health/Check")(unfinished, timeout=20)

@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from attention_service.fleet.fleet import Fleet, Spread
+from attention_service.fleet.fleet import Fleet
+from moesplit.config.groups import FleetConfig
 from moesplit.net.address import Address
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
@@ -46,10 +47,10 @@ def cold_until(gate):
 
 
 @contextmanager
-def connected(path, nodes, security=None, **spread):
+def connected(path, nodes, security=None, **config):
     texts = [getattr(node, "address", node) for node in nodes]
     sources = [text if text.startswith("@") else Address.parse(text) for text in texts]
-    with closing(Fleet(Checkpoint(path), sources, Spread(**spread), security)) as fleet:
+    with closing(Fleet(Checkpoint(path), sources, FleetConfig(**config), security)) as fleet:
         fleet.connect()
         yield fleet
 

@@ -6,6 +6,7 @@ from huggingface_hub import constants, hf_api
 from attention_service import plan
 from benchmarks.support.rewrite import rewrite
 from moesplit import MoesplitError
+from moesplit.config.tools import PlanConfig
 from moesplit.host import system
 from moesplit.hub.resolve import resolve_model
 from moesplit.weights.checkpoint import Checkpoint
@@ -145,7 +146,7 @@ def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_
 
     outputs = []
     for model in (NAME, str(tiny.gguf)):
-        plan.run(model, [(1 << 30, 1.0)] * 2, None, 1 << 30, "f16", None, 1, None, "auto")
+        plan.run(PlanConfig(model=model, nodes=((1 << 30, 1.0),) * 2, device_memory=1 << 30))
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1] != "" and not hub.fetched
 

@@ -17,9 +17,9 @@ from attention_service.backends.start_check import memory
 from attention_service.backends.start_check.arguments import find, signature
 from attention_service.backends.start_check.comparison import (
     ROUNDED_TOLERANCE,
-    Call,
     Comparison,
     Malformed,
+    OpCall,
 )
 from attention_service.backends.start_check.differences import relative_error
 from attention_service.backends.start_check.fallback import (
@@ -55,7 +55,7 @@ def _difference(error: float, step: TrialStep) -> str:
 
 
 class StartCheck:
-    """Call `check_kernels`, capture the graphs, and then call `check_graphs` and `finish`."""
+    """OpCall `check_kernels`, capture the graphs, and then call `check_graphs` and `finish`."""
 
     def __init__(self, model: Decoder, backend: TorchBackend, forced: Sequence[str]) -> None:
         ops = backend.ops
@@ -169,14 +169,14 @@ class StartCheck:
 
     def _call_of(
         self, op: str, args: tuple[Any, ...], options: dict[str, Any], step: TrialStep
-    ) -> Call:
+    ) -> OpCall:
         inputs = [
             x
             for x in find((args, options), Tensor)
             if x.is_floating_point()
             and x.untyped_storage().data_ptr() not in self._weight_addresses
         ]
-        return Call(op, args, options, inputs, len(step.batch.token_ids) if step.bucket else None)
+        return OpCall(op, args, options, inputs, len(step.batch.token_ids) if step.bucket else None)
 
     def _plain_ops(self, step: TrialStep) -> PanelOps:
         """They would read the largest context for each row of a graph, so get the real lengths."""
@@ -187,7 +187,7 @@ class StartCheck:
             plain.step = replace(plain.step, runs=runs)
         return plain
 
-    def _check_call(self, call: Call, step: TrialStep) -> Any:
+    def _check_call(self, call: OpCall, step: TrialStep) -> Any:
         name = kernel_name(call.op, call.arguments)
         result = self._result(name, call.tolerance)
         if is_named(name, self._forced):
@@ -205,7 +205,7 @@ class StartCheck:
             self._replace(name, call, result.problem)
         return call.on(self._plain_ops(step))
 
-    def _compare(self, name: str, call: Call, step: TrialStep) -> tuple[Any, float]:
+    def _compare(self, name: str, call: OpCall, step: TrialStep) -> tuple[Any, float]:
         def kernel() -> Any:
             with contained(self._device, f"the kernel of {name}", self._flag_for(name)):
                 return self._fallback.run(call.op, *call.args, **call.options)
@@ -217,7 +217,7 @@ class StartCheck:
         finally:
             self._is_comparing = False
 
-    def _replace(self, name: str, call: Call, problem: str) -> None:
+    def _replace(self, name: str, call: OpCall, problem: str) -> None:
         log.warning("the slower, plain path replaces %s, which %s", name, problem)
         self._fallback.replaced.add(name)
         if memory.has_memory(call.arguments) and self._backend.buckets:

@@ -34,7 +34,7 @@ class Malformed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class OpCall:
     op: str
     args: tuple[Any, ...]
     options: dict[str, Any]
@@ -72,7 +72,7 @@ def _values(result: object, rows: int | None) -> list[Tensor]:
 class Comparison:
     def __init__(
         self,
-        call: Call,
+        call: OpCall,
         plain_ops: Callable[[], PanelOps],
         memory: TrialMemory,
         generator: torch.Generator,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from attention_service.backends.panel_layouts import LAYOUTS
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.torch.panels import PanelMatrix, PanelOps
+from attention_service.memory.panel_layouts import LAYOUTS
 from attention_service.ops import Loading
 from moesplit.errors import MoesplitError
 

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attention_service.backends.matrix_types import device_type, stack_shape
-from attention_service.backends.panel_layouts import LAYOUTS, PANEL_ROWS, Layout, code_table
 from attention_service.backends.torch.ops import TorchOps
 from attention_service.backends.torch.plain_decoding import decode_panels
 from attention_service.backends.torch.tiles import Tiles
 from attention_service.batch import Limits
+from attention_service.memory.matrix_types import device_type, stack_shape
+from attention_service.memory.panel_layouts import LAYOUTS, PANEL_ROWS, Layout, code_table
 from attention_service.ops import Weights
 from moesplit import _kernels
 from moesplit.errors import MoesplitError

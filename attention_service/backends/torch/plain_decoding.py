@@ -7,7 +7,7 @@ Nothing is read on the host or copied from it, so a CUDA graph can hold these op
 import torch
 from torch import Tensor
 
-from attention_service.backends.panel_layouts import (
+from attention_service.memory.panel_layouts import (
     LINE_BYTES,
     PANEL_ROWS,
     RUN_COLUMNS,

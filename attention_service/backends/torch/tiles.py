@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attention_service.backends.panel_layouts import PANEL_ROWS, RUN_COLUMNS, FloatLayout, Layout
+from attention_service.memory.panel_layouts import PANEL_ROWS, RUN_COLUMNS, FloatLayout, Layout
 
 # A kernel is compiled for each class, and takes up to that many tokens in one program.
 TOKEN_CLASSES = (1, 2, 4, 16, 64)

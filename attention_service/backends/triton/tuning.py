@@ -34,7 +34,7 @@ _TIMED_MATRICES = 8  # of one shape, in one graph
 
 
 @dataclass(frozen=True, slots=True)
-class _Case:
+class _TuningCase:
     """All matrices of one type and shape, at one class of tokens."""
 
     matrices: list[PanelMatrix]
@@ -132,21 +132,21 @@ def _identity(device: torch.device) -> dict[str, str]:
     }
 
 
-def _cases(matrices: Iterable[PanelMatrix]) -> list[_Case]:
+def _cases(matrices: Iterable[PanelMatrix]) -> list[_TuningCase]:
     """What matters most comes first: the fewest tokens, and then the most bytes in a step."""
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.type, matrix.count, matrix.rows, matrix.columns].append(matrix)
     groups = sorted(by_shape.values(), key=lambda group: -len(group) * group[0].panels.nbytes)
     return [
-        _Case(group, tokens)
+        _TuningCase(group, tokens)
         for tokens in TOKEN_CLASSES
         for group in groups
         if token_class(group[0].layout, tokens) == tokens
     ]
 
 
-def _time_cases(cases: list[_Case], timer: Timer, deadline: _Deadline) -> dict[str, Tiles]:
+def _time_cases(cases: list[_TuningCase], timer: Timer, deadline: _Deadline) -> dict[str, Tiles]:
     timed: dict[str, Tiles] = {}
     for number, case in enumerate(cases, 1):
         seconds = _time_candidates(case, timer, deadline)
@@ -164,7 +164,9 @@ def _time_cases(cases: list[_Case], timer: Timer, deadline: _Deadline) -> dict[s
     return timed
 
 
-def _time_candidates(case: _Case, timer: Timer, deadline: _Deadline) -> dict[Tiles, float] | None:
+def _time_candidates(
+    case: _TuningCase, timer: Timer, deadline: _Deadline
+) -> dict[Tiles, float] | None:
     """The seconds of one product, for each candidate that runs. None if time ran out."""
     seconds = {}
     for tiles in case.candidates():

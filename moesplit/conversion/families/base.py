@@ -20,8 +20,10 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}  # for settings that config.json may leave out
     # Settings that GGUF cannot record, and the values that its readers assume.
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    width_key, top_k_key = "intermediate_size", "num_experts_per_tok"
-    moe_name, expert_names = "mlp", ("gate_proj", "up_proj", "down_proj")
+    width_key = "intermediate_size"
+    top_k_key = "num_experts_per_tok"
+    moe_name = "mlp"
+    expert_names = ("gate_proj", "up_proj", "down_proj")
     ffn_norm = "ffn_norm"
     adjacent_rope = False  # GGUF pairs rows otherwise than the checkpoint does
     rounds_yarn_bounds = True
@@ -30,7 +32,8 @@ class Family:
         self.config = config = JsonFile(config.path, self.defaults | config.values)
         for key, allowed in ({"hidden_act": ("silu",)} | self.fixed).items():
             config.require(key, *allowed)
-        self.hidden, self.vocabulary = config.size("hidden_size"), config.size("vocab_size")
+        self.hidden = config.size("hidden_size")
+        self.vocabulary = config.size("vocab_size")
         self.layers = config.size("num_hidden_layers")
         self.heads = config.size("num_attention_heads")
         self.kv_heads = config.size("num_key_value_heads", self.heads)
@@ -99,7 +102,8 @@ class Family:
         else:
             yield copied(source, "output.weight", "lm_head.weight", *table)
         for layer in range(self.layers):
-            new, old = f"blk.{layer}", f"{root}.layers.{layer}"
+            new = f"blk.{layer}"
+            old = f"{root}.layers.{layer}"
             yield norm(source, f"{new}.attn_norm", f"{old}.input_layernorm", self.hidden)
             yield from self.plan_token_mixing(source, layer, new, old)
             yield norm(
@@ -133,7 +137,8 @@ class Family:
         self, source: Shards, new: str, old: str, heads: dict[str, int], head_dim: int
     ) -> Iterator[Planned]:
         for role, count in heads.items():
-            rows, paired = count * head_dim, self.adjacent_rope and role != "v"
+            rows = count * head_dim
+            paired = self.adjacent_rope and role != "v"
             for tensor in linear(source, f"{new}_{role}", f"{old}.{role}_proj", rows, self.hidden):
                 yield paired_for_rope(tensor, head_dim) if paired else tensor
             if role != "v" and (size := self.qk_norm_size(rows)):

@@ -26,7 +26,8 @@ class _SharedExperts(Family):
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
-        config, functions = self.config, ExpertGatingFuncType
+        config = self.config
+        functions = ExpertGatingFuncType
         config.require("moe_layer_freq", 1)
         config.require("scoring_func", "sigmoid" if self.sigmoid else "softmax")
         writer.add_leading_dense_block_count(self.dense_layers())
@@ -68,7 +69,9 @@ _GLM = {
 
 
 class Glm4Moe(_SharedExperts):
-    architecture, pre, ffn_norm = "glm4moe", "glm4", "post_attention_norm"
+    architecture = "glm4moe"
+    pre = "glm4"
+    ffn_norm = "post_attention_norm"
     defaults: ClassVar = _GLM
 
     def rotated_dims(self) -> int:
@@ -85,8 +88,10 @@ class _Latent(_SharedExperts):
     def __init__(self, config: JsonFile) -> None:
         super().__init__(config)
         size = self.config.size
-        self._q_rank, self._latent = self.config.count("q_lora_rank"), size("kv_lora_rank")
-        self._plain, self._rotary = size("qk_nope_head_dim"), size("qk_rope_head_dim")
+        self._q_rank = self.config.count("q_lora_rank")
+        self._latent = size("kv_lora_rank")
+        self._plain = size("qk_nope_head_dim")
+        self._rotary = size("qk_rope_head_dim")
         self._value = size("v_head_dim")
 
     def write_heads(self, writer: GGUFWriter) -> None:
@@ -108,7 +113,10 @@ class _Latent(_SharedExperts):
             writer.add_rope_scaling_yarn_log_mul(0.1 * scale)
 
     def plan_attention(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
-        hidden, heads, latent, rank = self.hidden, self.heads, self._latent, self._q_rank
+        hidden = self.hidden
+        heads = self.heads
+        latent = self._latent
+        rank = self._q_rank
         q_rows = heads * (self._plain + self._rotary)
         if rank:
             yield from linear(source, f"{new}_q_a", f"{old}.q_a_proj", rank, hidden)
@@ -120,7 +128,8 @@ class _Latent(_SharedExperts):
             source, f"{new}_kv_a_mqa", f"{old}.kv_a_proj_with_mqa", latent + self._rotary, hidden
         )
         yield norm(source, f"{new}_kv_a_norm", f"{old}.kv_a_layernorm", latent)
-        plain, period = self._plain, self._plain + self._value
+        plain = self._plain
+        period = self._plain + self._value
         both = copied(source, "", f"{old}.kv_b_proj.weight", heads * period, latent)
 
         def head(index: int) -> NDArray[Any]:
@@ -136,7 +145,8 @@ class _Latent(_SharedExperts):
 
 
 class DeepseekV2(_Latent):
-    pre, sigmoid = "deepseek-llm", False
+    pre = "deepseek-llm"
+    sigmoid = False
     defaults: ClassVar = {"q_lora_rank": 1536, "n_shared_experts": 2}
     fixed: ClassVar = {
         "norm_topk_prob": (False,),

@@ -11,7 +11,8 @@ from moesplit.conversion.plan import Planned, copied, linear
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 
-_WINDOW, _FULL = "sliding_attention", "full_attention"
+_WINDOW = "sliding_attention"
+_FULL = "full_attention"
 _NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -23,8 +24,11 @@ _STILL = 1e30  # divides the frequency of a pair that does not rotate
 
 
 class Gemma4(Family):
-    architecture, pre, ffn_norm = "gemma4", "gemma4", "post_attention_norm"
-    width_key, top_k_key = "moe_intermediate_size", "top_k_experts"
+    architecture = "gemma4"
+    pre = "gemma4"
+    ffn_norm = "post_attention_norm"
+    width_key = "moe_intermediate_size"
+    top_k_key = "top_k_experts"
     defaults: ClassVar = {
         "head_dim": 256,
         "num_key_value_heads": 4,
@@ -54,7 +58,8 @@ class Gemma4(Family):
         self._windowed = self._read_layer_types()
         self._shapes = self._read_head_shapes()
         ropes = config.section("rope_parameters")
-        self.rope, self._window_rope = ropes.section(_FULL), ropes.section(_WINDOW)
+        self.rope = ropes.section(_FULL)
+        self._window_rope = ropes.section(_WINDOW)
         if self.rope.values.get("rope_type") != "proportional":
             raise config.error("needs 'proportional' RoPE in its full_attention layers")
         self.rope.require("factor", 1.0)
@@ -70,12 +75,14 @@ class Gemma4(Family):
 
     def _read_head_shapes(self) -> list[tuple[int, int]]:
         """Each layer's head size and KV head count."""
-        config, plain = self.config, (self.head_dim, self.kv_heads)
+        config = self.config
+        plain = (self.head_dim, self.kv_heads)
         if "per_layer_config" not in config.values:  # as published; transformers saves the other
             count = config.size("num_global_key_value_heads", self.kv_heads)
             full = config.size("global_head_dim", 512), count if self._keys_are_values else plain[1]
             return [plain if windowed else full for windowed in self._windowed]
-        shapes, layers = [plain] * self.layers, config.section("per_layer_config")
+        shapes = [plain] * self.layers
+        layers = config.section("per_layer_config")
         for key in layers.values:
             own = layers.section(key)
             known = own.values.keys() <= {"head_dim", "num_key_value_heads"}
@@ -83,7 +90,8 @@ class Gemma4(Family):
                 raise config.error(
                     f"has a per_layer_config for {key!r:.40} that GGUF cannot record"
                 )
-            size, count = own.size("head_dim", plain[0]), own.size("num_key_value_heads", plain[1])
+            size = own.size("head_dim", plain[0])
+            count = own.size("num_key_value_heads", plain[1])
             shapes[int(key)] = size, count
         sizes = [self.head_dim if windowed else shapes[-1][0] for windowed in self._windowed]
         if sizes != [size for size, _ in shapes]:
@@ -120,7 +128,9 @@ class Gemma4(Family):
     def plan_token_mixing(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
-        new, old, (size, count) = f"{new}.attn", f"{old}.self_attn", self._shapes[layer]
+        new = f"{new}.attn"
+        old = f"{old}.self_attn"
+        (size, count) = self._shapes[layer]
         heads = {"q": self.heads, "k": count}
         if self._windowed[layer] or not self._keys_are_values:
             heads["v"] = count
@@ -131,7 +141,9 @@ class Gemma4(Family):
     def plan_feed_forward(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
-        experts, width, hidden = self.experts, self.width, self.hidden
+        experts = self.experts
+        width = self.width
+        hidden = self.hidden
         for ours, theirs in _NORMS.items():
             yield norm(source, f"{new}.{ours}", f"{old}.{theirs}", hidden)
         dense_width = self.config.size("intermediate_size")

@@ -16,7 +16,9 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings"
 
 
 class GptOss(Family):
-    architecture, pre, ffn_norm = "gpt-oss", "gpt-4o", "post_attention_norm"
+    architecture = "gpt-oss"
+    pre = "gpt-4o"
+    ffn_norm = "post_attention_norm"
     defaults: ClassVar = {
         "rope_theta": 150000.0,
         "rope_parameters": _YARN,
@@ -40,9 +42,12 @@ class GptOss(Family):
     def plan_feed_forward(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
-        experts, width, hidden = self.experts, self.width, self.hidden
+        experts = self.experts
+        width = self.width
+        hidden = self.hidden
         yield from linear(source, f"{new}.ffn_gate_inp", f"{old}.mlp.router", experts, hidden)
-        gate_up, down = f"{old}.mlp.experts.gate_up_proj", f"{old}.mlp.experts.down_proj"
+        gate_up = f"{old}.mlp.experts.gate_up_proj"
+        down = f"{old}.mlp.experts.down_proj"
         weights = _weights(source, gate_up, experts, 2 * width, hidden)
         biases = copied(source, "", f"{gate_up}_bias", experts, 2 * width)
         for parity, role in enumerate(("gate", "up")):
@@ -67,7 +72,8 @@ def _every_other(weights: Planned, biases: Planned, name: str, parity: int) -> I
 
 
 def _weights(source: Shards, name: str, experts: int, rows: int, columns: int) -> Planned:
-    shape, blocks = (experts, rows, columns), columns // 32
+    shape = (experts, rows, columns)
+    blocks = columns // 32
     if f"{name}_blocks" not in source:
         turned = copied(source, "", name, experts, columns, rows)
         return Planned("", shape, lambda e, a, b: turned.read(e, 0, columns).T[a:b], run=rows)
@@ -76,7 +82,8 @@ def _weights(source: Shards, name: str, experts: int, rows: int, columns: int) -
 
     def read(expert: int, first: int, end: int) -> NDArray[np.uint8]:
         """A byte holds values 2j and 2j + 1 in the checkpoint, but j and j + 16 in GGUF."""
-        first, end = expert * rows + first, expert * rows + end
+        first = expert * rows + first
+        end = expert * rows + end
         pairs = source.raw(f"{name}_blocks", first * blocks, end * blocks)
         codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)
         scales = source.raw(f"{name}_scales", first, end).reshape(-1, 1)

@@ -10,7 +10,9 @@ from moesplit.conversion.shards import Shards
 
 
 class GraniteMoe(Family):
-    architecture, pre, adjacent_rope = "granitemoe", "gpt-2", True
+    architecture = "granitemoe"
+    pre = "gpt-2"
+    adjacent_rope = True
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
@@ -24,7 +26,8 @@ class GraniteMoe(Family):
     def plan_feed_forward(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
-        moe, hidden = f"{old}.block_sparse_moe", self.hidden
+        moe = f"{old}.block_sparse_moe"
+        hidden = self.hidden
         yield from linear(
             source, f"{new}.ffn_gate_inp", f"{moe}.router.layer", self.experts, hidden
         )

@@ -32,7 +32,8 @@ class DeepseekV32(DeepseekV3):
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
         yield from super().plan_token_mixing(source, layer, new, old)
-        new, old = f"{new}.indexer", f"{old}.self_attn.indexer"
+        new = f"{new}.indexer"
+        old = f"{old}.self_attn.indexer"
         if not self.has_indexer(layer):
             source.skip(name for name in source.unused if name.startswith(f"{old}."))
             return
@@ -48,7 +49,8 @@ class DeepseekV32(DeepseekV3):
 
 
 class GlmDsa(DeepseekV32):
-    architecture, pre = "glm-dsa", "glm4"
+    architecture = "glm-dsa"
+    pre = "glm4"
     defaults: ClassVar = DeepseekV3.defaults | {
         "rms_norm_eps": 1e-5,
         "q_lora_rank": 2048,

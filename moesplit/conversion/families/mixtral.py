@@ -11,9 +11,12 @@ from moesplit.conversion.shards import Shards
 
 
 class Mixtral(Family):
-    architecture, pre, adjacent_rope = "llama", "gpt-2", True
+    architecture = "llama"
+    pre = "gpt-2"
+    adjacent_rope = True
     defaults: ClassVar = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
-    moe_name, expert_names = "block_sparse_moe", ("w1", "w3", "w2")
+    moe_name = "block_sparse_moe"
+    expert_names = ("w1", "w3", "w2")
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
@@ -22,9 +25,11 @@ class Mixtral(Family):
 
 
 class MiniMaxM2(Family):
-    architecture, pre = "minimax-m2", "minimax-m2"
+    architecture = "minimax-m2"
+    pre = "minimax-m2"
     defaults: ClassVar = {"rope_theta": 5e6, "head_dim": 128}
-    moe_name, expert_names = Mixtral.moe_name, Mixtral.expert_names
+    moe_name = Mixtral.moe_name
+    expert_names = Mixtral.expert_names
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)

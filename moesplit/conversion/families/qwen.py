@@ -14,7 +14,9 @@ ALL_SPARSE: dict[str, tuple[Any, ...]] = {"decoder_sparse_step": (1,), "mlp_only
 
 
 class Qwen2Moe(Family):
-    architecture, pre, width_key = "qwen2moe", "qwen2", "moe_intermediate_size"
+    architecture = "qwen2moe"
+    pre = "qwen2"
+    width_key = "moe_intermediate_size"
     fixed: ClassVar = ALL_SPARSE | {"norm_topk_prob": (False,), "use_sliding_window": (False,)}
 
     def write_metadata(self, writer: GGUFWriter) -> None:
@@ -27,10 +29,8 @@ class Qwen2Moe(Family):
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
         yield from super().plan_feed_forward(source, layer, new, old)
-        width, shared = (
-            self.config.size("shared_expert_intermediate_size"),
-            f"{old}.mlp.shared_expert",
-        )
+        width = self.config.size("shared_expert_intermediate_size")
+        shared = f"{old}.mlp.shared_expert"
         yield from self.plan_mlp(source, new, "_shexp", shared, width)
         gate = copied(
             source, f"{new}.ffn_gate_inp_shexp.weight", f"{shared}_gate.weight", 1, self.hidden
@@ -39,7 +39,9 @@ class Qwen2Moe(Family):
 
 
 class Qwen3Moe(Family):
-    architecture, pre, width_key = "qwen3moe", "qwen2", "moe_intermediate_size"
+    architecture = "qwen3moe"
+    pre = "qwen2"
+    width_key = "moe_intermediate_size"
     fixed: ClassVar = ALL_SPARSE
 
     def write_metadata(self, writer: GGUFWriter) -> None:
@@ -54,7 +56,8 @@ class Qwen3Moe(Family):
 
 
 class Olmoe(Family):
-    architecture, pre = "olmoe", "olmo"
+    architecture = "olmoe"
+    pre = "olmo"
     defaults: ClassVar = {"rms_norm_eps": 1e-5}
     fixed: ClassVar = {"norm_topk_prob": (False,), "clip_qkv": (None,)}
 

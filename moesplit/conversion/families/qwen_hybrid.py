@@ -33,7 +33,8 @@ class _Hybrid(Qwen2Moe):
             )
         if self._value_heads % self._key_heads:
             raise config.error("needs linear_num_value_heads to be a multiple of the key heads")
-        self._keys, self._values = self._key_heads * self._size, self._value_heads * self._size
+        self._keys = self._key_heads * self._size
+        self._values = self._value_heads * self._size
         self._interval = self._full_attention_interval()
 
     def _full_attention_interval(self) -> int:
@@ -81,7 +82,8 @@ class _Hybrid(Qwen2Moe):
 
     def _plan_delta_net(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
         yield from self.plan_inputs(source, new, old)
-        channels, heads = 2 * self._keys + self._values, self._value_heads
+        channels = 2 * self._keys + self._values
+        heads = self._value_heads
         taps = copied(
             source, f"{new}.ssm_conv1d.weight", f"{old}.conv1d.weight", channels, 1, self._taps
         )
@@ -117,7 +119,8 @@ class Qwen3Next(_Hybrid):
 
     def plan_inputs(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
         """The checkpoint has, for each key head: its query, its key, its values, their gates."""
-        rows, size = 2 * (self._keys + self._values), self._size
+        rows = 2 * (self._keys + self._values)
+        size = self._size
         fused = copied(source, "", f"{old}.in_proj_qkvz.weight", rows, self.hidden)
         cuts = [size, 2 * size, 2 * size + self._values // self._key_heads]
         *qkv, gates = np.split(np.arange(rows).reshape(self._key_heads, -1), cuts, axis=1)
@@ -128,7 +131,8 @@ class Qwen3Next(_Hybrid):
 
 
 class Qwen35Moe(_Hybrid):
-    architecture, pre = "qwen35moe", "qwen35"
+    architecture = "qwen35moe"
+    pre = "qwen35"
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)

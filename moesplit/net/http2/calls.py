@@ -7,22 +7,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from moesplit.host.system import keep_alive
 from moesplit.net.address import Address
 from moesplit.net.channels import MAX_MESSAGE_BYTES
-from moesplit.net.connection_limiter import Seat, Standing
+from moesplit.net.connection_limiter import Permit, Priority
 from moesplit.net.http2 import frames
 from moesplit.net.http2.connection import Connection, Stream
 from moesplit.net.http2.errors import CallError, ProtocolError
 from moesplit.net.http2.transport import TlsTransport, Transport
 from moesplit.net.security import WRONG_TOKEN, Security
+from moesplit.net.sockets import keep_alive
 
-OK, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 0, 4, 8, 9
-UNIMPLEMENTED, INTERNAL, UNAUTHENTICATED = 12, 13, 16
+OK = 0
+DEADLINE_EXCEEDED = 4
+RESOURCE_EXHAUSTED = 8
+FAILED_PRECONDITION = 9
+UNIMPLEMENTED = 12
+INTERNAL = 13
+UNAUTHENTICATED = 16
 
 GREETING_TIMEOUT_S = 5.0  # for a peer to start its first call
 # A client notices a broken path this soon. The node's kernel answers however long it computes.
-_CLIENT_PATIENCE_S, _SERVER_PATIENCE_S = 2, 30
+_CLIENT_PATIENCE_S = 2
+_SERVER_PATIENCE_S = 30
 
 _INSTANCE = "moesplit-instance"
 _CONTENT_TYPE = "application/grpc"
@@ -37,7 +43,8 @@ class ThinCall:
         self, address: Address, method: str, timeout_s: float, instance: str, security: Security
     ) -> None:
         """With `instance`, waits for the server to confirm that it is the one meant."""
-        sock, tls = address.connect(timeout_s), security.client_context(address)
+        sock = address.connect(timeout_s)
+        tls = security.client_context(address)
         keep_alive(sock, _CLIENT_PATIENCE_S)
         transport = (
             TlsTransport(sock, tls, security.server_name(address), timeout_s)
@@ -103,7 +110,7 @@ class Service:
     max_message_bytes: int = MAX_MESSAGE_BYTES
 
 
-def serve_connection(sock: socket.socket, service: Service, seat: Seat) -> None:
+def serve_connection(sock: socket.socket, service: Service, permit: Permit) -> None:
     """Answers each message of each call, until the client leaves. Raises OSError if TLS fails."""
     keep_alive(sock, _SERVER_PATIENCE_S)
     transport = (
@@ -112,22 +119,23 @@ def serve_connection(sock: socket.socket, service: Service, seat: Seat) -> None:
         else Transport(sock)
     )
     transport.set_deadline(GREETING_TIMEOUT_S)
-    connection = Connection(transport, False, service.max_message_bytes, seat.charge)
-    seat.idle_s = connection.idle_s
+    connection = Connection(transport, False, service.max_message_bytes, permit.charge)
+    permit.idle_s = connection.idle_s
     try:
         while True:
             while connection.stream is None:
                 connection.poll()
-            if refusal := _refusal(connection.stream.headers, service):
+            refusal = _refusal(connection.stream.headers, service)
+            if refusal:
                 connection.finish(connection.stream, refusal)
             else:
-                seat.touch(Standing.ADMITTED)
-                _serve_call(connection, connection.stream, service, seat)
+                permit.touch(Priority.AUTHENTICATED)
+                _serve_call(connection, connection.stream, service, permit)
     except OSError as error:
         broke_rules = isinstance(error, ProtocolError)
         connection.close(frames.PROTOCOL_ERROR if broke_rules else frames.NO_ERROR)
     finally:
-        seat.idle_s = None  # or the cycle keeps the buffers
+        permit.idle_s = None  # or the cycle keeps the buffers
         transport.close()
 
 
@@ -143,17 +151,18 @@ def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None
     return None
 
 
-def _serve_call(connection: Connection, stream: Stream, service: Service, seat: Seat) -> None:
+def _serve_call(connection: Connection, stream: Stream, service: Service, permit: Permit) -> None:
     transport = connection.transport
     transport.set_deadline(None)
     if not stream.reset:
         connection.send_headers(stream, _RESPONSE)
-    if timeout := re.fullmatch(r"([0-9]{1,8})([HMSmun])", stream.headers.get("grpc-timeout", "")):
+    timeout = re.fullmatch(r"([0-9]{1,8})([HMSmun])", stream.headers.get("grpc-timeout", ""))
+    if timeout:
         transport.set_deadline(int(timeout[1]) * _TIMEOUT_UNITS_S[timeout[2]])
     trailers = _trailers(OK, "")
     try:
         if not stream.reset and connection.await_message(stream):
-            seat.touch(Standing.SERVED)
+            permit.touch(Priority.ACTIVE)
             service.answer(connection, stream)
     except CallError as error:
         trailers = _trailers(error.status, str(error))

@@ -19,7 +19,8 @@ from moesplit.net.http2.transport import Transport
 
 _HEADER_BYTES = 64 << 10
 _PRIORITY_BYTES = 5
-_WORD, _SETTING = struct.Struct(">I"), struct.Struct(">HI")
+_WORD = struct.Struct(">I")
+_SETTING = struct.Struct(">HI")
 
 
 class Stream(_kernels.Stream):

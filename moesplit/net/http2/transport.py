@@ -64,7 +64,8 @@ class TlsTransport(Transport):
         while not self._decrypt():
             self.wait(select.POLLIN)
         count = min(len(into), len(self._ahead))
-        into[:count], self._ahead = memoryview(self._ahead)[:count], self._ahead[count:]
+        into[:count] = memoryview(self._ahead)[:count]
+        self._ahead = self._ahead[count:]
         return count
 
     def await_room(self) -> bool:

@@ -15,7 +15,7 @@ brings it to the code times 2 ** -59, and the scale holds the rest.
 import triton
 import triton.language as tl
 
-from attention_service.backends.panel_layouts import LINE_BYTES, PANEL_ROWS
+from attention_service.memory.panel_layouts import LINE_BYTES, PANEL_ROWS
 
 _ROWS = tl.constexpr(PANEL_ROWS)
 _LINE_BYTES = tl.constexpr(LINE_BYTES)

@@ -13,8 +13,8 @@ matrices that share their type and their input, and each program works on one of
 import triton
 import triton.language as tl
 
-from attention_service.backends.panel_layouts import PANEL_ROWS
 from attention_service.backends.triton.kernels.panel_decoding import decode_floats, decode_runs
+from attention_service.memory.panel_layouts import PANEL_ROWS
 
 _ROWS = tl.constexpr(PANEL_ROWS)
 

@@ -1,6 +1,6 @@
 """The type in which a backend holds a matrix. With two exceptions, it is the file's."""
 
-from attention_service.backends.panel_layouts import LAYOUTS, PANEL_ROWS
+from attention_service.memory.panel_layouts import LAYOUTS, PANEL_ROWS
 from moesplit.weights.tensors import Tensor
 
 

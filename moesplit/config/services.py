@@ -1,0 +1,100 @@
+"""The configuration of each service, and of `serve`, which runs all three."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moesplit.config import parse
+from moesplit.config.flag import flag
+from moesplit.config.groups import (
+    GRPC_PORT,
+    NODE_SOURCES,
+    CapacityConfig,
+    ClientCredentials,
+    EngineConfig,
+    FleetConfig,
+    HttpConfig,
+    OperationsConfig,
+    SamplingConfig,
+    ServerCredentials,
+    model_argument,
+    own_experts_flag,
+    threads_flag,
+)
+from moesplit.net.address import Address
+
+
+def _listen_flag() -> Any:
+    return flag("ADDR", Address.parse, "HOST:PORT or unix:PATH for gRPC", required=True)
+
+
+def _recovery_wait_flag() -> Any:
+    return flag(
+        "S", parse.seconds, "seconds that requests wait while some expert has no node", "10"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertConfig:
+    model: str = model_argument()
+    listen: Address = _listen_flag()
+    stream_listen: Address | None = flag(
+        "ADDR", Address.parse, "the fast Exchange port; by default a free one"
+    )
+    name: str | None = flag("NAME", str, "by default the host's name and the port")
+    numa_node: int | None = flag(
+        "N", parse.whole(0, 1023), "use only this NUMA node's cores and memory"
+    )
+    threads: int | None = threads_flag()
+    layers: range | None = flag("A-B", parse.layers, "hold only these layers, counted from 0")
+    capacity: CapacityConfig = CapacityConfig()
+    operations: OperationsConfig = OperationsConfig()
+    credentials: ServerCredentials = ServerCredentials()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    model: str = model_argument()
+    listen: Address = _listen_flag()
+    experts: tuple[Address | str, ...] = flag(
+        "ADDR,…",
+        parse.list_of(parse.expert_source),
+        f"the expert nodes: {NODE_SOURCES}",
+        required=True,
+    )
+    threads: int | None = threads_flag()
+    engine: EngineConfig = EngineConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    fleet: FleetConfig = FleetConfig()
+    recovery_wait: float = _recovery_wait_flag()
+    operations: OperationsConfig = OperationsConfig()
+    credentials: ServerCredentials = ServerCredentials()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayConfig:
+    attention: tuple[Address, ...] = flag(
+        "ADDR,…", parse.list_of(Address.parse), "the attention services", required=True
+    )
+    http: HttpConfig = HttpConfig()
+    credentials: ClientCredentials = ClientCredentials()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig:
+    model: str = model_argument()
+    http: HttpConfig = HttpConfig()
+    grpc_port: int = flag("PORT", parse.port, "for the Inference service", str(GRPC_PORT))
+    experts: tuple[Address | str, ...] | None = own_experts_flag()
+    threads: int | None = threads_flag()
+    capacity: CapacityConfig = CapacityConfig()
+    engine: EngineConfig = EngineConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    fleet: FleetConfig = FleetConfig()
+    recovery_wait: float = _recovery_wait_flag()
+    operations: OperationsConfig = OperationsConfig()
+    credentials: ServerCredentials = ServerCredentials()
+
+    @property
+    def holds_all_experts(self) -> bool:
+        """Whether this machine's memory must have room for the whole model."""
+        return not (self.experts or self.capacity.memory)

@@ -1,0 +1,86 @@
+"""The configuration of the commands that do one job and end."""
+
+from dataclasses import dataclass
+
+from moesplit.bench.cases import CASES
+from moesplit.config import parse
+from moesplit.config.flag import argument, flag
+from moesplit.config.groups import (
+    GRPC_PORT,
+    HTTP_PORT,
+    CapacityConfig,
+    ClientCredentials,
+    EngineConfig,
+    FleetConfig,
+    api_key_flag,
+    kv_type_flag,
+    model_argument,
+    own_experts_flag,
+    state_memory_flag,
+    threads_flag,
+)
+from moesplit.conversion import FILE_TYPES
+from moesplit.net.address import LOOPBACK, Address
+from moesplit.sizes import parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    url: str = flag("URL", str.strip, "the gateway", f"http://{LOOPBACK}:{HTTP_PORT}")
+    api_key: str | None = api_key_flag()
+    system: str | None = flag("TEXT", str, "a system message")
+    temperature: float = flag("T", parse.from_zero, "0 always takes the likeliest token", "0.7")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusConfig:
+    attention: Address = flag(
+        "ADDR", Address.parse, "the attention service", f"{LOOPBACK}:{GRPC_PORT}"
+    )
+    json: bool | None = flag("", parse.switch, "print JSON")
+    credentials: ClientCredentials = ClientCredentials()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig:
+    model: str = model_argument()
+    kv_type: str = kv_type_flag()
+    state_memory: int | None = state_memory_flag()
+    nodes: tuple[tuple[int, float], ...] | None = flag(
+        "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
+    )
+    experts: tuple[Address | str, ...] | None = flag(
+        "ADDR,…",
+        parse.list_of(parse.expert_source),
+        "running nodes to ask instead; by default there is one, here",
+    )
+    device_memory: int | None = flag(
+        "SIZE", parse_size, "of the GPU for attention; by default that runs on this machine's CPU"
+    )
+    fleet: FleetConfig = FleetConfig()
+    credentials: ClientCredentials = ClientCredentials()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig:
+    source: str = argument("a folder, or a Hugging Face name")
+    out: str = argument("the GGUF file to write")
+    type: str = flag("TYPE", parse.one_of(*FILE_TYPES), ", ".join(FILE_TYPES), FILE_TYPES[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    model: str = model_argument()
+    cases: tuple[str, ...] = flag(
+        "CASE,…", parse.list_of(parse.one_of(*CASES)), "what to time", ",".join(CASES)
+    )
+    rounds: int = flag("N", parse.whole(1, 1000), "runs of each case, whose median counts", "3")
+    report: str | None = flag(
+        "FILE", parse.not_empty, "also write the hardware and the results, as JSON"
+    )
+    experts: tuple[Address | str, ...] | None = own_experts_flag()
+    threads: int | None = threads_flag()
+    capacity: CapacityConfig = CapacityConfig()
+    engine: EngineConfig = EngineConfig()
+    fleet: FleetConfig = FleetConfig()
+    credentials: ClientCredentials = ClientCredentials()
