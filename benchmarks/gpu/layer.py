@@ -137,7 +137,7 @@ def main() -> None:
     arguments = parser.parse_args()
     device = arguments.device
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(device.index or 0)  # it refuses a plain "cuda"
         print(f"{torch.cuda.get_device_name(device)}, with torch {torch.__version__}")
     shape = replace(qwen.MODELS[arguments.shape], vocabulary=_VOCABULARY)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,15 +2,20 @@
 
 import ctypes
 import ctypes.util
+import gc
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 
+from attention_service.backends import cuda_graphs
+from attention_service.backends.base import CaptureError
 from attention_service.batch import Chunk, Limits, StepBatch
 from moesplit._kernels import CudaSegment, CudaStream
 from tests.support.gpu.recording import RecordingCapture
@@ -104,6 +109,29 @@ def test_a_failed_launch_ends_its_step_and_no_other(result, kind, message, drive
         runner.step(BATCH)
 
     np.testing.assert_array_equal(runner.step(BATCH), expected)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_garbage_is_collected_while_a_graph_is_captured(fails, driver, library, monkeypatch):
+    cuda, collecting = MagicMock(), []
+    cuda.current_stream().cuda_stream = STREAM
+    cuda.stream = nullcontext
+    cuda.CUDAGraph = lambda: SimpleNamespace(
+        capture_begin=lambda _: collecting.append(gc.isenabled()),
+        capture_end=lambda: collecting.append(gc.isenabled()),
+        raw_cuda_graph_exec=lambda: 1,
+    )
+    monkeypatch.setattr(cuda_graphs, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(cuda_graphs, "_DRIVER", library)
+    outcome = pytest.raises(CaptureError, match="forbidden") if fails else nullcontext()
+
+    with outcome, cuda_graphs.CudaCapture("cuda:0")(lambda: None) as cut:
+        assert isinstance(cut(), CudaSegment)
+        if fails:
+            raise RuntimeError("forbidden in a capture")
+
+    assert collecting == [False] * 4
+    assert gc.isenabled()
 
 
 def test_the_stream_reaches_the_driver_as_it_was_given(driver, library):

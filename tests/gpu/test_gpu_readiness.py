@@ -19,6 +19,7 @@ from attention_service.runner import loading
 from moesplit import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.gpu.launches import intercepted
+from tests.support.marks import long
 from tests.support.models.backends import make_backend, make_runner
 from tests.support.models.families import LAYERS, ONE_OF_EACH
 from tests.support.services import environment, run
@@ -52,6 +53,29 @@ def test_the_kernels_compile_at_real_shapes_within_a_gpus_shared_memory(capabili
     assert [
         each for each in launches if each["kernel"] == "_attend_latents" and each["stack"]
     ] == []
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("cases", [["f16", "kimi"], long(["f16,q8"])])
+def test_the_kernels_fit_the_tensor_memory_of_a_b200(cases):
+    command = [sys.executable, "-m", "tests.support.gpu.compiling", "100", *cases]
+
+    launches = json.loads(subprocess.check_output(command, env=environment(TRITON_INTERPRET=0)))
+
+    assert "_attend_latents" in {launch["kernel"] for launch in launches}
+    assert [launch for launch in launches if launch["tensor_columns"] > 512] == []
+
+
+def test_triton_fuses_multiplications_and_warns_of_no_change_to_its_default(monkeypatch):
+    monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
+    program = """
+import attention_service.backends.triton.kernels
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+assert make_backend(GPUTarget("cuda", 89, 32)).parse_options({}).enable_fp_fusion
+"""
+
+    subprocess.check_call([sys.executable, "-W", "error::UserWarning", "-c", program])
 
 
 class Border(TorchDispatchMode):

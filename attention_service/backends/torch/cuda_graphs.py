@@ -1,5 +1,6 @@
 """Captures segments as CUDA graphs, all in one memory pool, for native code to launch."""
 
+import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,18 @@ from attention_service.backends.base import Action, CaptureError, Cut
 from moesplit._kernels import CudaSegment, CudaStream
 
 _DRIVER = "libcuda.so.1"
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a capture, which CUDA invalidates if the garbage that is freed includes another graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CudaCapture:
@@ -28,7 +41,7 @@ class CudaCapture:
         try:
             # Graphs are launched where a step's inputs are copied, so that they come after those.
             replays = CudaStream(_DRIVER, torch.cuda.current_stream(self._device).cuda_stream)
-            with torch.cuda.stream(self._stream):
+            with collector_paused(), torch.cuda.stream(self._stream):
                 warm_up()  # libraries allocate on first use, which a capture forbids
                 self._stream.synchronize()
                 self._begin()

@@ -23,12 +23,20 @@ from attention_service.batch import Limits
 from attention_service.ops import Activation, Heads, Norm, Routing, Update, Weights
 
 
+def has_tensor_memory(major_capability: int) -> bool:
+    """Whether Triton keeps a product's sums there, as on a B200, and not in registers."""
+    return major_capability in (10, 11)
+
+
 class TritonOps(PanelOps):
     def __init__(self, device: torch.device, limits: Limits) -> None:
         super().__init__(device, limits)
         on_gpu = device.type == "cuda"
         self.processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+        )
+        self.has_tensor_memory = on_gpu and has_tensor_memory(
+            torch.cuda.get_device_capability(device)[0]
         )
 
     def project(self, x: Tensor, *matrices: Weights) -> list[Tensor]:
@@ -95,6 +103,7 @@ class TritonOps(PanelOps):
             scale=scale,
             step=self.step,
             chosen=chosen,
+            has_tensor_memory=self.has_tensor_memory,
             top_k=0 if chosen is None else chosen.shape[1],
         ).run(self.processors)
 

@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.testing import do_bench
 
+from attention_service.backends.torch.cuda_graphs import collector_paused
 from attention_service.backends.torch.panels import PanelMatrix
 from attention_service.backends.torch.tiles import (
     TOKEN_CLASSES,
@@ -78,7 +79,7 @@ def time_on_gpu(matrices: list[PanelMatrix], tokens: int) -> float:
     x = torch.randn(tokens, first.count * first.columns, device=first.panels.device)
     matmul.project(x, [first])  # compiles, which a capture forbids
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with collector_paused(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for matrix in matrices:
             matmul.project(x, [matrix])
     # This overwrites 256 MB before each run.

@@ -2,7 +2,8 @@
 
 A layer of each real shape runs on meta tensors. Each launch is then specialised by Triton's own
 binder, as it would be on a device, and compiled. Prints, as JSON, each one's bytes of shared
-memory, its registers, and the bytes of its stack, which is where registers spill.
+memory, its columns of tensor memory, its registers, and the bytes of its stack, which is where
+registers spill.
 """
 
 import json
@@ -17,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attention_service.backends.torch.backend import TorchBackend
-from attention_service.backends.triton.ops import TritonOps
+from attention_service.backends.triton.ops import TritonOps, has_tensor_memory
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.ops import Branch, Heads, Norm, RouterSpec, Update
 from benchmarks.gpu.disassembly import compile_launch
@@ -125,7 +126,12 @@ def resources(compiled):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
-    return {"shared": compiled.metadata.shared, "registers": int(usage[1]), "stack": int(usage[2])}
+    return {
+        "shared": compiled.metadata.shared,
+        "tensor_columns": compiled.metadata.tmem_size or 0,
+        "registers": int(usage[1]),
+        "stack": int(usage[2]),
+    }
 
 
 def main(capability, kv_types, *names):
@@ -140,6 +146,7 @@ def main(capability, kv_types, *names):
             backend = TorchBackend(
                 TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type, states=2)), 1, None
             )
+            backend.ops.has_tensor_memory = has_tensor_memory(int(capability) // 10)
             for tokens in (1, 512):
                 batch = StepBatch.pack([Chunk([0] * tokens, 0, range(16), 1)])
                 backend.load(batch, np.zeros((tokens, 1), np.float32), None)

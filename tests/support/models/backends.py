@@ -26,7 +26,7 @@ KERNEL_DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
 TRITON = pytest.param("triton", marks=pytest.mark.kernels)
 ON_GPU = KERNEL_DEVICE.type == "cuda"
 if ON_GPU:
-    torch.cuda.set_device(KERNEL_DEVICE)  # which is where Triton launches
+    torch.cuda.set_device(KERNEL_DEVICE.index or 0)  # which is where Triton launches
 
 
 def make_backend(name, limits, width, threads=2, capture=None, device=None):

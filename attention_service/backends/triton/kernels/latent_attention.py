@@ -84,8 +84,8 @@ def _attend_latents(
     real = (row // HEADS < count) & (head < GROUP)
     vectors = (first + row // HEADS).to(tl.int64) * GROUP + head
     rotary = (_read_queries(rotary_q, vectors, real, ROTARY, 0, ROTARY_COLUMNS) * scale).to(DOT)
-    queries = ()
-    sums = ()
+    queries: tl.tuple = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(SLICES):
         queries += ((_read_queries(q, vectors, real, SIZE, i * SLICE, SLICE) * scale).to(DOT),)
         sums += (tl.zeros((ROWS, SLICE), tl.float32),)
@@ -101,7 +101,7 @@ def _attend_latents(
         if chosen is not None:
             stored = tl.load(chosen + first.to(tl.int64) * TOP_K + stored)
         slots = slots_of(pages, stored)
-        slices = ()
+        slices: tl.tuple = ()
         for i in tl.static_range(SLICES):
             slices += (read_cache(latents, latent_scales, slots, SIZE, i * SLICE, SLICE),)
         key = read_cache(rotaries, rotary_scales, slots, ROTARY, 0, ROTARY_COLUMNS)
@@ -114,7 +114,7 @@ def _attend_latents(
         seen = key_position[None, :] <= position[:, None]
         scores = tl.where(seen, tl.trans(scores), float("-inf"))
         weights, kept, top, total = softmax_step(scores, top, total)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(SLICES):
             updated += (tl.dot(weights.to(DOT), slices[i], sums[i] * kept, input_precision="ieee"),)
         sums = updated
@@ -132,9 +132,12 @@ def _attend_latents(
 class LatentAttentionKernel(SplitAttention):
     rotary_q: torch.Tensor
     chosen: torch.Tensor | None
+    has_tensor_memory: bool
 
     def tile(self, is_decode: bool) -> Tile:
-        most_rows = min(64, max(16, _MOST_SUMS // columns_for(self.cache[0].size)))
+        # The largest tile takes 576 columns of tensor memory, of the 512 that there are.
+        most_sums = _MOST_SUMS // 2 if self.has_tensor_memory else _MOST_SUMS
+        most_rows = min(64, max(16, most_sums // columns_for(self.cache[0].size)))
         return Tile.fitting(most_rows, self.group, is_decode or self.chosen is not None)
 
     def launch(
