@@ -14,8 +14,8 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-from attention_service.backends import cuda_graphs
 from attention_service.backends.base import CaptureError
+from attention_service.backends.torch import cuda_graphs
 from attention_service.batch import Chunk, Limits, StepBatch
 from moesplit._kernels import CudaSegment, CudaStream
 from tests.support.gpu.recording import RecordingCapture
