@@ -183,9 +183,10 @@ def _show_losses(fleet: _PlannedFleet, placement: Placement) -> None:
         [member.name, _after_loss(fleet, placement, i)] for i, member in enumerate(fleet.members)
     ]
     print_table([], rows, indent=2)
-    left = sorted(fleet.members, key=lambda member: member.memory_bytes)
+    left = sorted(fleet.members, key=lambda member: member.memory_bytes)[:-1]
     count = 0
-    while (left := left[:-1]) and not fleet.placed(left).missing_bytes:
+    while left and not fleet.placed(left).missing_bytes:
+        left.pop()
         count += 1
     if count > 1:
         print(f"  Memory is enough even without the {count} largest.")

@@ -121,6 +121,8 @@ def thinking_variables(enabled: bool | None = None, effort: str | None = None) -
     if effort is not None and enabled is None:
         enabled = effort != "none"
     variables: Json = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
-    if effort := effort or ("low" if enabled is False else None):
+    if not effort and enabled is False:
+        effort = "low"
+    if effort:
         variables["reasoning_effort"] = {"none": "low", "minimal": "low"}.get(effort, effort)
     return variables

@@ -99,7 +99,8 @@ class Router:
         experts = found.router.shape[0]
         if experts % groups or used > groups:
             raise checkpoint.error(f"cannot keep {used} of {groups} groups of {experts} experts")
-        if top_k > (most := min(experts // groups * used, MAX_TOP_K)):
+        most = min(experts // groups * used, MAX_TOP_K)
+        if top_k > most:
             raise checkpoint.error(f"uses {top_k} experts a token; the most is {most}")
         spec = RouterSpec(
             experts,

@@ -15,7 +15,8 @@ class TextStream:
         """Returns the text that is now certain. With `flush`, nothing is held back."""
         text = self._held + self._decoder.decode(spelling, final=flush)
         self._held = ""
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        found = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        if found:
             at, self.stopped = min(found)
             return text[:at]
         if self._stops and not flush:

@@ -40,7 +40,8 @@ class Tokenizer:
         return len(self._tokens)
 
     def check_ids(self, ids: Sequence[int]) -> None:
-        if ids and (largest := max(ids)) >= len(self):
+        largest = max(ids, default=0)
+        if largest >= len(self):
             raise InvalidRequest(f"token id {largest} is out of range (0-{len(self) - 1} exist)")
 
     def encode(self, pieces: Sequence[Piece], add_bos: bool = False) -> list[int]:

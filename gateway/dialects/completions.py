@@ -92,10 +92,11 @@ class _Writer:
             first["text"] += "".join(piece["text"] for piece in rest)
             for piece in rest:
                 first["finish_reason"] = piece["finish_reason"]
-                all_ = first["logprobs"]
-                if all_ and (more := piece["logprobs"]):
+                logprobs = first["logprobs"]
+                more = piece["logprobs"]
+                if logprobs and more:
                     for key in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
-                        all_[key].extend(more[key])  # type: ignore[arg-type]
+                        logprobs[key].extend(more[key])  # type: ignore[arg-type]
         return {
             **self._head,
             "choices": [each[0] for each in pieces],

@@ -156,7 +156,8 @@ class _Writer:
 
     def _open(self, item: Json) -> Iterator[Json]:
         yield from self._close("completed")
-        (output := self._response["output"]).append(item | {"status": "in_progress"})
+        output = self._response["output"]
+        output.append(item | {"status": "in_progress"})
         yield self._event("output_item.added", output_index=len(output) - 1, item=output[-1])
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -170,7 +171,8 @@ class _Writer:
             yield self._done(status)
 
     def _done(self, status: str) -> Json:
-        (output := self._response["output"])[-1]["status"] = status
+        output = self._response["output"]
+        output[-1]["status"] = status
         return self._event("output_item.done", output_index=len(output) - 1, item=output[-1])
 
     def _item_event(self, kind: str, **fields: object) -> Json:

@@ -163,7 +163,8 @@ class ResponsesRequest(Options):
                     if not tool.name:
                         raise InvalidRequest("a function in tools has no name")
                     namespace = (outer.name or "") if is_space else ""
-                    if not re.fullmatch(TOOL_NAME, name := _flat_name(namespace, tool.name)):
+                    name = _flat_name(namespace, tool.name)
+                    if not re.fullmatch(TOOL_NAME, name):
                         raise InvalidRequest(f"with its namespace, the name {name} is too long")
                     yield namespace, tool
 

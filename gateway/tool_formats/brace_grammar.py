@@ -23,6 +23,10 @@ _UNHELD = (
 )
 
 
+def _as_count(value: object) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
 class _Compiler:
     """Works through a list instead of recursing, since references can form any chain or loop."""
 
@@ -56,7 +60,8 @@ class _Compiler:
             return list(map(self._constant, members))
         self._skip(schema, _UNHELD)
         keyword = next((key for key in _INDIRECT if key in schema), None)
-        if keyword and (cases := self._alternatives(keyword, schema[keyword])):
+        cases = self._alternatives(keyword, schema[keyword]) if keyword else None
+        if cases:
             self._skip(schema, tuple(key for key in _INDIRECT + _SHAPING if key != keyword))
             return list(map(self._value, cases))
         self._skip(schema, _INDIRECT)
@@ -89,10 +94,8 @@ class _Compiler:
         return self._rules.json({"type": kind} | {k: schema[k] for k in _BOUNDS if k in schema})
 
     def _array(self, schema: Json) -> str:
-        least, most = (
-            count if type(count := schema.get(key)) is int and count >= 0 else None
-            for key in ("minItems", "maxItems")
-        )
+        least = _as_count(schema.get("minItems"))
+        most = _as_count(schema.get("maxItems"))
         if most == 0:
             return '"[" "]"'
         item = self._value(None if "prefixItems" in schema else schema.get("items"))

@@ -34,12 +34,16 @@ def _as_json(text: str) -> Iterator[str]:
     brackets = list[str]()
     while at < len(text):
         wants_key = last in ("{", ",") and brackets[-1:] == ["{"]
-        if wants_key and (match := _KEY.match(text, at)):
-            last = (_string(match) or json.dumps(match["bare"].strip())) + ":"
-        elif (match := _TOKEN.match(text, at)) and (match["word"] == "}" or not wants_key):
+        key = _KEY.match(text, at) if wants_key else None
+        match = key or _TOKEN.match(text, at)
+        if not match:
+            raise ValueError("these are no arguments")
+        if key:
+            last = (_string(key) or json.dumps(key["bare"].strip())) + ":"
+        elif match["word"] == "}" or not wants_key:
             last = _string(match) or match["word"]
         else:
-            raise ValueError("these are no arguments")
+            raise ValueError("an argument has no key")
         if last in ("{", "["):
             brackets.append(last)
         elif last in ("}", "]"):

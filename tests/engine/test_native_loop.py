@@ -136,6 +136,17 @@ def test_exchanges_in_flight_can_be_received_in_any_order_or_dropped(tokens, nod
             received(first, works[0])
 
 
+def test_a_dropped_exchange_is_not_waited_for(nodes, tiny, rng):
+    """Or its nodes would be blamed for an answer that nobody reads."""
+    with connected(tiny.gguf, nodes) as fleet:
+        pending = fleet.send(*random_layer(rng, 0, 9))
+        assert all(node.link.waited_s > 0 for node in fleet.nodes)
+
+        del pending
+
+        assert [node.link.waited_s for node in fleet.nodes] == [0, 0]
+
+
 def test_two_exchanges_in_flight_both_survive_a_lost_node(services, tiny, rng):
     works, local = [random_layer(rng, layer, 9) for layer in range(2)], LocalExperts(tiny.gguf)
     nodes = services.experts(tiny.gguf, [], [])

@@ -53,7 +53,7 @@ def get_status(service, request, context):
 
 def reset(service):
     service.status, service.tokens = busy_status(), np.full((LAYERS, EXPERTS), 100, "<u8")
-    service.script, service._finishes = ["why ", "not</think>", MARKUP, " é"], True
+    service.script, service.finishes = ["why ", "not</think>", MARKUP, " é"], True
     service.cancelled.clear()
     return service
 
@@ -191,7 +191,7 @@ def test_a_chat_streams_with_reasoning_apart_and_stops_and_clears(page, service)
     expect(page.locator(".assistant details p")).to_have_text("why not")
     expect(page.locator(".assistant [data-part=content]")).to_have_text(f"{MARKUP} é")
 
-    service._finishes = False
+    service.finishes = False
     say(page, "two")
     shows(page, ".assistant >> nth=1", MARKUP)
     assert re.search(f"one.*{MARKUP} é.*two", service.prompt, re.DOTALL)

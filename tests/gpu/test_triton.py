@@ -30,6 +30,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
 
 KINDS = ["qwen3moe", "gpt-oss-whole-bounds", "deepseek-v3"]  # grouped; windows and sinks; latent
+TIPPED_ROUTER_ERROR = 0.5  # of a token that took one other expert. Unrelated logits are off by 1.4
 
 
 def attend_in_steps(name, body, widths, kv_type, seed):
@@ -183,7 +184,8 @@ def test_a_whole_model_generates_as_transformers_does(
     # Weights and cache are f16. In a long prompt that tips a router's tie, which later tokens feel.
     errors = token_errors(np.array(rows), tiny.logits(ids[:-1]))
     assert np.median(errors) < (0.04 if ON_GPU else 0.005)
-    assert min(errors[prompt_tokens:]) < (0.05 if ON_GPU or prompt_tokens > 5 else 0.005)
+    assert errors.max() < TIPPED_ROUTER_ERROR
+    assert errors[prompt_tokens:].max() < (0.05 if ON_GPU or prompt_tokens > 5 else 0.005)
 
 
 @pytest.mark.parametrize(
@@ -215,10 +217,12 @@ def test_replay_equals_eager_and_padding_writes_no_kv(family, tiny_model, monkey
     expected = [runners[0].step(StepBatch.pack(chunks)).copy() for chunks in steps]
     only_replay(monkeypatch)
 
-    for chunks, eager in zip(steps, expected, strict=True):
-        replayed = runners[1].step(StepBatch.pack(chunks))
-        errors = token_errors(replayed, eager)  # the splits differ, which in bf16 can tip a router
-        assert errors.min() < 0.02 if ON_GPU else errors.max() < 2e-3
+    replayed = [runners[1].step(StepBatch.pack(chunks)).copy() for chunks in steps]
+
+    # The splits differ, which in bf16 can tip a router.
+    errors = token_errors(np.concatenate(replayed), np.concatenate(expected))
+    assert np.median(errors) < 0.02
+    assert errors.max() < (TIPPED_ROUTER_ERROR if ON_GPU else 2e-3)
 
     written = [p.view(5, 32, -1).any(2).sum(1).tolist() for p in runners[1]._backend.ops.pages]
     assert all(slots == [2, 2, 1, 0, 0] for slots in written)

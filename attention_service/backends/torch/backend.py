@@ -41,8 +41,11 @@ class TorchBackend:
     """With a capture, small steps are padded to buckets and replayed. Others run eagerly."""
 
     def __init__(self, ops: TorchOps, hidden_size: int, capture: Capture | None) -> None:
-        self.ops, self._capture = ops, capture
-        self._device, self._limits = ops.device, (limits := ops.limits)
+        limits = ops.limits
+        self.ops = ops
+        self._capture = capture
+        self._device = ops.device
+        self._limits = limits
         self._is_cuda = self._device.type == "cuda"
         self._embedded = torch.zeros(limits.step_tokens, hidden_size, device=self._device)
         self._table_pages = min(limits.pages, -(-limits.context // PAGE_TOKENS))

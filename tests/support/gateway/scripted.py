@@ -28,7 +28,7 @@ def _saying(text):
 
 class Scripted(inference_pb2_grpc.InferenceServicer):
     def __init__(self, script, finishes, info):
-        self.script, self._finishes, self.requests = script, finishes, []
+        self.script, self.finishes, self.requests = script, finishes, []
         self.info = info
         self.started, self.cancelled = threading.Event(), threading.Event()
 
@@ -48,7 +48,7 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
                 )
                 responses = [pb.GenerateResponse(usage=usage)]
                 responses += [_saying(text) for text in self.script]
-                if self._finishes:
+                if self.finishes:
                     responses[-1].MergeFrom(
                         pb.GenerateResponse(finish_reason=pb.FINISH_REASON_END_TOKEN, usage=usage)
                     )
