@@ -48,6 +48,11 @@ class Disassembly:
         return self.loop.total() / self.weights
 
     @property
+    def flushes(self) -> int:
+        """Instructions that take a subnormal for zero. Weights are decoded as subnormals."""
+        return sum(count for name, count in self.loop.items() if "FTZ" in name.split("."))
+
+    @property
     def loads(self) -> Counter[int]:
         """From global memory, by their width in bits."""
         widths: Counter[int] = Counter()
@@ -133,9 +138,9 @@ def main() -> None:
 
     print(
         "|Target|Type|Tokens|Registers|Spilled bytes|Shared bytes|Loads, by bits|Barriers"
-        "|Conversions from integers|Instructions per weight|"
+        "|Conversions from integers|Instructions per weight|Flushes to zero|"
     )
-    print("|---" * 10 + "|")
+    print("|---" * 11 + "|")
     for capability, kind, tokens in product(args.targets, args.types, args.tokens):
         meta = torch.device("meta")
         matrices = [
@@ -146,7 +151,7 @@ def main() -> None:
         print(
             f"|sm_{capability}|{kind}|{tokens}|{found.registers}|{found.spilled_bytes}"
             f"|{found.shared_bytes}|{loads}|{found.count('BAR')}|{found.count('I2F', 'I2FP')}"
-            f"|{found.instructions_per_weight:.2f}|",
+            f"|{found.instructions_per_weight:.2f}|{found.flushes}|",
             flush=True,
         )
 

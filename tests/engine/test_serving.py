@@ -14,6 +14,7 @@ import pytest
 
 from moesplit import InferenceClient, Overloaded, Unavailable
 from moesplit.cli import convert
+from moesplit.config.tools import ConvertConfig
 from moesplit.v1 import inference_pb2 as pb
 from tests.support.engines import local_engine
 from tests.support.generating import complete, request_for
@@ -242,7 +243,7 @@ def test_sampling_defaults_come_from_flags_and_then_from_the_file(tiny, start, t
 def with_advice(tiny, folder, **advice):
     checkpoint = shutil.copytree(tiny.folder, folder / "checkpoint")
     (checkpoint / "generation_config.json").write_text(json.dumps(advice))
-    convert.run(str(checkpoint), str(folder / "advised.gguf"), "F32")
+    convert.run(ConvertConfig(source=str(checkpoint), out=str(folder / "advised.gguf"), type="F32"))
     return replace(tiny, gguf=folder / "advised.gguf")
 
 

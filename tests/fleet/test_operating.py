@@ -13,6 +13,8 @@ from attention_service import plan
 from expert_service import loader
 from expert_service.store import ExpertStore
 from moesplit import InferenceClient, InvalidRequest, MoesplitError
+from moesplit.config.groups import FleetConfig
+from moesplit.config.tools import PlanConfig
 from moesplit.host import system
 from moesplit.host.cpu import Cpu
 from moesplit.net.address import Address
@@ -137,9 +139,8 @@ def test_plan_refuses_the_nodes_that_a_service_would(services, tiny, tiny_model,
     headers.write_bytes(tiny.gguf.read_bytes()[:start].ljust(tiny.gguf.stat().st_size, b"\0"))
 
     def ask(path, node):
-        plan.run(
-            str(path), None, [Address.parse(node.address)], 1 << 30, "f16", None, 1, None, "auto"
-        )
+        experts = (Address.parse(node.address),)
+        plan.run(PlanConfig(model=str(path), experts=experts, device_memory=1 << 30))
 
     with pytest.raises(MoesplitError, match="no expert node has layer 2"):
         ask(tiny.gguf, nodes[0])
@@ -150,7 +151,8 @@ def test_plan_refuses_the_nodes_that_a_service_would(services, tiny, tiny_model,
 
 def planned(capsys, path, experts_of_each, device=1 << 30, replicas=1, split=None):
     nodes = [(2 * count * EXPERT_BYTES, 1.0) for count in experts_of_each]
-    plan.run(str(path), nodes, None, device, "f16", None, replicas, split, "auto")
+    fleet = FleetConfig(replicas=replicas, split=split)
+    plan.run(PlanConfig(model=str(path), nodes=nodes, device_memory=device, fleet=fleet))
     return capsys.readouterr().out
 
 
@@ -177,7 +179,7 @@ def test_plan_leaves_room_for_experts_that_share_the_host(tiny, capsys, monkeypa
     monkeypatch.setattr(system, "memory_limit", lambda: 1 << 20)
 
     def attention_bytes(nodes):
-        plan.run(str(tiny.gguf), nodes, None, None, "f16", None, 1, None, "auto")
+        plan.run(PlanConfig(model=str(tiny.gguf), nodes=nodes))
         number, unit = re.search(r"this host with (\S+) (\w)", capsys.readouterr().out).groups()
         return parse_size(number + unit)
 

@@ -134,6 +134,22 @@ def test_no_garbage_is_collected_while_a_graph_is_captured(fails, driver, librar
     assert gc.isenabled()
 
 
+def test_a_capture_that_fails_to_end_is_not_ended_again(driver, library, monkeypatch):
+    cuda = MagicMock(stream=nullcontext)
+    cuda.current_stream().cuda_stream = STREAM
+    cuda.CUDAGraph().capture_end.side_effect = RuntimeError("out of memory")
+    monkeypatch.setattr(cuda_graphs, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(cuda_graphs, "_DRIVER", library)
+
+    with (
+        pytest.raises(CaptureError, match="out of memory"),
+        cuda_graphs.CudaCapture("cuda:0")(lambda: None) as cut,
+    ):
+        cut()
+
+    assert cuda.CUDAGraph().capture_end.call_count == 1
+
+
 def test_the_stream_reaches_the_driver_as_it_was_given(driver, library):
     with pytest.raises(RuntimeError, match="cuStreamSynchronize failed: CUDA_ERROR_INVALID_HANDLE"):
         CudaSegment(CudaStream(library, STREAM + 1), 0).wait()

@@ -66,6 +66,27 @@ def test_the_kernels_fit_the_tensor_memory_of_a_b200(cases):
     assert [launch for launch in launches if launch["tensor_columns"] > 512] == []
 
 
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0"])
+def test_the_kernels_compile_with_each_triton_that_a_cuda_torch_pins(version, tmp_path):
+    """torch for the CPU pins none, so all other tests get the newest."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.check_call([*pip, "--target", tmp_path, f"triton=={version}"])
+    variables = environment(TRITON_INTERPRET=0, PYTHONPATH=tmp_path)
+
+    def output_of(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], env=variables, text=True)
+
+    assert output_of("-c", "import triton; print(triton.__version__)").strip() == version
+    launches = json.loads(output_of("-m", "tests.support.gpu.compiling", "89", "f16"))
+    assert {launch["kernel"] for launch in launches} == KERNELS
+    assert max(launch["shared"] for launch in launches) <= SHARED_BYTES[89]
+    kinds = ["BF16", "Q8_0", "Q4_K", "MXFP4", "IQ3_S"]
+    flags = ["--targets", "89", "--tokens", "1", "16", "100", "--types", *kinds]
+    assert output_of("-m", "benchmarks.gpu.disassembly", *flags).count("|sm_89|") == 3 * len(kinds)
+
+
 def test_triton_fuses_multiplications_and_warns_of_no_change_to_its_default(monkeypatch):
     monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
     program = """

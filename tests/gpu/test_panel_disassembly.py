@@ -30,7 +30,7 @@ def test_q4_k_takes_wide_loads_and_few_instructions():
     assert row["Loads, by bits"] == "12 of 128, 2 of 64, 2 of 32"
     assert float(row["Instructions per weight"]) < 4
     assert int(row["Conversions from integers"]) <= 8
-    assert row["Spilled bytes"] == row["Barriers"] == "0"
+    assert row["Spilled bytes"] == row["Barriers"] == row["Flushes to zero"] == "0"
 
 
 @pytest.mark.timeout(1800)
@@ -40,6 +40,7 @@ def test_no_default_matrix_vector_kernel_spills(target):
 
     assert len(table) == 3 * len(TYPES)
     assert [row for row in table if row["Spilled bytes"] != "0" or row["Barriers"] != "0"] == []
+    assert {row["Flushes to zero"] for row in table} == {"0"}
 
 
 @pytest.mark.timeout(1800)

@@ -322,7 +322,7 @@ def fuzz(examples):
             data[at % len(data)] = byte
         with (
             ours,
-            ConnectionLimiter(1, 1 << 22).take(lambda: None) as permit,
+            ConnectionLimiter(1, 1 << 22).acquire(lambda: None) as permit,
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr(thin, "Transport", lambda sock: Trickling(sock, read_bytes))

@@ -7,6 +7,7 @@ import pytest
 from attention_service.fleet.membership import Membership
 from gateway.prompting import sandbox
 from moesplit.cli import convert
+from moesplit.config.tools import ConvertConfig
 from moesplit.text.text_files import read_template
 from tests.support.models.tiny import TEMPLATE
 
@@ -49,6 +50,6 @@ def test_a_checkpoints_files(save, tiny, tmp_path):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_bytes(save(path.read_text()))
 
-    convert.run(str(folder), str(tmp_path / "model.gguf"), "F32")
+    convert.run(ConvertConfig(source=str(folder), out=str(tmp_path / "model.gguf"), type="F32"))
 
     assert (tmp_path / "model.gguf").read_bytes() == tiny.gguf.read_bytes()

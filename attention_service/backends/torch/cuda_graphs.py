@@ -33,6 +33,7 @@ class CudaCapture:
         self._pool = torch.cuda.graph_pool_handle()
         # Even the empty ones: destroying any graph frees the cuBLAS workspace that the others use.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._is_capturing = False
 
     @contextmanager
     def __call__(self, warm_up: Action) -> Iterator[Cut]:
@@ -48,17 +49,21 @@ class CudaCapture:
                 try:
                     yield partial(self._cut, replays)
                 finally:
-                    with suppress(RuntimeError):  # the last graph is empty, or already broken
-                        self._end()
+                    # Ending one twice would leave an error that fails the next eager launch.
+                    if self._is_capturing:
+                        with suppress(RuntimeError):  # the last graph is empty, or already broken
+                            self._end()
         except RuntimeError as error:
             raise CaptureError(str(error)) from error
 
     def _begin(self) -> None:
         self._graphs.append(torch.cuda.CUDAGraph())
         self._graphs[-1].capture_begin(self._pool)
+        self._is_capturing = True
 
     def _end(self) -> bool:
         """Says whether the graph has any work."""
+        self._is_capturing = False
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
             self._graphs[-1].capture_end()

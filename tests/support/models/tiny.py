@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from moesplit.cli import convert
+from moesplit.config.tools import ConvertConfig
 from tests.support.models.families import config_of
 
 CONTROLS = ["<|end_of_text|>", "<|role|>", "<|body|>"]
@@ -112,5 +113,5 @@ def make_tiny(folder, variant, seed=0, kind="F32", **changes):
     checkpoint, target = folder / f"tiny-{variant}", folder / "model.gguf"
     model.save_pretrained(checkpoint)
     tokenizer.save_pretrained(checkpoint)
-    convert.run(str(checkpoint), str(target), kind)
+    convert.run(ConvertConfig(source=str(checkpoint), out=str(target), type=kind))
     return Tiny(checkpoint, target, model, tokenizer)
