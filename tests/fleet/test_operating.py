@@ -158,8 +158,8 @@ def planned(capsys, path, experts_of_each, device=1 << 30, replicas=1, split=Non
 
 def test_plan_gives_the_context_and_the_losses_that_fit(tiny, capsys):
     token_bytes = LAYERS * 2 * 2 * 16 * 2  # keys and values of two heads, in f16
-    weights = sum(  # a GPU keeps matrices in 16 bits, but for the routers
-        p.numel() * (4 if p.ndim == 1 or "router" in name else 2)
+    weights = sum(  # in f32, and a matrix in whole panels of 32 rows
+        4 * p.numel() if p.ndim == 1 else 4 * -(-len(p) // 32) * 32 * p.shape[1]
         for name, p in tiny.reference.named_parameters()
         if "experts" not in name
     )
