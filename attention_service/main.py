@@ -75,6 +75,13 @@ def _fit(
             show_size(memory.device_bytes),
             "".join(f"; {flag} would give {tokens}" for flag, tokens in longer.items()),
         )
+    fitting = memory.kv_tokens(limits.step_tokens, limits.kv_type)
+    if is_shared and cache.kv_tokens and cache.kv_tokens > fitting:
+        log.warning(
+            "--kv-tokens %d is more than the %d that fit, so memory may run out as the cache fills",
+            cache.kv_tokens,
+            fitting,
+        )
     return limits, costs
 
 

@@ -167,7 +167,7 @@ def _show_wire(fleet: _PlannedFleet, checkpoint: Checkpoint, shares: Sequence[fl
 def _after_loss(fleet: _PlannedFleet, placement: Placement, lost: int) -> str:
     others = fleet.members[:lost] + fleet.members[lost + 1 :]
     if uncovered := set(fleet.expert_bytes).difference(*(member.layers for member in others)):
-        return f"UNAVAILABLE until it returns: no other node has layer {min(uncovered)}"
+        return f"requests fail until it returns: no other node has layer {min(uncovered)}"
     kept = np.delete(placement.ranks >= 0, lost, axis=0).any(axis=0)
     if kept.all():
         return "absorbed in memory, and already warm"
@@ -200,7 +200,7 @@ def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> None:
         strips = [len(fleet.expert_bytes) * fleet.experts * size // strip for size in held]
         _show_nodes(fleet, strips, held, strip * count - sum(held))
         _show_wire(fleet, checkpoint, [1 / count] * count)
-        print("\nIf a node is lost, requests are UNAVAILABLE until it returns.")
+        print("\nIf a node is lost, requests fail until it returns.")
         return
     placement = fleet.placed(fleet.members, fleet.config.replicas)
     counts = (placement.ranks >= 0).sum(axis=2)

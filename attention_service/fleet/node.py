@@ -160,7 +160,7 @@ class Node:
                 self._settings.on_change()
             is_starting = self.state is NodeState.DOWN and not (self.losses or self.may_leave)
             self._wake.wait(_EAGER_HEARTBEAT_S if self.loading or is_starting else HEARTBEAT_S)
-        self._let_go(NodeState.CLOSED, "was let go")
+        self._disconnect(NodeState.CLOSED, "is disconnected, since it is no longer needed")
         self._channel.close()
 
     def _snapshot(self) -> tuple[object, ...]:
@@ -183,7 +183,7 @@ class Node:
 
     def _poll(self) -> None:
         if self.may_leave and self.description:
-            self._let_go(NodeState.RELEASED, "has drained")
+            self._disconnect(NodeState.RELEASED, "has drained")
         if self.link and (self.link.problem or self.link.has_hung_up()):
             self._drop_link(NodeState.RECONNECTING, "closed its connection")
         if self.link:
@@ -306,7 +306,7 @@ class Node:
         self._drop_link(state, problem)
         self._why_unlinked = problem
 
-    def _let_go(self, state: NodeState, reason: str) -> None:
+    def _disconnect(self, state: NodeState, reason: str) -> None:
         was_in_touch = self.description is not None
         self.description = None
         self._drop_link(state, reason)

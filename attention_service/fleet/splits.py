@@ -116,12 +116,6 @@ class SplitByExperts:
         for node in set(nodes) - set(staying):
             node.assigned = np.zeros_like(node.assigned)
 
-        # Other clients can take the memory that the placement counts on.
-        lacking = np.isfinite(placement.scores).any(axis=0)
-        for node in staying:
-            lacking &= ~(node.assigned & (not node.is_settled or node.resident))
-        self.missing_bytes = int(lacking.sum(axis=1) @ np.array(list(expert_bytes.values())))
-
         # A node also keeps what it has until those that take it over are warm.
         unsettled = ~(placement.ranks == 0).any(axis=0)
         for node in staying:
@@ -130,6 +124,15 @@ class SplitByExperts:
             tiers = [ranks == rank for rank in range(self._replicas)]
             # `resident` lags the request: alone, it would bring back what is being evicted.
             node.ask_to_keep([*tiers, node.resident & node.requested & ~node.assigned & unsettled])
+
+        # Other clients can take the memory that the placement counts on. That shows only once a
+        # node has loaded what it can of the request above.
+        lacking = np.isfinite(placement.scores).any(axis=0)
+        for node in staying:
+            held = node.assigned & node.resident if node.is_settled else node.assigned
+            lacking &= ~held
+        self.missing_bytes = int(lacking.sum(axis=1) @ np.array(list(expert_bytes.values())))
+
         leavers = {
             node: self._scores[node] for node in in_touch if node.leaving and node in self._scores
         }

@@ -142,9 +142,11 @@ class Scheduler:
             if leader in ends and leader.computed < common:
                 ends[leader] = min(ends[leader], common)
         oldest = prefilling[0]
-        sizes = {oldest: min(oldest.pending, -(-room // 2))}
+        half = (room + 1) // 2
+        sizes = {oldest: min(oldest.pending, half)}
         room -= sizes[oldest]
-        for sequence in sorted(prefilling, key=lambda s: ends[s] - s.computed - sizes.get(s, 0)):
+        tokens_left = {s: ends[s] - s.computed - sizes.get(s, 0) for s in prefilling}
+        for sequence in sorted(prefilling, key=tokens_left.__getitem__):
             given = sizes.get(sequence, 0)
             sizes[sequence] = min(sequence.pending, given + room)
             room -= sizes[sequence] - given

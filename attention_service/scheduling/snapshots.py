@@ -77,12 +77,12 @@ class Snapshots:
 
     def assign(self, step: Step) -> Step:
         """Gives each chunk its states. Only its last is sure."""
-        wishes = [
+        candidates = [
             (reason, position, number)
             for number, (sequence, chunk) in enumerate(step)
-            for position, reason in self._wishes(sequence, chunk).items()
+            for position, reason in self._candidates(sequence, chunk).items()
         ]
-        for reason, position, number in sorted(wishes):
+        for reason, position, number in sorted(candidates):
             sequence, _ = step[number]
             if self._grants(sequence, position, reason):
                 sequence.saves.append(self._pool.take(position))
@@ -141,17 +141,19 @@ class Snapshots:
             sequence.snapshot = state
             self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
 
-    def _wishes(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
+    def _candidates(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
         start = chunk.start
         end = chunk.start + len(chunk.token_ids)
         if end - start == 1:
             return {end: _Reason.END}
-        wishes = dict.fromkeys(
+        candidates = dict.fromkeys(
             [*_intervals(start, end), *sequence.message_starts], _Reason.WAYPOINT
         )
-        wishes[len(sequence.token_ids)] = _Reason.DRAFT  # for when the first guess is wrong
-        wishes |= dict.fromkeys(sequence.forks, _Reason.FORK) | {end: _Reason.END}
-        return {position: reason for position, reason in wishes.items() if start < position <= end}
+        candidates[len(sequence.token_ids)] = _Reason.DRAFT  # for when the first guess is wrong
+        candidates |= dict.fromkeys(sequence.forks, _Reason.FORK) | {end: _Reason.END}
+        return {
+            position: reason for position, reason in candidates.items() if start < position <= end
+        }
 
 
 def _with_states(sequence: Sequence, chunk: Chunk) -> Chunk:

@@ -28,7 +28,7 @@ Stops = Annotated[
 ]
 _Bias = Annotated[float, Field(ge=BIAS_RANGE[0], le=BIAS_RANGE[1])]
 
-# An event of a stream. A beat becomes one only if nothing else has been sent since the last.
+# An event of a stream. A keep-alive becomes one only if nothing else has been sent since the last.
 Event: TypeAlias = Json | None
 
 

@@ -32,6 +32,7 @@ def _decoded(body: bytes) -> Any:
         mended = _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
         if mended != body:
             return _decoded(mended)
+        # pydantic's parser has one error type, and no codes.
         raise InvalidRequest(
             _TOO_DEEP if "recursion" in str(error) else f"Invalid JSON: {error}"
         ) from None

@@ -55,7 +55,7 @@ class AnswerUpdate:
 @dataclass(frozen=True, slots=True)
 class Answer:
     started: Started
-    updates: AsyncIterator[AnswerUpdate | None]  # None is a beat
+    updates: AsyncIterator[AnswerUpdate | None]  # None stands for a keep-alive
 
 
 async def answer(
@@ -106,8 +106,8 @@ async def _updates(
             if arrival is None:
                 yield None
                 continue
-            response = arrival[1]
-            finish = _FINISHES.get(arrival[1].finish_reason)
+            _, response = arrival
+            finish = _FINISHES.get(response.finish_reason)
             reader = readers[response.choice]
             text = response.text
             parts = list[Part]()

@@ -19,14 +19,14 @@ from moesplit.v1.inference_pb2_grpc import InferenceStub
 from moesplit.wire.error_details import from_failure
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
-BEAT_S = 3.0
+KEEP_ALIVE_S = 3.0
 _TIMEOUT_S = 3.0
 _CALL_TIMEOUT_S = 60.0
 _MAX_UNREAD = 1 << 16
 _MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES * 15 // 16
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
-# A response with the index of its request. None is a beat, for keeping a silent connection alive.
+# A response with the index of its request. None is a keep-alive, for a silent connection.
 Arrival: TypeAlias = tuple[int, pb.GenerateResponse] | None
 _Inbox: TypeAlias = asyncio.Queue[Arrival | MoesplitError]
 
@@ -42,7 +42,7 @@ class Session:
         self._ids = itertools.count()
         self._inboxes: dict[int, tuple[int, _Inbox]] = {}
         self._outgoing: asyncio.Queue[pb.GenerateManyRequest | None] = asyncio.Queue()
-        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._beat())
+        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._keep_alive())
 
     async def generate(self, requests: Sequence[pb.GenerateRequest]) -> AsyncGenerator[Arrival]:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
@@ -115,9 +115,9 @@ class Session:
         while (message := await self._outgoing.get()) is not None:
             yield message
 
-    async def _beat(self) -> None:
+    async def _keep_alive(self) -> None:
         while True:
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(KEEP_ALIVE_S)
             for _, inbox in self._inboxes.values():
                 if inbox.empty():
                     inbox.put_nowait(None)

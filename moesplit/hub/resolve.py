@@ -71,7 +71,8 @@ def headers_of(model: str) -> Iterator[Path]:
         path = _gguf_in(path) or folder_target(path)[1]
     if not (path and path.exists()):
         raise MoesplitError(
-            f"{model} has no GGUF file; run `moesplit convert`, or name a GGUF file of it"
+            f"{model} has no GGUF file yet; `moesplit serve` or `moesplit convert` makes one, "
+            "or name a repository that has one"
         )
     yield path
 

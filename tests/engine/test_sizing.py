@@ -1,4 +1,5 @@
 import re
+import sys
 from dataclasses import replace
 
 import psutil
@@ -129,3 +130,20 @@ def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):
     )
 
     assert offered == {"--kv-type q8": 224, "--device cpu": 1024}
+
+
+def test_a_cache_that_the_host_cannot_hold_gets_a_warning(services, tiny):
+    """Its memory is taken only as it fills, so the start would not show it."""
+    node = services.expert(tiny.gguf)
+    scarce = """
+import sys
+from attention_service import main as attention
+from moesplit.cli.main import main
+attention.host_bytes, sys.argv = lambda *_: 1 << 30, sys.argv[3:]
+sys.exit(main())
+"""
+    flags = "--device", "cpu", "--kv-tokens", 4_000_000  # of 384 bytes each
+
+    service = services.attention(tiny.gguf, [node], *flags, wrapper=[sys.executable, "-c", scarce])
+
+    service.wait_for_log(r"--kv-tokens 4000000 is more than the \d+ that fit")

@@ -481,3 +481,27 @@ def test_all_nodes_can_move_to_another_quantisation(services, tiny, tiny_model):
     with InferenceClient(attention.address) as client:
         wait_until(client.is_serving, timeout_s=20)
         assert len(complete(client, PROMPT, max_tokens=3).ids) == 3
+
+
+def test_one_node_under_two_addresses_is_refused(services, tiny):
+    node = services.expert(tiny.gguf)
+    alias = Path(services.folder) / "alias.sock"
+    alias.symlink_to(Address.parse(node.address).path)
+
+    with (
+        pytest.raises(MoesplitError, match="are the same expert node"),
+        connected(tiny.gguf, [node, f"unix:{alias}"]),
+    ):
+        pass
+
+
+def test_memory_is_not_missing_while_a_node_with_room_takes_over(services, tiny, caplog):
+    nodes = services.experts(tiny.gguf, [], [])
+    with connected(tiny.gguf, nodes) as fleet:
+        wait_until(lambda: all(node.is_settled for node in fleet.nodes))
+        caplog.clear()
+
+        nodes[0].process.kill()
+
+        wait_until(lambda: fleet.nodes[1].resident.all())
+    assert "degraded" not in caplog.text

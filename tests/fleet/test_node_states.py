@@ -24,7 +24,7 @@ def test_a_node_is_connected_then_down_then_refused_and_at_last_closed(services,
     assert node.losses == 1
 
 
-def test_a_node_that_drains_is_released_and_counts_as_no_loss(services, tiny):
+def test_a_node_that_drains_is_released_and_a_new_one_may_take_its_address(services, tiny):
     processes = services.experts(tiny.gguf, [], [])
     with connected(tiny.gguf, processes) as fleet:
         leaving, staying = fleet.nodes
@@ -35,3 +35,7 @@ def test_a_node_that_drains_is_released_and_counts_as_no_loss(services, tiny):
         wait_until(lambda: leaving.link is None)
         assert (leaving.state, leaving.losses) == (NodeState.RELEASED, 0)
         assert staying.resident.all()
+
+        services.expert(tiny.gguf, listen=processes[0].address)
+        wait_until(lambda: leaving.state is NodeState.CONNECTED and leaving.resident.any())
+        assert not leaving.leaving

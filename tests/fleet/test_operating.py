@@ -172,7 +172,7 @@ def test_plan_gives_the_context_and_the_losses_that_fit(tiny, capsys):
     assert planned(capsys, tiny.gguf, [16] * 3, replicas=2).count("already warm") == 3
     assert "lack 288.0 KiB, so 17%" in planned(capsys, tiny.gguf, [10, 10])
     assert "even without the 2 largest" in planned(capsys, tiny.gguf, [12] * 4)
-    assert "UNAVAILABLE" in planned(capsys, tiny.gguf, [12, 12], split="width")
+    assert "requests fail until it returns" in planned(capsys, tiny.gguf, [12, 12], split="width")
 
 
 def test_plan_leaves_room_for_experts_that_share_the_host(tiny, capsys, monkeypatch):

@@ -49,3 +49,14 @@ def test_keys_hosts_and_origins_guard_the_api(server, services):
     preflight = {"origin": "https://ui.test", "access-control-request-method": "POST"}
     assert ask(preflight, "OPTIONS").headers["access-control-allow-origin"] == "https://ui.test"
     assert "access-control-allow-origin" not in ask(preflight, "OPTIONS", url=server.url).headers
+
+
+def test_neither_a_name_that_ends_in_localhost_nor_an_empty_key_gets_in(server, services):
+    url = services.gateway(server.grpc, "--api-key", "sesame,").address
+
+    def status(headers):
+        return httpx.get(url + "/v1/models", headers=headers, trust_env=False).status_code
+
+    assert status({"x-api-key": "sesame", "host": "ui.localhost"}) == 200
+    assert status({"x-api-key": "sesame", "host": "notlocalhost"}) == 403
+    assert status({}) == 401

@@ -1,9 +1,11 @@
 """The gateway before attention services that come and go."""
 
 import select
+import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
+import grpc
 import openai
 import pytest
 
@@ -30,6 +32,41 @@ def test_a_conversation_stays_with_one_of_several_services_and_a_dead_one_is_ski
         assert answers({"role": "assistant", "content": "x"}, MESSAGES[1]) == before
         first.server.stop(0).wait()
         assert answers() == "b" * 24
+
+
+def test_a_full_service_is_skipped(services):
+    with scripted(services, ["a"]) as full, scripted(services, ["b"]) as free:
+        full.failure = {"code": grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], "message": "full"}
+        api = connect(services.gateway(f"{full.address},{free.address}").address)
+
+        def has_asked_the_full_one():
+            opening = {"role": "user", "content": f"topic {len(free.requests)}"}
+            reply = api.chat.completions.create(model="", messages=[opening])
+            assert reply.choices[0].message.content == "b"
+            return full.requests
+
+        wait_until(has_asked_the_full_one)
+
+
+def test_the_gateway_is_healthy_while_any_service_is(services):
+    with scripted(services, ["a"]) as service:
+        url = services.gateway(f"{services.socket()},{service.address}").address
+
+        wait_until(lambda: health(url) == 200)
+    wait_until(lambda: health(url) == 503)
+
+
+def test_requests_on_a_frozen_service_fail(services, tiny):
+    node = services.expert(tiny.gguf)
+    attention = services.attention(tiny.gguf, [node], "--device", "cpu")
+    url = services.gateway(attention.address).address
+    ask = partial(connect(url).completions.create, prompt="the", timeout=50, **SEEDED)
+    ask()
+
+    attention.process.send_signal(signal.SIGSTOP)
+
+    with pytest.raises(openai.InternalServerError, match="stopped answering"):
+        ask()
 
 
 def test_a_gateway_that_stops_during_a_health_check_answers_it(services):

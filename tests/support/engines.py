@@ -19,14 +19,14 @@ from tests.support.models.blocks import ISAS
 
 
 @contextmanager
-def local_engine(path, fleet=None):
+def local_engine(path, fleet=None, draft_tokens=0):
     """Yields it, and a function that submits a request."""
     limits, tokenizer = Limits(64), Tokenizer(Checkpoint(path))
     runner = make_runner(path, fleet or LocalExperts(path), ISAS[0], limits, threads=1)
     scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
     engine, settings = (
         Engine(runner, scheduler, lambda: None, 0, lambda: (0, 0)),
-        GenerationSettings(tokenizer, 1024, Sampling(), Grammars(tokenizer), 0),
+        GenerationSettings(tokenizer, 1024, Sampling(), Grammars(tokenizer), draft_tokens),
     )
 
     def submit(request):

@@ -62,7 +62,7 @@ class CudaCapture:
         self._is_capturing = True
 
     def _end(self) -> bool:
-        """Says whether the graph has any work."""
+        """Says whether the graph has any work, which torch tells only in a warning's text."""
         self._is_capturing = False
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")

@@ -30,6 +30,7 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
     def __init__(self, script, finishes, info):
         self.script, self.finishes, self.requests = script, finishes, []
         self.info = info
+        self.failure = None  # with which it refuses every request
         self.started, self.cancelled = threading.Event(), threading.Event()
 
     @property
@@ -43,6 +44,11 @@ class Scripted(inference_pb2_grpc.InferenceServicer):
         for message in messages:
             for start in message.start:
                 self.requests.append(start.request)
+                if self.failure:
+                    yield pb.GenerateManyResponse(
+                        events=[{"id": start.id, "failure": self.failure}]
+                    )
+                    continue
                 usage = pb.Usage(
                     prompt_tokens=10, completion_tokens=len(self.script), cached_tokens=4
                 )
