@@ -72,9 +72,9 @@ def main() -> int:
     name = given["command"]
     command = COMMANDS[name]
     try:
-        process.prepare(name)
-        config: object = build(command.config_type, given)
-        import_module(command.module).run(config)
+        with process.prepared(name):
+            config: object = build(command.config_type, given)
+            import_module(command.module).run(config)
     except MoesplitError as error:
         print(f"moesplit {name}: error: {process.printable(str(error))}", file=sys.stderr)
         return 1

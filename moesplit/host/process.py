@@ -7,8 +7,8 @@ import resource
 import shutil
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 # Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
@@ -25,7 +25,18 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def prepare(name: str) -> None:
+@contextmanager
+def prepared(name: str) -> Iterator[None]:
+    """Within the block, a signal to stop is a KeyboardInterrupt. Later, it ends the process."""
+    try:
+        _prepare(name)
+        yield
+    finally:  # nothing would catch the exception
+        for stop in (signal.SIGINT, signal.SIGTERM, SUPERVISOR_SIGTERM):
+            signal.signal(stop, signal.SIG_DFL)
+
+
+def _prepare(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
     for package in ("moesplit", "attention_service", "expert_service", "gateway"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -267,6 +267,22 @@ def test_a_bad_flag_is_named(arguments, variables, message, tiny):
     assert_refused(result, message)
 
 
+def test_a_stop_signal_while_an_error_is_being_reported_leaves_no_traceback():
+    """`serve` sends one to a child that may just have failed as its sibling did."""
+    program = """
+import signal, sys
+from moesplit.cli.main import main, process
+process.printable = lambda _: signal.raise_signal(signal.SIGTERM)
+sys.exit(main())
+"""
+
+    result = subprocess.run(
+        [sys.executable, "-c", program, "plan", "./absent.gguf"], capture_output=True, text=True
+    )
+
+    assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")
+
+
 def test_chat_without_a_server_says_how_to_start_one():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
