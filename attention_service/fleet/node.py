@@ -160,7 +160,7 @@ class Node:
                 self._settings.on_change()
             is_starting = self.state is NodeState.DOWN and not (self.losses or self.may_leave)
             self._wake.wait(_EAGER_HEARTBEAT_S if self.loading or is_starting else HEARTBEAT_S)
-        self._disconnect(NodeState.CLOSED, "is disconnected, since it is no longer needed")
+        self._disconnect(NodeState.CLOSED, "is disconnected")
         self._channel.close()
 
     def _snapshot(self) -> tuple[object, ...]:
