@@ -1,4 +1,4 @@
-"""Writes Qwen3-30B-A3B, or 8 layers of it or of Qwen3.5-35B-A3B, in random Q4_K_M."""
+"""Writes Qwen models in random Q4_K_M: Qwen3-30B-A3B, 8 layers of it or of Qwen3.5, or tiny."""
 
 import argparse
 import math
@@ -19,7 +19,6 @@ _VOCABULARY = 248_320 // 5  # so that Qwen3.5's head keeps its share of a step
 _FINER = ("attn_qkv", "attn_v", "ffn_down")  # what llama-quantize gives Q6_K in some layers
 _KEYS = {
     "context_length": 32768,
-    "embedding_length": _HIDDEN,
     "attention.layer_norm_rms_epsilon": 1e-6,
     "expert_used_count": 8,
 }
@@ -43,6 +42,7 @@ class Model:
     keys: dict[str, Any]
     layers: list[Shapes]
     vocabulary: int = _VOCABULARY
+    hidden: int = _HIDDEN
 
 
 def _attention(queries: int, head: int) -> Shapes:
@@ -80,9 +80,38 @@ def qwen3(layers: int, vocabulary: int, experts: int = 128) -> Model:
     return Model("qwen3moe", "qwen2", keys, [layer] * layers, vocabulary)
 
 
+def _tiny() -> Model:
+    """Its arithmetic costs next to nothing, which leaves a layer's fixed costs."""
+    keys = {
+        "attention.head_count": 4,
+        "attention.head_count_kv": 1,
+        "attention.key_length": 64,
+        "attention.value_length": 64,
+        "feed_forward_length": 256,
+        "expert_count": 4,
+        "expert_used_count": 2,
+        "expert_feed_forward_length": 256,
+    }
+    layer: Shapes = {
+        "attn_q.weight": (256, 256),
+        "attn_k.weight": (64, 256),
+        "attn_v.weight": (64, 256),
+        "attn_q_norm.weight": (64,),
+        "attn_k_norm.weight": (64,),
+        "attn_output.weight": (256, 256),
+        "ffn_norm.weight": (256,),
+        "ffn_gate_inp.weight": (4, 256),
+        "ffn_gate_exps.weight": (4, 256, 256),
+        "ffn_up_exps.weight": (4, 256, 256),
+        "ffn_down_exps.weight": (4, 256, 256),
+    }
+    return Model("qwen3moe", "qwen2", keys, [layer] * 48, hidden=256)
+
+
 MODELS = {
     "qwen3-30b": qwen3(48, 151_936),
     "qwen3-small": qwen3(1, 1024, experts=8),  # for trying a benchmark out
+    "tiny": _tiny(),
     "qwen3moe": qwen3(_LAYERS, _VOCABULARY),
     "qwen35moe": Model(
         "qwen35moe",
@@ -124,13 +153,13 @@ def _is_finer(layer: int, layers: int) -> bool:
 
 def tensor_plan(model: Model) -> Plan:
     plan: Plan = {
-        "token_embd.weight": ("Q4_K", (model.vocabulary, _HIDDEN)),
-        "output_norm.weight": ("F32", (_HIDDEN,)),
-        "output.weight": ("Q6_K", (model.vocabulary, _HIDDEN)),
+        "token_embd.weight": ("Q4_K", (model.vocabulary, model.hidden)),
+        "output_norm.weight": ("F32", (model.hidden,)),
+        "output.weight": ("Q6_K", (model.vocabulary, model.hidden)),
     }
     for layer, shapes in enumerate(model.layers):
         is_finer = _is_finer(layer, len(model.layers))
-        for name, shape in ({"attn_norm.weight": (_HIDDEN,)} | shapes).items():
+        for name, shape in ({"attn_norm.weight": (model.hidden,)} | shapes).items():
             kind = "Q6_K" if is_finer and name.startswith(_FINER) else "Q4_K"
             is_exact = len(shape) == 1 or name.startswith(("ffn_gate_inp", "ssm_conv1d"))
             plan[f"blk.{layer}.{name}"] = "F32" if is_exact else kind, shape
@@ -145,7 +174,7 @@ def weight_bytes(model: Model) -> int:
 
 
 def start_file(path: Path, model: Model) -> gguf.GGUFWriter:
-    keys = {"block_count": len(model.layers)} | _KEYS | model.keys
+    keys = _KEYS | model.keys | {"block_count": len(model.layers), "embedding_length": model.hidden}
     vocabulary = plain_vocabulary(model.vocabulary, model.pre_tokenizer)
     return write_header(path, model.architecture, keys, tensor_plan(model), vocabulary)
 
