@@ -12,13 +12,13 @@
 #include <algorithm>
 
 #include "python/support.h"
-#include "runtime/roofline.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
 #include "runtime/format.h"
 #include "runtime/graph.h"
 #include "runtime/logits.h"
 #include "runtime/matrix.h"
+#include "runtime/roofline.h"
 #include "runtime/row_reader.h"
 
 namespace nb = nanobind;

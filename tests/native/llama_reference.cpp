@@ -1,4 +1,5 @@
-// Asks llama.cpp's library for logits or token ids. tests/support/models/llama.py builds and runs it.
+// Asks llama.cpp's library for logits or token ids. tests/support/models/llama.py builds and runs
+// it.
 //
 //   logits MODEL PREFILL  reads int32 ids, and writes f32 logits for each. The first PREFILL ids
 //                         are one batch, and the others are decoded one by one.
