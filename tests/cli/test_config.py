@@ -9,6 +9,7 @@ import pytest
 from moesplit.cli.main import COMMANDS
 from moesplit.config.flag import build, environment_for, flags_of
 from moesplit.config.services import AttentionConfig, ExpertConfig, GatewayConfig
+from tests.support.services import environment
 
 
 def configured(config_type, **given):
@@ -18,8 +19,7 @@ def configured(config_type, **given):
 
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
-    others = {name: text for name, text in os.environ.items() if not name.startswith("MOESPLIT_")}
-    monkeypatch.setattr(os, "environ", others)
+    monkeypatch.setattr(os, "environ", environment())
 
 
 def test_a_flag_beats_its_variable_which_beats_the_default():
