@@ -10,6 +10,7 @@ from attention_service.fleet.membership import Membership
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.fleet.splits import expert_bytes_of, members_of
+from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes, choose_expert_memory
 from attention_service.memory.sizing import (
     DeviceMemory,
     alternatives,
@@ -21,7 +22,7 @@ from attention_service.models import check_model
 from attention_service.scheduling.snapshots import max_running
 from moesplit import _kernels
 from moesplit.client import ExpertClient
-from moesplit.config.groups import FleetConfig
+from moesplit.config.groups import CacheConfig, FleetConfig
 from moesplit.config.tools import PlanConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import memory_budget
@@ -85,6 +86,20 @@ def _ask(
     return members, expert_bytes_of(descriptions, layers)
 
 
+def _show_device_experts(experts: ExpertMemory) -> None:
+    sizes = experts.sizes
+    if experts.holds_all:
+        share = "all of them, so no step needs a node"
+    else:
+        share = f"{experts.share:.0%} of the {show_size(sizes.total_bytes)}"
+    print(
+        f"  experts   {show_size(experts.cache_bytes + sizes.bias_bytes)} for a cache of "
+        f"{sum(experts.slots.values()):,}, which is {share}"
+    )
+    if experts.buffer_bytes:
+        print(f"  buffers   {show_size(experts.buffer_bytes)}, to stream the others for prompts")
+
+
 def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bool) -> int:
     """Returns what it takes besides the KV cache."""
     gpu_memory = config.device_memory
@@ -96,6 +111,16 @@ def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bo
     memory = DeviceMemory(device_bytes, weights, footprint, not gpu_memory, config.state_memory)
     device = "a GPU" if gpu_memory else "this host"
     costs = costs_of(checkpoint, footprint, bool(gpu_memory))
+    flags = CacheConfig(
+        context=config.context, kv_type=kv_type, device_experts=config.device_experts
+    )
+    sizes = ExpertSizes.of(checkpoint)
+    experts = None
+    if gpu_memory:
+        experts = choose_expert_memory(sizes, memory, flags, costs, trained, is_fast=True)
+    if experts:
+        memory = experts.taken_from(memory)
+        costs = experts.applied_to(costs)
     token_bytes = footprint.token_bytes(kv_type)
     step_tokens = memory.step_tokens(costs.full_chunk)
     fixed = memory.fixed_bytes(step_tokens)
@@ -108,14 +133,26 @@ def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bo
             f"  states    {show_size(states * footprint.state_bytes)} for {states} recurrent ones, "
             f"so the most requests at once are {max_running(Limits(0, states=states))}"
         )
+    if experts:
+        _show_device_experts(experts)
+    elif gpu_memory:
+        print(
+            f"  experts   none{', since the context leaves no room' * bool(flags.device_experts)}"
+        )
     held = memory.held_bytes(step_tokens)
-    print(f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit")
+    print(
+        f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit "
+        f"in {show_size(tokens * token_bytes)}"
+    )
     if not tokens:
         lacking = held + token_bytes * _kernels.PAGE_TOKENS - memory.device_bytes
-        remedy = "; try a lower --state-memory" * bool(states)
+        lowered = ["--state-memory"] * bool(states) + ["--device-experts"] * bool(experts)
+        remedy = f"; try a lower {' or '.join(lowered)}" * bool(lowered)
         print(f"  context   none: the device lacks {show_size(lacking)}{remedy}")
     else:
-        print(f"  context   {min(tokens, trained):,} tokens of the model's {trained:,}")
+        context = min(tokens, trained, config.context or trained)
+        short = ", which is less than --context" * (context < (config.context or 0))
+        print(f"  context   {context:,} tokens of the model's {trained:,}{short}")
     for flag, context in alternatives(checkpoint, memory, costs, tokens).items():
         print(f"            {context:,} with {flag}{' on this host' * ('cpu' in flag)}")
     return held
@@ -234,6 +271,12 @@ def _imagined_members(
 def run(config: PlanConfig) -> None:
     if config.nodes and config.experts:
         raise MoesplitError("give either --nodes or --experts")
+    if (
+        isinstance(config.device_experts, int)
+        and config.device_experts
+        and not config.device_memory
+    ):
+        raise MoesplitError("--device-experts is a GPU's memory, so give --device-memory too")
     security = config.credentials.load()
     with headers_of(config.model) as path:
         checkpoint = Checkpoint.open_supported(path)

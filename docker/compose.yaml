@@ -35,6 +35,7 @@ services:
     environment:
       <<: *environment
       MOESPLIT_THREADS: ${EXPERT_THREADS:-}
+      MOESPLIT_SHARE_FOLDER: /data/sockets # so that a GPU copies experts from the nodes' memory
     # A node's budget follows its limit. Without one, each would count on the whole host.
     mem_limit: ${EXPERT_MEMORY:-4g}
 

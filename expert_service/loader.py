@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -48,6 +49,7 @@ class ExpertLoader:
         self._changed = threading.Condition()
         self._leases: dict[str, _Lease] = {}  # in order of arrival
         self._ever_asked = False
+        self._errand: Callable[[], None] | None = None
         self._failure: str | None = None  # of the last attempt to load
         self.resident: ExpertSet = np.zeros((len(store.layers), store.expert_count), np.bool_)
         self._wanted = self.resident.copy()
@@ -115,6 +117,12 @@ class ExpertLoader:
                 self._ever_asked = True
                 self._choose_experts([_Lease(0, tiers=[np.ones_like(self.resident)])])
 
+    def between_loads(self, errand: Callable[[], None]) -> None:
+        """Has the loading thread call this soon, in the place of any other that waits."""
+        with self._changed:
+            self._errand = errand
+            self._changed.notify()
+
     def _read_wish(self, client: _Lease, wish: pb.PrepareRequest.Wish) -> None:
         strip = wish.strip, wish.strips or 1
         if len(wish.tiers) > _MAX_TIERS or not strip[0] < strip[1] <= MAX_STRIPS:
@@ -153,13 +161,14 @@ class ExpertLoader:
         self._wanted_strip = strip
         self._changed.notify()
 
+    def _has_work(self) -> bool:
+        return bool(self._errand or self.loading or (self.resident & ~self._wanted).any())
+
     def _work(self) -> None:
         """It also checks the files, so that a mount that hangs does not hold up heartbeats."""
         while True:
             with self._changed:
-                has_work = self._changed.wait_for(
-                    lambda: self.loading or (self.resident & ~self._wanted).any(), _CHECK_FILES_S
-                )
+                has_work = self._changed.wait_for(self._has_work, _CHECK_FILES_S)
             try:
                 self._store.check_files()
                 if has_work:
@@ -192,6 +201,10 @@ class ExpertLoader:
     def _advance(self) -> bool:
         """Does a little of the work, evicting before it loads. Says whether it loaded any."""
         caches = self._store.caches
+        with self._changed:
+            errand, self._errand = self._errand, None
+        if errand:
+            errand()
         with self._changed:
             reset = self._strip != self._wanted_strip
             if reset:

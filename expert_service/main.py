@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from expert_service import metrics
+from expert_service import metrics, sharing
 from expert_service.loader import ExpertLoader
 from expert_service.server import ExpertService
 from expert_service.store import ExpertStore
@@ -88,6 +88,8 @@ def run(config: ExpertConfig) -> None:
         cpu = Cpu.start(config.threads)
         store = ExpertStore(checkpoint, cpu, config.layers)
         loader = ExpertLoader(store, memory_budget.room_for_experts(memory, store.hidden_size))
+        share_path = sharing.socket_path(listen, config.share_folder)
+        offer = sharing.offering(share_path, store.caches, loader.between_loads)
         description = pb.DescribeResponse(
             name=config.name or f"{socket.gethostname()}:{listen.path or listen.port}",
             architecture=checkpoint.architecture,
@@ -101,6 +103,7 @@ def run(config: ExpertConfig) -> None:
                 weight=config.capacity.weight,
                 expert_bytes=loader.expert_bytes,
             ),
+            sharing=cleanup.enter_context(offer),
         )
         del checkpoint  # with its vocabulary, which a node has no use for
 

@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-
 from moesplit import _kernels
-from moesplit.errors import MoesplitError
-from moesplit.host.cpu import Cpu, grid_of
+from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.model_file import ModelFile
@@ -38,20 +35,8 @@ class ExpertStore:
         paths = {tensor.path for layer in found for tensor in layer.matrices}
         self._files = files = {path: ModelFile(path) for path in paths}
         self.problem: str | None = None  # once set, it stays
-        self.caches = []  # one for each layer
+        self.caches = [cpu.expert_layer(layer, files) for layer in found]
         for layer in found:
-            biases = [bias.floats() for bias in layer.biases] or [np.empty(0, np.float32)] * 3
-            gate, up, down = (
-                (t.type, files[t.path].native, t.offset, t.stride, grid_of(t.type), bias)
-                for t, bias in zip(layer.matrices, biases, strict=True)
-            )
-            sizes = self.expert_count, self.hidden_size, layer.gate.shape[1]
-            try:
-                self.caches.append(
-                    _kernels.ExpertLayer(cpu.native, *sizes, gate, up, down, layer.activation)
-                )
-            except ValueError as error:
-                raise MoesplitError(f"{layer.gate.path}: layer {layer.index}: {error}") from None
             layer.router.release()
         self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, self.caches, strict=True)))
 

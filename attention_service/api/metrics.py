@@ -1,6 +1,6 @@
 """The attention service's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client.core import Metric
 
@@ -8,9 +8,25 @@ from attention_service.engine.engine import Engine
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import fleet_metrics
 from moesplit.net.metrics_server import metric
+from moesplit.v1 import inference_pb2 as pb
 
 
-def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
+def _device_expert_metrics(experts: pb.DeviceExperts) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("slots", "Experts that the device's cache has room for", experts.slots),
+        ("hits_total", "Generated tokens' choices that were in that cache", experts.hits),
+        ("misses_total", "Those that were not", experts.misses),
+        ("fills_total", "Experts that have replaced others there", experts.fills),
+        ("filled_bytes_total", "The size of those", experts.filled_bytes),
+        ("streamed_bytes_total", "Copied to the device for prompts", experts.streamed_bytes),
+        ("pinned_ratio", "The share of experts in local nodes' pinned memory", experts.pinned),
+    ):
+        yield metric(f"device_expert_{name}", meaning, value)
+
+
+def metrics_of(
+    engine: Engine, fleet: Fleet, device_experts: Callable[[], pb.DeviceExperts]
+) -> Iterator[Metric]:
     totals = engine.totals
     scheduler = engine.scheduler
     pool = engine.scheduler.pool
@@ -40,4 +56,5 @@ def metrics_of(engine: Engine, fleet: Fleet) -> Iterator[Metric]:
         yield metric("states", "Recurrent states that there is memory for", states.count)
         yield metric("states_used", "States that requests hold", states.used)
         yield metric("states_cached", "Snapshots that only the prefix cache keeps", states.cached)
+    yield from _device_expert_metrics(device_experts())
     yield from fleet_metrics(fleet)

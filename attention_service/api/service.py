@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import grpc
@@ -16,6 +16,7 @@ from attention_service.engine.outbox import Outbox
 from attention_service.fleet.expert_load import ExpertLoadCounter
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import status_of
+from attention_service.runner.loading import LoadedModel
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.net.grpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
@@ -69,9 +70,9 @@ class InferenceService(InferenceServicer):
         fleet: Fleet,
         settings: GenerationSettings,
         info: pb.GetModelInfoResponse,
-        device_status: Callable[[], pb.DeviceStatus],
+        model: LoadedModel,
     ) -> None:
-        self._device_status = device_status
+        self._model = model
         self.engine = engine
         self._fleet = fleet
         self._settings = settings
@@ -83,7 +84,9 @@ class InferenceService(InferenceServicer):
 
     def problem(self) -> str | None:
         """Why the service is not ready."""
-        return STOPPING if self.engine.stop_by is not None else self._fleet.problem()
+        if self.engine.stop_by is not None:
+            return STOPPING
+        return self._fleet.problem() if self._model.needs_nodes else None
 
     def Generate(
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
@@ -139,7 +142,8 @@ class InferenceService(InferenceServicer):
         status = status_of(self._fleet, self.problem())
         uptime_s = time.monotonic() - self._started_at
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
-        status.device.CopyFrom(self._device_status())
+        status.device.CopyFrom(self._model.status())
+        status.device_experts.CopyFrom(self._model.experts_status())
         if request.expert_load:
             status.expert_load.CopyFrom(self._load_counter.load())
         return status

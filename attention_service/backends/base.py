@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from attention_service.batch import Limits, StepBatch
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.ops import Ops, Tensor
-from moesplit.arrays import Floats
+from attention_service.ops import Experts, Ops, Routing, Tensor
+from moesplit.arrays import Floats, Ints
+from moesplit.v1 import experts_pb2, inference_pb2
 
 INSTALL_GPU_EXTRA = f"in moesplit's folder, run `{sys.executable} -m pip install '.[gpu]'`"
 
@@ -25,11 +26,67 @@ class CaptureError(Exception):
     """The backend cannot record a step, but can still run it eagerly."""
 
 
+class StaleWeights(Exception):
+    """A streamed expert may have been copied wrongly, so the step must run again."""
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """cuBLAS, Triton and torch on the CPU all report that as a plain RuntimeError."""
     if isinstance(error, RuntimeError):
         return bool(re.search("out of memory|allocate memory|ALLOC_FAILED", str(error)))
     return isinstance(error, MemoryError)
+
+
+class Pending(Protocol):
+    """An exchange in flight. Dropping it gives up the answer."""
+
+    def receive(self, sums: Floats) -> None: ...
+
+
+class Exchanger(Protocol):
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...
+
+
+class Nodes(Protocol):
+    """What experts on the device need of the fleet, besides exchanges."""
+
+    def descriptions(self) -> Iterable[experts_pb2.DescribeResponse]: ...
+
+    @property
+    def spent_ns(self) -> Callable[[], tuple[int, int]]: ...
+
+
+class StreamedExperts(Experts, Protocol):
+    def finish(self) -> None:
+        """Waits for the device. This and `send` raise StaleWeights."""
+
+
+class DeviceExperts(Protocol):
+    """The experts that the backend's device computes itself."""
+
+    @property
+    def holds_all(self) -> bool: ...
+
+    def start(self) -> None:
+        """The steps so far were trials."""
+
+    def start_step(self, batch: StepBatch, nodes: Exchanger) -> Exchanger:
+        """Returns what passes this step's misses to the nodes."""
+
+    def streamed_step(
+        self, batch: StepBatch, backend: "Backend", after_layer: Action
+    ) -> StreamedExperts | None:
+        """After `start_step`. None for a step that is not worth streaming for."""
+
+    def multiply(self, layer: int, hidden: Tensor, routing: Routing) -> Any:
+        """The op for the choices that are cached."""
+
+    def total(self, products: Any, node_sums: Floats | None) -> Tensor:
+        """The op that adds those up, with what the nodes put in an array of `from_host`."""
+
+    def status(self) -> inference_pb2.DeviceExperts: ...
+
+    def close(self) -> None: ...
 
 
 class Device(Protocol):

@@ -9,7 +9,7 @@ from attention_service.ops import Routing, Tensor
 from moesplit.arrays import Floats, Ints
 
 
-class DeviceExperts:
+class EchoExperts:
     """Takes the place of the runner's exchanges, so nothing leaves the device."""
 
     def __init__(self) -> None:

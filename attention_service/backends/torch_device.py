@@ -10,19 +10,27 @@ from pathlib import Path
 
 import torch
 
-from attention_service.backends.base import INSTALL_GPU_EXTRA, Backend
+from attention_service.backends.base import INSTALL_GPU_EXTRA, Backend, DeviceExperts, Nodes
+from attention_service.backends.device_experts.experts import TorchDeviceExperts
+from attention_service.backends.device_experts.streams import transfers_for
 from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.check import StartCheck
+from attention_service.backends.start_check.experts import check_experts
 from attention_service.backends.start_check.fallback import ALL, is_named, require_known
 from attention_service.backends.start_check.faults import KernelFailure, cause_of, contained
 from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.torch.cuda_graphs import CudaCapture
+from attention_service.backends.torch.experts import ExpertOps, PlainExpertOps
 from attention_service.backends.torch.ops import TorchOps
 from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.batch import Limits
 from attention_service.layers.decoder import Decoder
+from attention_service.memory.expert_memory import ExpertMemory
 from attention_service.memory.footprint import ModelFootprint
 from moesplit.errors import MoesplitError
+from moesplit.host import system
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +99,7 @@ class TorchDevice:
             torch.set_num_threads(threads)
         if target.type == "cuda":
             torch.cuda.set_device(target)
+        self._threads = threads or system.usable_threads()
         self._plain_ops = plain_ops
         self._ops_type, self.plain_reason = _choose_ops(target, plain_ops)
         self._has_kernels = self._ops_type not in (TorchOps, PanelOps)
@@ -111,6 +120,26 @@ class TorchDevice:
         has_graphs = self._has_kernels and not self.is_host
         capture = CudaCapture(self._target) if has_graphs else None
         return TorchBackend(self._ops_type(self._target, limits), hidden_size, capture)
+
+    @property
+    def is_fast_at_experts(self) -> bool:
+        """The plain ops are slower than a node."""
+        return self._has_kernels and not self.is_host
+
+    def load_experts(
+        self, checkpoint: Checkpoint, memory: ExpertMemory, nodes: Nodes
+    ) -> TorchDeviceExperts:
+        ops: ExpertOps = PlainExpertOps()
+        if self._has_kernels:
+            from attention_service.backends.triton.experts.ops import TritonExpertOps
+
+            ops = TritonExpertOps()
+        transfers = transfers_for(self._target)
+        return TorchDeviceExperts(checkpoint, memory, ops, transfers, nodes, self._threads)
+
+    def check_experts(self, experts: DeviceExperts, limits: Limits) -> list[pb.KernelCheck]:
+        assert isinstance(experts, TorchDeviceExperts)
+        return check_experts(experts, limits, self._plain_ops if self._has_kernels else ())
 
     def start_check(self, model: Decoder, backend: Backend, tune_s: float) -> StartCheck | None:
         """First times the tile sizes, so that those which will serve are the ones checked."""

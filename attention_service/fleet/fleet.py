@@ -102,6 +102,10 @@ class Fleet:
             return outage
         return f"the expert nodes are loading: {self.cold_experts()} experts are not in memory yet"
 
+    def descriptions(self) -> list[pb.DescribeResponse]:
+        """Of the nodes that are in touch and accepted."""
+        return list(filter(None, (node.description for node in self.nodes)))
+
     def cold_experts(self) -> int:
         held = [
             node.resident

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from attention_service.batch import Limits
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.costs import GPU_SPEED, Costs
 from attention_service.scheduling.snapshots import STATES_PER_SEQUENCE
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.config.groups import CacheConfig
@@ -36,8 +36,8 @@ def host_bytes(weight_bytes: int, local_expert_bytes: int) -> int:
 def costs_of(checkpoint: Checkpoint, footprint: ModelFootprint, on_gpu: bool) -> Costs:
     sparsity = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
     routed = expert_bytes(checkpoint) * sparsity
-    # A GPU reads its weights several times as fast as a node does.
-    return Costs(sparsity, routed / (routed + footprint.weight_bytes / (4 if on_gpu else 1)))
+    others = footprint.weight_bytes / (GPU_SPEED if on_gpu else 1)
+    return Costs(sparsity, routed / (routed + others))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,25 +49,34 @@ class DeviceMemory:
     footprint: ModelFootprint
     is_shared: bool  # with other programs, as a host's memory is
     state_memory: int | None = None  # the flag
+    expert_bytes: int = 0  # of the experts on the device, with their buffers
+    expert_token_bytes: int = 0  # what those add for each token of a step
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.footprint.activation_bytes + self.expert_token_bytes
 
     def step_tokens(self, wanted: int) -> int:
         """Fewer if their activations would take over a quarter of what the weights leave."""
-        fitting = (self.device_bytes - self.weight_bytes) // 4 // self.footprint.activation_bytes
+        fitting = (self.device_bytes - self.weight_bytes) // 4 // self.activation_bytes
         return min(wanted, max(512, fitting // 512 * 512))
 
     def fixed_bytes(self, step_tokens: int) -> int:
         # A GPU's allocator also rounds every tensor up.
         base = _PROCESS_BYTES if self.is_shared else _GRAPH_BYTES + self.weight_bytes // 32
-        working = base + step_tokens * self.footprint.activation_bytes
+        working = base + step_tokens * self.activation_bytes
+        if self.expert_token_bytes:  # the experts would fill whatever a lower guess left
+            return self.weight_bytes + working
         return self.weight_bytes + min(working, self.device_bytes // 3)
 
     def states(self, step_tokens: int) -> int:
-        """By default, recurrent states get a quarter of what is left for the caches."""
+        """By default they get a quarter of what is spare, or an eighth beside experts."""
         each = self.footprint.state_bytes
         if not each:
             return 0
         if self.state_memory is None:
-            fitting = (self.device_bytes - self.fixed_bytes(step_tokens)) // 4 // each
+            parts = 8 if self.expert_token_bytes else 4
+            fitting = (self.device_bytes - self.fixed_bytes(step_tokens)) // parts // each
             return min(max(fitting, _LEAST_STATES), _MOST_STATES)
         least = STATES_PER_SEQUENCE * each
         if self.state_memory < least:
@@ -79,7 +88,8 @@ class DeviceMemory:
 
     def held_bytes(self, step_tokens: int) -> int:
         """All but the KV cache."""
-        return self.fixed_bytes(step_tokens) + self.states(step_tokens) * self.footprint.state_bytes
+        state_bytes = self.states(step_tokens) * self.footprint.state_bytes
+        return self.fixed_bytes(step_tokens) + state_bytes + self.expert_bytes
 
     def kv_tokens(self, step_tokens: int, kv_type: str) -> int:
         spare = max(0, self.device_bytes - self.held_bytes(step_tokens))
@@ -96,6 +106,10 @@ def alternatives(
         return min(tokens, checkpoint.size("context_length"))
 
     contexts = {"--kv-type q8": longest(memory, "q8")}
+    if memory.expert_bytes:
+        without = replace(memory, expert_bytes=0, expert_token_bytes=0)
+        costs = replace(costs, streams=False)
+        contexts["--device-experts 0"] = longest(without, "f16")
     if not memory.is_shared:
         weights = memory.footprint.weight_bytes
         contexts["--device cpu"] = longest(
@@ -114,16 +128,18 @@ def _default_kv_tokens(
     needed = config.context or min(trained_context, _LEAST_CONTEXT)
     if fitting < needed:
         helps = {
+            "a lower --device-experts": memory.expert_bytes,
             "a lower --context": config.context and fitting,
             "--kv-type q8": memory.kv_tokens(step_tokens, "q8") >= needed,
             "a lower --state-memory": memory.footprint.state_bytes,
             "--device cpu": not memory.is_shared,
         }
         remedies = " or ".join(remedy for remedy in helps if helps[remedy]) or "more memory"
+        experts = f", {show_size(memory.expert_bytes)} for experts" * bool(memory.expert_bytes)
         raise MoesplitError(
             f"the {show_size(memory.device_bytes)} available hold {show_size(memory.weight_bytes)} "
-            f"of weights and a KV cache of {fitting} tokens, not {needed}; try {remedies}, "
-            "or insist with --kv-tokens"
+            f"of weights{experts} and a KV cache of {fitting} tokens, not {needed}; "
+            f"try {remedies}, or insist with --kv-tokens"
         )
     context = config.context or trained_context
     # The prefix cache fills whatever it is given, so it leaves half of a host to others.

@@ -2,97 +2,24 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Protocol
 
-from attention_service.backends.base import Action, Backend, CaptureError, Cut
+from attention_service.backends.base import (
+    Action,
+    Backend,
+    CaptureError,
+    DeviceExperts,
+    Exchanger,
+    StaleWeights,
+)
 from attention_service.batch import StepBatch
 from attention_service.fleet.fleet import Fleet
 from attention_service.layers.decoder import Decoder
-from attention_service.ops import Experts, Routing, Tensor
-from moesplit._kernels import Interrupt, PythonSegment, Segment, StepProgram
-from moesplit.arrays import Floats, Ints
+from attention_service.ops import Experts, Tensor
+from attention_service.runner.exchanges import EagerTrips, RecordedTrips, StepExperts
+from moesplit._kernels import Interrupt, StepProgram
+from moesplit.arrays import Floats
 
 log = logging.getLogger(__name__)
-
-
-class Pending(Protocol):
-    """An exchange in flight. Dropping it gives up the answer."""
-
-    def receive(self, sums: Floats) -> None: ...
-
-
-class Exchanger(Protocol):
-    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...
-
-
-class _EagerExperts:
-    """Makes each exchange as the model's code reaches it."""
-
-    def __init__(
-        self, backend: Backend, fleet: Exchanger, tokens: int, outputs: int, after_layer: Action
-    ) -> None:
-        """Only so many rows are real, and padding reaches no expert."""
-        self._backend = backend
-        self._fleet = fleet
-        self._tokens = tokens
-        self._outputs = outputs
-        self._after_layer = after_layer
-        self._sent: tuple[Tensor, int, Pending | None] | None = None
-
-    def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
-        states, ids, weights = self._backend.to_host(
-            "exchange", hidden, routing.ids, routing.weights
-        )
-        rows = self._outputs if outputs_only else self._tokens
-        pending = None
-        if rows:
-            self._backend.wait()
-            pending = self._fleet.send(layer, states[:rows], ids[:rows], weights[:rows])
-        self._sent = hidden, rows, pending
-
-    def receive(self) -> Tensor:
-        assert self._sent is not None
-        hidden, rows, pending = self._sent
-        self._sent = None
-        sums, upload = self._backend.from_host(hidden)
-        if pending:
-            pending.receive(sums[:rows])
-        self._after_layer()
-        return upload()
-
-
-class _Recorder:
-    """Turns the model's exchanges into a program's actions, with the segments between them."""
-
-    def __init__(self, backend: Backend, cut: Cut) -> None:
-        self.program = StepProgram()
-        self._backend = backend
-        self._cut = cut
-        self._sent: tuple[Tensor, Routing] | None = None
-
-    def send(self, layer: int, hidden: Tensor, routing: Routing, outputs_only: bool) -> None:
-        states, ids, weights = self._backend.to_host(
-            "exchange", hidden, routing.ids, routing.weights
-        )
-        # Held until `receive`, so that no op takes their buffers: a failover sends them again.
-        self._sent = hidden, routing
-        self.end_segment()
-        self.program.add_send(layer, states, ids, weights, outputs_only)
-
-    def receive(self) -> Tensor:
-        assert self._sent is not None
-        sums, upload = self._backend.from_host(self._sent[0])
-        self._sent = None
-        self.end_segment()
-        self.program.add_receive(sums)
-        return upload()
-
-    def end_segment(self) -> None:
-        replay = self._cut()
-        if isinstance(replay, Segment):
-            self.program.add_segment(replay)
-        elif replay:
-            self.program.add_segment(PythonSegment(replay, self._backend.wait))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,10 +29,17 @@ class _Graph:
 
 
 class GraphRunner:
-    """Owns the model and the backend. Closing it frees both."""
+    """Owns the model and the backend. Closing it frees both, and the experts on the device."""
 
-    def __init__(self, model: Decoder, backend: Backend, fleet: Exchanger) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        backend: Backend,
+        fleet: Exchanger,
+        device_experts: DeviceExperts | None = None,
+    ) -> None:
         self._model = model
+        self._device_experts = device_experts
         self._backend = backend
         self.use_fleet(fleet)
         self.eager_reason: str | None = None
@@ -135,18 +69,22 @@ class GraphRunner:
         exchange in flight. It may raise to drop the step.
         """
         bucket = self._backend.bucket_for(batch) if self._graphs and not eagerly else None
-        embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
-        tokens = len(batch.token_ids)
-        outputs = len(batch.output_rows)
+        embedded, fleet = self._load(batch, bucket)
         on_start()
         if graph := self._graphs.get(bucket):
-            graph.program.run(self._fleet, tokens, outputs, self._interrupt, between_layers)
+            outputs = len(batch.output_rows)
+            graph.program.run(fleet, len(batch.token_ids), outputs, self._interrupt, between_layers)
             self.replays += 1
             return graph.logits[:outputs]
-        experts = _EagerExperts(self._backend, self._fleet, tokens, outputs, between_layers)
-        logits = self._forward(embedded, experts)
-        self._backend.wait()
-        return logits[:outputs]
+        logits = self._run_streamed(batch, embedded, between_layers)
+        if logits is None:
+            return self._run_eagerly(batch, embedded, fleet, between_layers)
+        return logits
+
+    def launch(self, batch: StepBatch) -> Floats:
+        """As `step`, with the padding and the launches of its graph, but made one by one."""
+        embedded, fleet = self._load(batch, self._backend.bucket_for(batch))
+        return self._run_eagerly(batch, embedded, fleet, lambda: None)
 
     def interrupt(self) -> None:
         """Has `between_layers` called at the next chance. Any thread may call this."""
@@ -166,19 +104,55 @@ class GraphRunner:
 
     def close(self) -> None:
         self._graphs.clear()
-        del self._model
+        if self._device_experts:
+            self._device_experts.close()
+        del self._model, self._device_experts
         self._backend.close()
 
     def _forward(self, embedded: Tensor, experts: Experts) -> Floats:
         return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
 
+    def _load(self, batch: StepBatch, bucket: int | None) -> tuple[Tensor, Exchanger]:
+        embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
+        # Second, so that the step's own uploads are ahead of the fills.
+        device = self._device_experts
+        return embedded, device.start_step(batch, self._fleet) if device else self._fleet
+
+    def _run_streamed(
+        self, batch: StepBatch, embedded: Tensor, after_layer: Action
+    ) -> Floats | None:
+        """None for a step that has to run without streaming."""
+        device = self._device_experts
+        experts = device.streamed_step(batch, self._backend, after_layer) if device else None
+        if experts is None:
+            return None
+        try:
+            logits = self._forward(embedded, experts)
+            experts.finish()
+        except StaleWeights as error:
+            log.warning("a step runs again without streaming, since %s", error)
+            return None
+        return logits[: len(batch.output_rows)]
+
+    def _run_eagerly(
+        self, batch: StepBatch, embedded: Tensor, fleet: Exchanger, after_layer: Action
+    ) -> Floats:
+        outputs = len(batch.output_rows)
+        trips = EagerTrips(self._backend, fleet, len(batch.token_ids), outputs)
+        experts = StepExperts(self._backend, trips, self._device_experts, after_layer)
+        logits = self._forward(embedded, experts)
+        self._backend.wait()
+        return logits[:outputs]
+
     def _run_padding(self, embedded: Tensor) -> None:
-        self._forward(embedded, _EagerExperts(self._backend, self._fleet, 0, 0, lambda: None))
+        trips = EagerTrips(self._backend, self._fleet, 0, 0)
+        self._forward(embedded, StepExperts(self._backend, trips, self._device_experts))
 
     def _capture(self, bucket: int) -> _Graph:
         embedded = self._backend.padding(bucket)
         with self._backend.capture(lambda: self._run_padding(embedded)) as cut:
-            recorder = _Recorder(self._backend, cut)
-            logits = self._forward(embedded, recorder)
-            recorder.end_segment()
-        return _Graph(recorder.program, logits)
+            trips = RecordedTrips(self._backend, cut)
+            experts = StepExperts(self._backend, trips, self._device_experts)
+            logits = self._forward(embedded, experts)
+            trips.end_segment()
+        return _Graph(trips.program, logits)

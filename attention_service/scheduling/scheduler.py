@@ -38,7 +38,7 @@ class Scheduler:
         self._snapshots = Snapshots(self.states) if limits.states else None
         self._max_running = max_running(limits)
         self.preemptions = self.cached_tokens = 0
-        self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens))
+        self._pacer = Pacer(step_s, min(costs.least_chunk, limits.step_tokens), costs.streams)
         self._arrivals = count()
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []

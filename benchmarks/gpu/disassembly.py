@@ -104,9 +104,8 @@ def disassemble(capability: int, matrices: list[PanelMatrix], tokens: int) -> Di
 
     jobs = matrices[0].count
     x = torch.empty(tokens, jobs, matrices[0].columns, device="meta")
-    index = torch.empty(jobs, dtype=torch.int32, device="meta") if jobs > 1 else None
     with patch.object(KernelInterface, "__getitem__", recorder):
-        multiply(x, matrices, index)
+        multiply(x, matrices)
     kernel, args, options = launches[0]
     compiled = compile_launch(GPUTarget("cuda", capability, 32), kernel, args, options)
     dump = _dump(compiled.asm["cubin"])
@@ -133,7 +132,7 @@ def main() -> None:
         "--rows", type=int, nargs="+", default=[8192], help="several share a launch"
     )
     parser.add_argument("--columns", type=int, default=8192)
-    parser.add_argument("--jobs", type=int, default=1, help="several are picked by an index")
+    parser.add_argument("--jobs", type=int, default=1, help="matrices in a stack")
     args = parser.parse_args()
 
     print(

@@ -17,7 +17,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from attention_service.backends.stand_ins import DeviceExperts, HostExperts
+from attention_service.backends.stand_ins import EchoExperts, HostExperts
 from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.torch.cuda_graphs import CudaCapture
 from attention_service.backends.torch.panels import PanelOps
@@ -81,7 +81,7 @@ def _decoding(sequences: int, context: int) -> StepBatch:
 
 def _device_seconds(model: Decoder, backend: TorchBackend, batch: StepBatch) -> float:
     embedded = backend.load(batch, model.embed(batch.token_ids), backend.bucket_for(batch))
-    return _replay_seconds(backend, partial(model, backend.ops, DeviceExperts(), embedded))
+    return _replay_seconds(backend, partial(model, backend.ops, EchoExperts(), embedded))
 
 
 def time_layers(path: Path, device: torch.device, context: int) -> None:

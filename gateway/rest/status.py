@@ -85,6 +85,22 @@ class DeviceStatus(TypedDict):
     check_s: float
 
 
+class DeviceExperts(TypedDict):
+    """All zeros where the nodes compute every expert. Hits and misses are of generated tokens."""
+
+    slots: int
+    cache_bytes: int
+    hits: int
+    misses: int
+    fills: int
+    filled_bytes: int
+    buffer_bytes: int
+    streamed_bytes: int
+    shared: float
+    pinned: float
+    problem: str
+
+
 class ServiceStatus(TypedDict):
     """GetStatusResponse, which inference.proto explains."""
 
@@ -99,6 +115,7 @@ class ServiceStatus(TypedDict):
     activity: Activity | None
     expert_load: ExpertLoad | None
     device: DeviceStatus | None
+    device_experts: DeviceExperts | None
 
 
 class AttentionService(TypedDict):

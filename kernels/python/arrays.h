@@ -33,4 +33,11 @@ inline float* SumsFrom(const Rows<float>& sums, const RoutedTokens& routed) {
   return sums.data();
 }
 
+// An exchange in flight. It keeps alive what that points to.
+struct PyPending {
+  nb::object exchanger, arrays;
+  RoutedTokens routed;
+  std::unique_ptr<Pending> pending;
+};
+
 }  // namespace moesplit

@@ -69,13 +69,6 @@ class PyDispatcher : public Dispatcher {
   }
 };
 
-// It keeps alive what the exchange points to.
-struct PyPending {
-  nb::object dispatcher, arrays;
-  RoutedTokens routed;
-  std::unique_ptr<Pending> pending;
-};
-
 void TranslateErrors(const std::exception_ptr& thrown, void*) {
   const auto raise = [](const char* name, const std::exception& error) {
     const nb::object type = nb::module_::import_("moesplit.errors").attr(name);

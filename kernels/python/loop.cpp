@@ -2,9 +2,11 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
+#include <memory>
 #include <optional>
 
 #include "loop/cuda.h"
+#include "loop/miss_filter.h"
 #include "loop/program.h"
 #include "python/arrays.h"
 #include "python/support.h"
@@ -41,6 +43,11 @@ nb::object ArrayAt(const T* data, size_t rows, size_t columns) {
 class PyExchanger : public Exchanger {
  public:
   explicit PyExchanger(nb::handle exchanger) : exchanger_(exchanger) {}
+
+  // What was given, if that is native.
+  Exchanger& Fastest() {
+    return nb::isinstance<Exchanger>(exchanger_) ? nb::cast<Exchanger&>(exchanger_) : *this;
+  }
 
   std::unique_ptr<Pending> Send(const RoutedTokens& routed) override {
     InPython([&] {
@@ -102,17 +109,55 @@ struct PyProgram {
 void Run(const PyProgram& self, nb::handle exchanger, int tokens, int outputs, Interrupt& interrupt,
          nb::handle on_interrupt) {
   PyExchanger in_python(exchanger);
-  Exchanger& chosen =
-      nb::isinstance<Exchanger>(exchanger) ? nb::cast<Exchanger&>(exchanger) : in_python;
+  Exchanger& chosen = in_python.Fastest();
   PyObserver observer(interrupt, on_interrupt);
   const Unlocked unlocked;
   self.program.Run(chosen, tokens, outputs, observer);
+}
+
+// It keeps alive its arrays and the step's nodes.
+struct PyMissFilter : MissFilter {
+  PyMissFilter(int first_layer, Rows<const int32_t> slots, Rows<int32_t> uses)
+      : MissFilter(first_layer, slots.shape(1), {slots.data(), slots.size()},
+                   {uses.data(), uses.size()}),
+        arrays(nb::make_tuple(slots, uses)) {}
+
+  nb::object arrays, nodes;
+  std::unique_ptr<PyExchanger> in_python;
+};
+
+void BindMissFilter(nb::module_& module) {
+  using Marks = nb::ndarray<const bool, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<PyMissFilter, Exchanger>(module, "MissFilter")
+      .def(nb::init<int, Rows<const int32_t>, Rows<int32_t>>(), "first_layer"_a,
+           "slots"_a.noconvert(), "uses"_a.noconvert())
+      .def_prop_ro("hits", [](const PyMissFilter& self) { return self.hits.load(); })
+      .def_prop_ro("misses", [](const PyMissFilter& self) { return self.misses.load(); })
+      .def("start_step",
+           [](PyMissFilter& self, nb::object nodes, nb::handle output_rows) {
+             self.nodes = nodes;
+             self.in_python = std::make_unique<PyExchanger>(nodes);
+             self.StartStep(self.in_python->Fastest(), Buffer(output_rows).as<int32_t>());
+           })
+      .def(
+          "send",
+          [](PyMissFilter& self, int layer, Rows<const float> hidden, Rows<const int32_t> ids,
+             Rows<const float> weights, Marks streamed) {
+            PyPending handle = {nb::find(self), nb::make_tuple(hidden, ids, weights),
+                                RoutedFrom(layer, hidden, ids, weights), nullptr};
+            const std::span marks(streamed.data(), streamed.is_valid() ? streamed.size() : 0);
+            handle.pending = (Unlocked(), self.Send(handle.routed, marks));
+            return handle;
+          },
+          "layer"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert(),
+          "streamed"_a.noconvert().none() = nb::none());
 }
 
 }  // namespace
 
 void BindLoop(nb::module_& module) {
   nb::class_<Exchanger>(module, "Exchanger");
+  BindMissFilter(module);
   nb::class_<Segment>(module, "Segment")
       .def("__call__", &Segment::Launch, WithoutGil())
       .def("wait", &Segment::Wait, WithoutGil());

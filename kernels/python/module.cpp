@@ -32,6 +32,11 @@ using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
 
+void RequireAligned(const Buffer& panels) {
+  Require(reinterpret_cast<uintptr_t>(panels.bytes().data()) % alignof(Line) == 0,
+          "the panels are not aligned");
+}
+
 // From whole rows as the file has them to panels, the last of which is padded with zeros.
 void Repack(const std::string& type, nb::handle data, int columns, nb::handle out) {
   const Buffer from(data), to(out, PyBUF_WRITABLE);
@@ -43,8 +48,7 @@ void Repack(const std::string& type, nb::handle data, int columns, nb::handle ou
           " bytes");
   Require(to.bytes().size() == out_bytes, "the panels take ", out_bytes, " bytes, not ",
           to.bytes().size());
-  Require(reinterpret_cast<uintptr_t>(to.bytes().data()) % alignof(Line) == 0,
-          "the panels are not aligned");
+  RequireAligned(to);
 
   const Unlocked unlocked;
   std::ranges::fill(to.bytes(), std::byte{0});
@@ -122,7 +126,16 @@ void BindExperts(nb::module_& module) {
           "reset", [](ExpertLayer& self, int strip, int strips) { self.Reset({strip, strips}); },
           WithoutGil())
       .def("load", &ExpertLayer::Load, WithoutGil())
-      .def("evict", &ExpertLayer::Evict, WithoutGil());
+      .def("evict", &ExpertLayer::Evict, WithoutGil())
+      .def("share", &ExpertLayer::Share, WithoutGil())
+      .def_prop_ro("shared_bytes", &ExpertLayer::SharedBytes)
+      .def("read", [](const ExpertLayer& self, const std::vector<int>& experts, int threads,
+                      nb::handle out) {
+        const Buffer to(out, PyBUF_WRITABLE);
+        RequireAligned(to);
+        const Unlocked unlocked;
+        self.Read(experts, threads, to.bytes());
+      });
 
   nb::class_<Experts>(module, "Experts")
       .def(nb::init<std::shared_ptr<Cpu>, const std::map<int64_t, std::shared_ptr<ExpertLayer>>&>())

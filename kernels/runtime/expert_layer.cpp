@@ -4,11 +4,13 @@
 #include <atomic>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 namespace moesplit {
 namespace {
 
 constexpr Role kRoles[] = {kGate, kUp, kDown};
+constexpr char kUnreadable[] = "the model's file can no longer be read";
 
 size_t Padded(int rows) { return static_cast<size_t>(CeilDiv(rows, kPanelRows)) * kPanelRows; }
 
@@ -31,7 +33,8 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int 
       width_(width),
       matrices_(std::move(matrices)),
       activation_(activation) {
-  Require(experts > 0 && experts <= 1 << 12, "a layer cannot have ", experts, " experts");
+  Require(experts > 0 && experts <= SharedRegion::kMaxExperts, "a layer cannot have ", experts,
+          " experts");
   places_.resize(experts);
   const Slice whole = {0, 0, width, nullptr};
   for (const Role role : kRoles) {
@@ -108,6 +111,31 @@ bool ExpertLayer::ReadPanel(const Slice& slice, Role role, int panel, std::byte*
   return true;
 }
 
+bool ExpertLayer::ReadSlices(const std::vector<int>& experts, Strip strip, int threads,
+                             std::byte* out, size_t stride) const {
+  for (const int expert : experts) Announce(Bounds(expert, strip));
+  const int tasks = static_cast<int>(experts.size()) * 3;
+  Pool readers(std::max(1, std::min(threads, tasks)), {});  // the Cpu's own goes on serving
+  std::vector<std::byte> spares(spare_bytes_ * readers.threads());
+  std::atomic<bool> whole = true;
+  readers.Run(tasks, [&](int task, int thread) {
+    const Slice slice = Bounds(experts[task / 3], strip);
+    const Role role = kRoles[task % 3];
+    for (int panel = 0; panel < Panels(slice, role) && whole; ++panel) {
+      std::byte* to = out + task / 3 * stride + PanelOffset(slice, role, panel);
+      if (!ReadPanel(slice, role, panel, &spares[spare_bytes_ * thread], to)) whole = false;
+    }
+  });
+  return whole;
+}
+
+void ExpertLayer::Read(const std::vector<int>& experts, int threads,
+                       std::span<std::byte> out) const {
+  const size_t bytes = Bytes(0, {});
+  Require(out.size() == experts.size() * bytes, "the output has the wrong size");
+  if (!ReadSlices(experts, {}, threads, out.data(), bytes)) throw std::runtime_error(kUnreadable);
+}
+
 void ExpertLayer::Reset(Strip strip) {
   Bounds(0, strip);
   {
@@ -116,12 +144,34 @@ void ExpertLayer::Reset(Strip strip) {
     strip_ = strip;
   }
   shelves_.clear();
+  if (shared_) shared_->Clear();
 }
 
 ExpertLayer::Shelf& ExpertLayer::ShelfFor(size_t bytes) {
   Shelf& shelf = shelves_[bytes];
-  if (!shelf.memory) shelf.memory = Reserve(bytes * experts());
+  if (!shelf.memory) {
+    shelf.stride = shared_ ? SharedRegion::Stride(bytes) : bytes;
+    const size_t most = shelf.stride * experts();
+    shelf.memory = shared_ ? shared_->Take(most) : Reserve(most);
+  }
   return shelf;
+}
+
+void ExpertLayer::Fit(const Shelf& shelf, size_t count) {
+  const size_t used = count * shelf.stride, most = places_.size() * shelf.stride;
+  if (!shared_) return Trim(shelf.memory.get(), used, most);
+  FreeShared(shelf.memory.get() + used, most - used);
+  if (count > shelf.experts.size()) CollapseShared(shelf.memory.get(), used);
+}
+
+void ExpertLayer::Place(int expert, std::byte* place) {
+  if (shared_ && place) {
+    const Slice slice = Bounds(expert, strip_);
+    shared_->Publish(expert, place, slice.first, slice.width);
+  } else if (shared_) {
+    shared_->Withdraw(expert);
+  }
+  places_[expert] = place;
 }
 
 void ExpertLayer::Load(const std::vector<int>& experts) {
@@ -131,34 +181,17 @@ void ExpertLayer::Load(const std::vector<int>& experts) {
     if (!places_[expert] && std::ranges::count(same, expert) == 0) same.push_back(expert);
   }
   by_size.erase(0);
-  Pool readers(cpu_->pool.threads(), {});  // the Cpu's own goes on serving
-  std::vector<std::byte> spares(spare_bytes_ * readers.threads());
-  for (const auto& entry : by_size) {
-    const size_t bytes = entry.first;
-    const std::vector<int>& fresh = entry.second;
+  for (const auto& [bytes, fresh] : by_size) {
     Shelf& shelf = ShelfFor(bytes);
-    std::byte* const start = shelf.memory.get() + shelf.experts.size() * bytes;
-    const auto use = [&](size_t count) {
-      Trim(shelf.memory.get(), (shelf.experts.size() + count) * bytes, places_.size() * bytes);
-    };
-    use(fresh.size());
-    for (const int expert : fresh) Announce(Bounds(expert, strip_));
-    std::atomic<bool> whole = true;
-    readers.Run(static_cast<int>(fresh.size()) * 3, [&](int task, int thread) {
-      const Slice slice = Bounds(fresh[task / 3], strip_);
-      const Role role = kRoles[task % 3];
-      for (int panel = 0; panel < Panels(slice, role) && whole; ++panel) {
-        std::byte* out = start + task / 3 * bytes + PanelOffset(slice, role, panel);
-        if (!ReadPanel(slice, role, panel, &spares[spare_bytes_ * thread], out)) whole = false;
-      }
-    });
-    if (!whole) {
-      use(0);
-      throw std::runtime_error("the model's file can no longer be read");
+    std::byte* const start = shelf.memory.get() + shelf.experts.size() * shelf.stride;
+    Fit(shelf, shelf.experts.size() + fresh.size());
+    if (!ReadSlices(fresh, strip_, cpu_->pool.threads(), start, shelf.stride)) {
+      Fit(shelf, shelf.experts.size());
+      throw std::runtime_error(kUnreadable);
     }
     shelf.experts.insert(shelf.experts.end(), fresh.begin(), fresh.end());
     std::lock_guard lock(cpu_->busy);
-    for (size_t i = 0; i < fresh.size(); ++i) places_[fresh[i]] = start + i * bytes;
+    for (size_t i = 0; i < fresh.size(); ++i) Place(fresh[i], start + i * shelf.stride);
   }
 }
 
@@ -171,16 +204,32 @@ void ExpertLayer::Evict(int expert) {
   const int last = shelf.experts.back();
   {
     std::lock_guard lock(cpu_->busy);
-    places_[expert] = nullptr;
+    Place(expert, nullptr);
   }
   if (last != expert) {
     std::memcpy(place, places_[last], bytes);
     std::lock_guard lock(cpu_->busy);
-    places_[last] = place;
+    Place(last, place);
   }
   *std::ranges::find(shelf.experts, expert) = last;
   shelf.experts.pop_back();
-  Trim(shelf.memory.get(), shelf.experts.size() * bytes, places_.size() * bytes);
+  Fit(shelf, shelf.experts.size());
+}
+
+void ExpertLayer::Share(int file, int64_t offset) {
+  if (shared_) return;
+  shared_.emplace(file, offset, SharedBytes());
+  for (const auto& [bytes, old] : std::exchange(shelves_, {})) {
+    Shelf& shelf = ShelfFor(bytes);
+    Fit(shelf, old.experts.size());
+    shelf.experts = old.experts;
+    const auto place = [&](size_t index) { return shelf.memory.get() + index * shelf.stride; };
+    for (size_t i = 0; i < old.experts.size(); ++i) {
+      std::memcpy(place(i), places_[old.experts[i]], bytes);
+    }
+    std::lock_guard lock(cpu_->busy);
+    for (size_t i = 0; i < old.experts.size(); ++i) Place(old.experts[i], place(i));
+  }
 }
 
 }  // namespace moesplit

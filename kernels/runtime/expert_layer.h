@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "runtime/cpu.h"
 #include "runtime/file.h"
 #include "runtime/packing.h"
+#include "runtime/shared_region.h"
 
 namespace moesplit {
 
@@ -56,12 +58,19 @@ class ExpertLayer {
   // The memory that an expert takes when it is resident.
   size_t Bytes(int expert, Strip strip) const;
 
-  // These three take the Cpu's lock only briefly, and are for one thread at a time.
+  // These four take the Cpu's lock only briefly, and are for one thread at a time.
   // Evicts every expert, and has later loads take this strip.
   void Reset(Strip strip);
   // Reads on threads of its own. Throws std::runtime_error if the file cannot be read.
   void Load(const std::vector<int>& experts);
   void Evict(int expert);
+  // Moves the resident experts to a memory file, where later loads go too. They take SharedBytes of
+  // it, from `offset` on. A second call does nothing.
+  void Share(int file, int64_t offset);
+  size_t SharedBytes() const { return SharedRegion::Bytes(experts(), Bytes(0, {})); }
+
+  // Whole experts from the file, side by side, as they would be resident. Any thread may call it.
+  void Read(const std::vector<int>& experts, int threads, std::span<std::byte> out) const;
 
   // Needs the Cpu's lock held for as long as the slice is used.
   Slice SliceOf(int expert, Strip strip) const;
@@ -89,12 +98,19 @@ class ExpertLayer {
   // take no more memory than their bytes.
   struct Shelf {
     std::shared_ptr<std::byte> memory;
+    size_t stride = 0;
     std::vector<int> experts;
   };
 
   Slice Bounds(int expert, Strip strip) const;
   size_t RowBytes(Role role) const;
+  [[nodiscard]] bool ReadSlices(const std::vector<int>& experts, Strip strip, int threads,
+                                std::byte* out, size_t stride) const;
   Shelf& ShelfFor(size_t bytes);
+  // Gives the shelf memory for just so many slices.
+  void Fit(const Shelf& shelf, size_t count);
+  // Null for an expert that is no longer resident.
+  void Place(int expert, std::byte* place);
 
   std::shared_ptr<Cpu> cpu_;
   int hidden_, width_;
@@ -103,6 +119,7 @@ class ExpertLayer {
   Activation activation_;
   size_t spare_bytes_ = 0;
   Strip strip_;
+  std::optional<SharedRegion> shared_;
   std::map<size_t, Shelf> shelves_;
   std::vector<std::byte*> places_;  // null for an expert that is not resident
 };

@@ -17,6 +17,20 @@
 #endif
 
 namespace moesplit {
+namespace {
+
+// Private memory that starts on a huge page.
+std::shared_ptr<std::byte> MapAligned(size_t bytes, int protection) {
+  const size_t length = bytes + kHugePageBytes;
+  void* mapping =
+      mmap(nullptr, length, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  auto* start =
+      static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePageBytes;
+  return {start, [=](std::byte*) { munmap(mapping, length); }};
+}
+
+}  // namespace
 
 CpuFeatures DetectCpu() {
   CpuFeatures cpu;
@@ -52,17 +66,11 @@ std::shared_ptr<std::byte> Reserve(size_t bytes) {
   return {new (kLine) std::byte[bytes](),
           [=](std::byte* block) { operator delete[](block, kLine); }};
 #else
-  constexpr size_t kHugePage = 2 << 20;
-  const size_t length = bytes + kHugePage;
-  void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapping == MAP_FAILED) throw std::bad_alloc();
-  auto* start =
-      static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
+  const std::shared_ptr<std::byte> memory = MapAligned(bytes, PROT_READ | PROT_WRITE);
 #if defined(MADV_HUGEPAGE)
-  madvise(start, bytes, MADV_HUGEPAGE);
+  madvise(memory.get(), bytes, MADV_HUGEPAGE);
 #endif
-  return {start, [=](std::byte*) { munmap(mapping, length); }};
+  return memory;
 #endif
 }
 
@@ -76,6 +84,32 @@ void Trim([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t used,
   madvise(start + kept, rest, MADV_NOHUGEPAGE);
 #endif
   madvise(start + kept, rest, MADV_DONTNEED);
+#endif
+}
+
+std::shared_ptr<std::byte> MapShared(int file, int64_t offset, size_t bytes) {
+  const std::shared_ptr<std::byte> memory = MapAligned(bytes, PROT_NONE);
+  const void* mapping =
+      mmap(memory.get(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  return memory;
+}
+
+void FreeShared([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_REMOVE)
+  madvise(start, bytes, MADV_REMOVE);
+#endif
+}
+
+void CollapseShared([[maybe_unused]] std::byte* start, [[maybe_unused]] size_t bytes) {
+#if defined(__linux__)
+  // Most systems give shared memory no huge pages unless told to collapse it, which Linux 6.1
+  // added. That needs a page to start from. A refusal costs only speed.
+  constexpr int kCollapse = 25;
+  for (size_t at = 0; at + kHugePageBytes <= bytes; at += kHugePageBytes) {
+    [[maybe_unused]] const std::byte touched = *static_cast<volatile std::byte*>(start + at);
+    madvise(start + at, kHugePageBytes, kCollapse);
+  }
 #endif
 }
 

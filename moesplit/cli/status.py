@@ -2,7 +2,7 @@
 
 import json
 
-from moesplit.cli.device_summary import describe_device
+from moesplit.cli.device_summary import describe_device, describe_device_experts
 from moesplit.client import InferenceClient
 from moesplit.config.tools import StatusConfig
 from moesplit.errors import Unavailable
@@ -52,7 +52,8 @@ def run(config: StatusConfig) -> None:
         if any(node.held_bytes and not node.experts_held for node in status.nodes):
             print("They hold another attention service's split; give both one --split and list.")
     if status.HasField("device"):
-        print(printable("\n".join(describe_device(status.device))))
+        lines = describe_device(status.device) + describe_device_experts(status)
+        print(printable("\n".join(lines)))
     print()
     titles = ["node", "address", "state", "experts", "memory", "load", "compute", "hop", "wire"]
     print_table(titles, [_row(node) for node in status.nodes])

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 HTTP_PORT = 8000
 GRPC_PORT = 50051
+MAX_STEP_TOKENS = 16384
 NODE_SOURCES = "addresses, DNS names with a port, or @FILE"
 
 
@@ -48,6 +49,21 @@ def state_memory_flag() -> Any:
         "SIZE",
         parse_size,
         "for a recurrent model's states and snapshots; by default a quarter of what is spare",
+    )
+
+
+def context_flag() -> Any:
+    return flag(
+        "N", parse.tokens, "tokens in one request; by default the model's, if the cache fits it"
+    )
+
+
+def device_experts_flag() -> Any:
+    return flag(
+        "SIZE",
+        parse.size_or_auto,
+        "a GPU's memory for a cache of experts: auto for what is spare, a size, or 0 for none",
+        parse.AUTO,
     )
 
 
@@ -111,9 +127,7 @@ class FleetConfig:
 class CacheConfig:
     """The sizes that an attention service's memory must hold. None leaves one to the memory."""
 
-    context: int | None = flag(
-        "N", parse.tokens, "tokens in one request; by default the model's, if the cache fits it"
-    )
+    context: int | None = context_flag()
     kv_tokens: int | None = flag(
         "N", parse.tokens, "tokens in the KV cache; by default sized from the memory"
     )
@@ -121,8 +135,15 @@ class CacheConfig:
     state_memory: int | None = state_memory_flag()
     chunk_tokens: int | None = flag(
         "N",
-        parse.whole(1, 4096),
-        "the most tokens in one step; by default 512 to 4096, to suit the model",
+        parse.whole(1, MAX_STEP_TOKENS),
+        "the most tokens in one step; by default from 512 up, to suit the model and the device",
+    )
+    device_experts: int | str = device_experts_flag()
+    stream_experts: str = flag(
+        "WHEN",
+        parse.one_of("auto", "always", "never"),
+        "copy a prompt's experts to the GPU: auto where that measures faster, always or never",
+        "auto",
     )
 
 

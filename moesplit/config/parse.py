@@ -12,6 +12,7 @@ from moesplit.net.address import Address
 from moesplit.sizes import parse_size
 
 LOCAL = "local"  # in `serve --experts`, a node on this machine
+AUTO = "auto"
 
 
 def whole(low: int, high: int) -> Callable[[str], int]:
@@ -42,6 +43,17 @@ tokens = whole(2, 1 << 26)
 
 def seconds(text: str) -> float:
     return min(from_zero(text.strip().removesuffix("s")), 1e6)
+
+
+def size_or_auto(text: str) -> int | str:
+    if text.strip().lower() == AUTO:
+        return AUTO
+    if re.fullmatch(r"0+(\.0*)?\s*([kmgt]i?)?b?", text.strip().lower()):
+        return 0
+    try:
+        return parse_size(text)
+    except MoesplitError:
+        raise MoesplitError(f"{text!r} is not auto, 0, or a size such as 8G or 500M") from None
 
 
 def switch(text: str) -> bool:

@@ -40,6 +40,11 @@ class ExpertConfig:
     stream_listen: Address | None = flag(
         "ADDR", Address.parse, "the fast Exchange port; by default a free one"
     )
+    share_folder: str | None = flag(
+        "FOLDER",
+        parse.not_empty,
+        "for the socket that shares the experts' memory with another container on this host",
+    )
     name: str | None = flag("NAME", str, "by default the host's name and the port")
     numa_node: int | None = flag(
         "N", parse.whole(0, 1023), "use only this NUMA node's cores and memory"

@@ -13,6 +13,8 @@ from moesplit.config.groups import (
     EngineConfig,
     FleetConfig,
     api_key_flag,
+    context_flag,
+    device_experts_flag,
     kv_type_flag,
     model_argument,
     own_experts_flag,
@@ -44,8 +46,10 @@ class StatusConfig:
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig:
     model: str = model_argument()
+    context: int | None = context_flag()
     kv_type: str = kv_type_flag()
     state_memory: int | None = state_memory_flag()
+    device_experts: int | str = device_experts_flag()
     nodes: tuple[tuple[int, float], ...] | None = flag(
         "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
     )

@@ -1,8 +1,10 @@
 """Chooses the instruction set and the threads that a service computes with."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -11,6 +13,8 @@ from numpy.typing import NDArray
 from moesplit import _kernels
 from moesplit.errors import MoesplitError
 from moesplit.host import system
+from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.weights.model_file import ModelFile
 from moesplit.weights.tensors import Tensor
 
 
@@ -43,10 +47,9 @@ class Cpu:
 
     @classmethod
     def start(cls, threads: int | None = None, isa: str | None = None) -> "Cpu":
-        """By default one thread for each physical core that affinity and the cgroup allow."""
         isa = isa or chosen_isa()
         cores = system.usable_cores()
-        threads = threads or max(1, int(min(len(cores), system.cpu_quota())))
+        threads = threads or system.usable_threads()
         # A pool that leaves cores free may be one of several, which must not all take the first.
         pinned = cores if threads == len(cores) else []
         return cls(_kernels.Cpu(isa, threads, pinned), isa, threads, pinned)
@@ -74,6 +77,23 @@ class Cpu:
             raise MoesplitError(f"{tensor.path}: {tensor.name}: {error}") from None
         tensor.release()
         return matrix
+
+    def expert_layer(
+        self, layer: ExpertLayer, files: Mapping[Path, ModelFile]
+    ) -> _kernels.ExpertLayer:
+        """With no expert in memory."""
+        biases = [bias.floats() for bias in layer.biases] or [np.empty(0, np.float32)] * 3
+        gate, up, down = (
+            (t.type, files[t.path].native, t.offset, t.stride, grid_of(t.type), bias)
+            for t, bias in zip(layer.matrices, biases, strict=True)
+        )
+        experts, width, hidden = layer.gate.shape
+        try:
+            return _kernels.ExpertLayer(
+                self.native, experts, hidden, width, gate, up, down, layer.activation
+            )
+        except ValueError as error:
+            raise MoesplitError(f"{layer.gate.path}: layer {layer.index}: {error}") from None
 
     def __str__(self) -> str:
         return f"{self.isa} kernels on {self.threads} thread{'s' * (self.threads != 1)}"

@@ -50,6 +50,11 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return quota
 
 
+def usable_threads() -> int:
+    """One for each physical core that affinity and the cgroup allow."""
+    return max(1, int(min(len(usable_cores()), cpu_quota())))
+
+
 def memory_limit(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, or less if the cgroups around this process say so."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

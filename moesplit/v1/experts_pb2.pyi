@@ -385,6 +385,7 @@ class DescribeResponse(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    SHARING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -408,6 +409,10 @@ class DescribeResponse(_message.Message):
     def capacity(self) -> Global___Capacity:
         """Unset on a node that lacks Prepare, strips and the compact dtypes, and holds all its experts."""
 
+    @_builtins.property
+    def sharing(self) -> Global___Sharing:
+        """Unset on a node that cannot share its memory."""
+
     def __init__(
         self,
         *,
@@ -419,14 +424,60 @@ class DescribeResponse(_message.Message):
         threads: _builtins.int = ...,
         instance_id: _builtins.str = ...,
         capacity: Global___Capacity | None = ...,
+        sharing: Global___Sharing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "sharing", b"sharing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "sharing", b"sharing", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class Sharing(_message.Message):
+    """How a process on the node's host can read the resident experts in place.
+
+    It connects to `path` and sends `key`. The node answers with one byte, which brings the read-only
+    descriptor of a memory file, and moves its experts there. The file keeps its size.
+
+    A layer's region starts with an entry for each expert, in the host's byte order: uint64
+    generation, uint64 offset within the region, uint32 first row of the strip, and uint32 rows. At the
+    offset lie the strip's gate, up and down, in panels of 32 rows. The generation is odd while the
+    expert is there, and grows before its entry or its bytes change. So a copy is right if the
+    generation is odd, and the same before and after.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    REGION_OFFSETS_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """Of this format and of the panels' layouts. It is 1. Leave any other alone."""
+    path: _builtins.str
+    """Of a unix socket. One that starts with "@" is in Linux's abstract namespace."""
+    key: _builtins.bytes
+    @_builtins.property
+    def region_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each region starts in the file, for each of `layers`."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        path: _builtins.str = ...,
+        key: _builtins.bytes = ...,
+        region_offsets: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "path", b"path", "region_offsets", b"region_offsets", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sharing: _TypeAlias = Sharing  # noqa: Y015
 
 @_typing.final
 class Capacity(_message.Message):

@@ -850,6 +850,7 @@ class GetStatusResponse(_message.Message):
     ACTIVITY_FIELD_NUMBER: _builtins.int
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    DEVICE_EXPERTS_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why the server is not SERVING. Empty if it is."""
     missing_bytes: _builtins.int
@@ -871,6 +872,8 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def device(self) -> Global___DeviceStatus: ...
+    @_builtins.property
+    def device_experts(self) -> Global___DeviceExperts: ...
     def __init__(
         self,
         *,
@@ -884,14 +887,78 @@ class GetStatusResponse(_message.Message):
         activity: Global___Activity | None = ...,
         expert_load: Global___ExpertLoad | None = ...,
         device: Global___DeviceStatus | None = ...,
+        device_experts: Global___DeviceExperts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "expert_load", b"expert_load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "device", b"device", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class DeviceExperts(_message.Message):
+    """The experts that the server's own device computes. All is zero where it computes none. Counts are
+    totals since the server started.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOTS_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    FILLS_FIELD_NUMBER: _builtins.int
+    FILLED_BYTES_FIELD_NUMBER: _builtins.int
+    BUFFER_BYTES_FIELD_NUMBER: _builtins.int
+    STREAMED_BYTES_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    slots: _builtins.int
+    """The experts that the cache has room for, of all layers together, and their memory."""
+    cache_bytes: _builtins.int
+    hits: _builtins.int
+    """Choices of an expert that was in the cache, and of one that was not. Only tokens that need logits
+    count: those generated, their drafts, and a prompt's last.
+    """
+    misses: _builtins.int
+    fills: _builtins.int
+    """Experts that have replaced others in the cache."""
+    filled_bytes: _builtins.int
+    buffer_bytes: _builtins.int
+    """Of the two buffers that prompts' experts are streamed through, and what was copied to them."""
+    streamed_bytes: _builtins.int
+    shared: _builtins.float
+    """The share of the experts that can be copied from local nodes' memory, and the share that is also
+    pinned. The others come from the server's own file.
+    """
+    pinned: _builtins.float
+    problem: _builtins.str
+    """Why the device computes no expert, though it was meant to."""
+    def __init__(
+        self,
+        *,
+        slots: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        hits: _builtins.int = ...,
+        misses: _builtins.int = ...,
+        fills: _builtins.int = ...,
+        filled_bytes: _builtins.int = ...,
+        buffer_bytes: _builtins.int = ...,
+        streamed_bytes: _builtins.int = ...,
+        shared: _builtins.float = ...,
+        pinned: _builtins.float = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer_bytes", b"buffer_bytes", "cache_bytes", b"cache_bytes", "filled_bytes", b"filled_bytes", "fills", b"fills", "hits", b"hits", "misses", b"misses", "pinned", b"pinned", "problem", b"problem", "shared", b"shared", "slots", b"slots", "streamed_bytes", b"streamed_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceExperts: _TypeAlias = DeviceExperts  # noqa: Y015
 
 @_typing.final
 class DeviceStatus(_message.Message):

@@ -55,7 +55,7 @@ def test_no_default_matrix_vector_kernel_spills(target):
         "--rows 512 --columns 128 --jobs 128 --types Q5_0",
     ],
 )
-def test_nor_does_one_spill_at_small_ragged_joined_or_indexed_shapes(target, shape):
+def test_nor_does_one_spill_at_small_ragged_joined_or_stacked_shapes(target, shape):
     table = disassembled("--targets", target, "--tokens", 1, 4, *shape.split())
 
     assert {row["Spilled bytes"] for row in table} == {"0"}

@@ -76,33 +76,21 @@ def test_each_kernel_multiplies_each_type(kernel, kind, rng):
 def test_expansion_gives_the_values_of_the_file(kind, rng):
     matrix, values = loaded(rng, kind, 2, 69, ragged_columns(kind))
 
-    out = matmul.expand(matrix, None, slice(1, 2), slice(32, 69), torch.float32)
+    out = matmul.expand(matrix, slice(1, 2), slice(32, 69), torch.float32)
 
     np.testing.assert_allclose(out.cpu(), values[1:, 32:], rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 65])
 @pytest.mark.parametrize("kind", ["Q8_0", *map(long, ONE_OF_EACH_LAYOUT)])
-def test_an_index_picks_each_jobs_matrix(kind, tokens, rng, monkeypatch):
+def test_each_job_takes_its_own_matrix(kind, tokens, rng, monkeypatch):
     stack, values = loaded(rng, kind, 3, 37, ragged_columns(kind))
     monkeypatch.setattr(matmul, "_SCRATCH_BYTES", 4 * 32 * stack.columns)
     x = rng.standard_normal((3, tokens, stack.columns), np.float32).swapaxes(0, 1)
-    index = np.array([2, -1, 0], np.int32)
 
-    [out] = matmul.multiply(on_device(x), [stack], on_device(index))
+    [out] = matmul.multiply(on_device(x), [stack])
 
-    assert_product(out, x, values[index] * (index >= 0)[:, None, None], bound_for(kind, tokens))
-    assert not out[:, 1].any()
-
-
-def test_jobs_can_share_one_input(rng):
-    stack, values = loaded(rng, "Q4_0", 3, 32, 64)
-    x = rng.standard_normal((1, 1, 64), np.float32)
-    index = np.array([1, 1, 0, 2], np.int32)
-
-    [out] = matmul.multiply(on_device(x).expand(1, 4, 64), [stack], on_device(index))
-
-    assert_product(out, x.repeat(4, axis=1), values[index], EXACT)
+    assert_product(out, x, values, bound_for(kind, tokens))
 
 
 @pytest.mark.parametrize("tokens", [2, 9, 66])

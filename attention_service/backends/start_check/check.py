@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_service.backends.stand_ins import DeviceExperts
+from attention_service.backends.stand_ins import EchoExperts
 from attention_service.backends.start_check import memory
 from attention_service.backends.start_check.arguments import find, signature
 from attention_service.backends.start_check.comparison import (
@@ -21,9 +20,10 @@ from attention_service.backends.start_check.comparison import (
     Malformed,
     OpCall,
 )
-from attention_service.backends.start_check.differences import relative_error
+from attention_service.backends.start_check.differences import described, relative_error
 from attention_service.backends.start_check.fallback import (
     ALL,
+    FORCED,
     GRAPHS,
     Fallback,
     is_named,
@@ -45,17 +45,10 @@ log = logging.getLogger(__name__)
 _EAGER_STEPS = [(1, 1), (2, 2), (3, 3), (15, 15), (31, 0), (63, 63), (67, 67), (301, 3)]
 _INTERPRETED_STEPS = [(1, 1), (11, 11), (67, 0)]  # the interpreter is slow, and has no tuned tiles
 _ALL_PLAIN = f"--plain-ops {ALL}"
-_FORCED = "is named by --plain-ops"
-
-
-def _difference(error: float, step: TrialStep) -> str:
-    if math.isinf(error):
-        return f"gives a NaN, an infinity or a wrong choice in a step of {step}"
-    return f"is off by {error:.1%} in a step of {step}"
 
 
 class StartCheck:
-    """OpCall `check_kernels`, capture the graphs, and then call `check_graphs` and `finish`."""
+    """Call `check_kernels`, capture the graphs, and then call `check_graphs` and `finish`."""
 
     def __init__(self, model: Decoder, backend: TorchBackend, forced: Sequence[str]) -> None:
         ops = backend.ops
@@ -100,10 +93,12 @@ class StartCheck:
         except KernelFailure as failure:
             raise MoesplitError(f"a first step {failure}; start again with {_ALL_PLAIN}") from None
 
-    def check_graphs(self, replay: Callable[[StepBatch], Floats]) -> str | None:
-        """Returns why the graphs must be dropped, if they must. `replay` has HostExperts.
+    def check_graphs(
+        self, replay: Callable[[StepBatch], Floats], launch: Callable[[StepBatch], Floats]
+    ) -> str | None:
+        """Returns why the graphs must be dropped, if they must.
 
-        It is compared with the same launches made eagerly, which have just been checked one by
+        `launch` makes the launches of a `replay` eagerly, and those have just been checked one by
         one. Against a whole plain pass, rounding would add up over the layers.
         """
         started_at = time.monotonic()
@@ -115,7 +110,7 @@ class StartCheck:
             try:
                 with contained(self._device, "replaying a graph", self._flag_for(GRAPHS)):
                     actual = torch.tensor(replay(step.batch))
-                    expected = self._forward(step)[: len(actual)].cpu()
+                    expected = torch.tensor(launch(step.batch))
                 self._record(result, relative_error(actual, expected), step)
             except KernelFailure as failure:
                 result.problem = str(failure)
@@ -145,12 +140,11 @@ class StartCheck:
         batches = [self._trials.batch(size, size) for size in sizes]
         return [TrialStep(batch, self._backend.bucket_for(batch)) for batch in batches]
 
-    def _forward(self, step: TrialStep) -> Tensor:
+    def _forward(self, step: TrialStep) -> None:
         batch, backend = step.batch, self._backend
         backend.wait()  # for the last upload from the buffers that this one fills
         embedded = backend.load(batch, self._model.embed(batch.token_ids), step.bucket)
-        logits: Tensor = self._model(backend.ops, DeviceExperts(), embedded)
-        return logits
+        self._model(backend.ops, EchoExperts(), embedded)
 
     def _check_step(self, step: TrialStep) -> None:
         """Only the first of the calls that are alike is run, since no value is used."""
@@ -191,7 +185,7 @@ class StartCheck:
         name = kernel_name(call.op, call.arguments)
         result = self._result(name, call.tolerance)
         if is_named(name, self._forced):
-            result.problem = _FORCED
+            result.problem = FORCED
         if not result.problem:
             try:
                 value, error = self._compare(name, call, step)
@@ -235,4 +229,4 @@ class StartCheck:
         if error <= result.tolerance:
             result.error = max(result.error, error)
         else:
-            result.problem = _difference(error, step)
+            result.problem = described(error, f"a step of {step}")

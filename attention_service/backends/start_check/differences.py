@@ -36,6 +36,13 @@ def _error_of_rows(actual: Tensor, expected: Tensor) -> float:
     return float(torch.maximum(of_rows, of_values).nan_to_num(math.inf, math.inf))
 
 
+def described(error: float, step: str) -> str:
+    """It follows a kernel's name."""
+    if math.isinf(error):
+        return f"gives a NaN, an infinity or a wrong choice in {step}"
+    return f"is off by {error:.1%} in {step}"
+
+
 def choice_error(chosen: Tensor, scores: Tensor) -> float:
     """How far the worst of a row's choices falls short of the best that it left, in deviations.
 

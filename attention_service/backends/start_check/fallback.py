@@ -12,6 +12,8 @@ from attention_service.ops import Loading
 from moesplit.errors import MoesplitError
 
 ALL, GRAPHS = "all", "graphs"  # what --plain-ops takes besides ops and types
+EXPERTS = "experts"  # an op whose place the nodes take
+FORCED = "is named by --plain-ops"
 
 
 def kernel_ops(kind: type[PanelOps]) -> list[str]:
@@ -35,7 +37,7 @@ def _parts(name: str) -> set[str]:
 
 
 def require_known(names: Sequence[str], kind: type[PanelOps]) -> None:
-    ops = kernel_ops(kind)
+    ops = [*kernel_ops(kind), EXPERTS]
     known = {name.lower() for name in (*ops, *LAYOUTS)}
     for name in names:
         if name.lower() not in (ALL, GRAPHS) and not _parts(name) <= known:

@@ -44,7 +44,7 @@ class PanelMatrix:
         """Raises ValueError for a type without kernels, or rows that are not whole blocks."""
         shape = (count, -(-rows // PANEL_ROWS), _kernels.panel_bytes(kind, columns))
         panels = torch.empty(shape, dtype=torch.uint8, device=device)
-        return cls(kind, count, rows, columns, panels, _device_table(kind, panels.device))
+        return cls(kind, count, rows, columns, panels, device_table(kind, panels.device))
 
     @property
     def layout(self) -> Layout:
@@ -52,7 +52,7 @@ class PanelMatrix:
 
 
 @cache
-def _device_table(kind: str, device: torch.device) -> Tensor | None:
+def device_table(kind: str, device: torch.device) -> Tensor | None:
     table = code_table(kind)
     if table is None:
         return None

@@ -1,10 +1,10 @@
-// The three cards of figures: speed, a step's time, and the caches.
+// The cards of figures: speed, a step's time, the caches, and the experts on the device.
 
 import { partsOf, setBar, setText, showList } from "./dom.js";
-import { NONE, amount, count, duration, percent } from "./format.js";
+import { NONE, amount, count, duration, percent, size } from "./format.js";
 import { HISTORY_S, STEP_PARTS } from "./service.js";
 
-const [speed, step, cache] = ["speed", "step", "cache"].map(partsOf);
+const [speed, step, cache, device] = ["speed", "step", "cache", "device"].map(partsOf);
 
 function showSpeed({ rates, history }) {
   const peak = Math.max(0, ...history.map((each) => each.generated));
@@ -41,6 +41,18 @@ function showPool(parts, [name, use]) {
   }
 }
 
+function showDeviceExperts(status) {
+  const experts = status?.device_experts;
+  device.root.hidden = !(experts?.slots || experts?.buffer_bytes);
+  if (device.root.hidden) return;
+  const rate = experts.hits / (experts.hits + experts.misses);
+  setText(device.rate, Number.isNaN(rate) ? NONE : percent(rate));
+  setBar(device.root, rate);
+  setText(device.cached, `${percent(experts.slots / status.experts)} · ${size(experts.cache_bytes)}`);
+  setText(device.fills, `${count(experts.fills)} · ${size(experts.filled_bytes)}`);
+  setText(device.streamed, size(experts.streamed_bytes));
+}
+
 export function showFigures(service) {
   const activity = service.status?.activity;
   const pools = [["KV pages", activity?.kv_pages]];
@@ -48,4 +60,5 @@ export function showFigures(service) {
   showSpeed(service);
   showStep(service.step);
   showList(cache.pools, "pool", pools, showPool);
+  showDeviceExperts(service.status);
 }

@@ -24,7 +24,7 @@ from attention_service.backends.triton.kernels import panel_products
 _SCRATCH_BYTES = 64 << 20  # of expanded weights
 _EXPANDED_TILES = Tiles(rows=32, columns=256, warps=4, stages=1)
 _META_PROCESSORS = 132  # kernels that are only compiled get the tiles of an H100
-_DOT_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+DOT_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 def project(x: Tensor, matrices: Sequence[PanelMatrix]) -> list[Tensor]:
@@ -39,19 +39,17 @@ def project(x: Tensor, matrices: Sequence[PanelMatrix]) -> list[Tensor]:
 def multiply(
     x: Tensor,
     matrices: Sequence[PanelMatrix],
-    index: Tensor | None = None,
     dot: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """For each stack, out[:, job] = x[:, job] @ stack[index[job]].T, or zeros for a negative index.
+    """For each stack, out[:, job] = x[:, job] @ stack[job].T.
 
-    x is f32 [tokens, jobs, columns], and may be expanded along its jobs. `index` is int32 [jobs] on
-    the device; without it, each matrix of a stack is a job. Each result is a contiguous f32
-    [tokens, jobs, rows]. Beyond a few tokens both factors are rounded to `dot`, unless the matrix
-    is F32. Short of a prompt's tokens, the stacks of one type take one launch.
+    x is f32 [tokens, jobs, columns], and each result a contiguous f32 [tokens, jobs, rows]. Beyond
+    a few tokens both factors are rounded to `dot`, unless the matrix is F32. Short of a prompt's
+    tokens, the stacks of one type take one launch.
     """
     tokens, jobs, columns = x.shape
     assert all(matrix.columns == columns for matrix in matrices)
-    assert all(jobs == (matrix.count if index is None else len(index)) for matrix in matrices)
+    assert all(jobs == matrix.count for matrix in matrices)
     outs = [x.new_empty(tokens, jobs, matrix.rows) for matrix in matrices]
     if not tokens or not jobs:
         return outs
@@ -64,9 +62,9 @@ def multiply(
         most_tokens = token_class(joined[0][0].layout, tokens)
         if most_tokens is None:
             for matrix, out in joined:
-                _multiply_expanded(x, matrix, index, dot, out)
+                _multiply_expanded(x, matrix, dot, out)
         else:
-            _multiply_in_panels(x, joined, index, dot, most_tokens)
+            _multiply_in_panels(x, joined, dot, most_tokens)
     return outs
 
 
@@ -76,7 +74,7 @@ def dot_type(device: torch.device) -> torch.dtype:
 
 
 @cache
-def _processors(device: torch.device) -> int:
+def processors_of(device: torch.device) -> int:
     if device.type != "cuda":
         return _META_PROCESSORS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
@@ -87,13 +85,12 @@ def untuned_tiles(matrix: PanelMatrix, jobs: int, most_tokens: int) -> Tiles:
     if device.type == "cpu":
         return interpreter_tiles(matrix.rows, matrix.columns)
     rows = jobs * matrix.rows
-    return default_tiles(matrix.layout, rows, matrix.columns, most_tokens, _processors(device))
+    return default_tiles(matrix.layout, rows, matrix.columns, most_tokens, processors_of(device))
 
 
 def _multiply_in_panels(
     x: Tensor,
     joined: list[tuple[PanelMatrix, Tensor]],
-    index: Tensor | None,
     dot: torch.dtype,
     most_tokens: int,
 ) -> None:
@@ -110,14 +107,13 @@ def _multiply_in_panels(
         options = {"LANES": cell_rows, "WIDTH": cell_columns, "maxnreg": registers}
     else:
         kernel = panel_products.tiled_matmul
-        options = {"DOT": _DOT_TYPES[dot]}
+        options = {"DOT": DOT_TYPES[dot]}
     kernel[row_tiles, jobs, triton.cdiv(tokens, most_tokens)](
         x,
         tuple(matrix.panels for matrix in matrices),
         outs,
         heights,
         tallest.table,
-        index,
         tokens,
         x.stride(0),
         x.stride(1),
@@ -133,14 +129,12 @@ def _multiply_in_panels(
     )
 
 
-def _multiply_expanded(
-    x: Tensor, matrix: PanelMatrix, index: Tensor | None, dot: torch.dtype, out: Tensor
-) -> None:
+def _multiply_expanded(x: Tensor, matrix: PanelMatrix, dot: torch.dtype, out: Tensor) -> None:
     dtype = torch.float32 if is_f32(matrix.layout) else dot
     inputs = x.transpose(0, 1).to(dtype)
     most_values = _SCRATCH_BYTES // dtype.itemsize
     for jobs, rows in slabs(len(inputs), matrix.rows, matrix.columns, most_values):
-        products = _f32_bmm(inputs[jobs], expand(matrix, index, jobs, rows, dtype).mT)
+        products = _f32_bmm(inputs[jobs], expand(matrix, jobs, rows, dtype).mT)
         out[:, jobs, rows].copy_(products.transpose(0, 1))
 
 
@@ -150,9 +144,7 @@ def _f32_bmm(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a.float(), b.float())
 
 
-def expand(
-    matrix: PanelMatrix, index: Tensor | None, jobs: slice, rows: slice, dtype: torch.dtype
-) -> Tensor:
+def expand(matrix: PanelMatrix, jobs: slice, rows: slice, dtype: torch.dtype) -> Tensor:
     """The values of these jobs' matrices, as [jobs, rows, columns]. The rows start at a panel."""
     job_count = jobs.stop - jobs.start
     row_count = rows.stop - rows.start
@@ -163,7 +155,6 @@ def expand(
         matrix.panels,
         out,
         matrix.table,
-        index,
         matrix.rows,
         jobs.start,
         rows.start,

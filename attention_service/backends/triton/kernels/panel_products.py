@@ -3,11 +3,10 @@
 A job is one matrix of a stack, with its own part of the input and of the result:
 
     x      [tokens, jobs, COLUMNS], with the two given strides
-    index  int32 [jobs], the matrix of each job, or None if that is the job's own number
     out    [tokens, jobs, rows]
 
-A job with a negative index reads no weights, and gives zeros. The two products take tuples of
-matrices that share their type and their input, and each program works on one of those.
+The two products take tuples of stacks that share their type and their input, and each program works
+on one of those.
 """
 
 import triton
@@ -30,11 +29,6 @@ def _share(stacks: tl.tuple, outs: tl.tuple, heights: tl.tuple, ROWS: tl.constex
             tile -= tiles
             stack, out, rows = stacks[later], outs[later], heights[later]
     return stack, out, rows, tile * ROWS
-
-
-@triton.jit
-def _matrix_of(index: tl.tensor, job: tl.tensor) -> tl.tensor:
-    return job if index is None else tl.load(index + job)
 
 
 @triton.jit
@@ -115,6 +109,48 @@ def _float_products(
     return total
 
 
+@triton.jit
+def matvec_sums(
+    x: tl.tensor,
+    stack: tl.tensor,
+    matrix: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    COLUMNS: tl.constexpr,
+    L: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, ROWS], where x is [tokens, 1, 1] and points at their rows.
+
+    Tensors are [tokens, cells, lanes]. A cell is what one thread takes in a turn: WIDTH columns of
+    the LANES rows that a 16-byte load holds. The input is loaded in that shape too, with columns in
+    place of rows. Triton then gives every load the same layout, and threads exchange nothing
+    before the last sum.
+    """
+    TOKENS: tl.constexpr = x.shape[0]
+    ACROSS: tl.constexpr = ROWS // LANES
+    CELLS: tl.constexpr = STEP // WIDTH * ACROSS
+    cell = tl.arange(0, CELLS)[None, :, None]
+    cell_row = first_row + cell % ACROSS * LANES
+    panel = _panels(stack, matrix, cell_row, rows, COLUMNS, L)
+    lane = (cell_row // LANES % (_ROWS // LANES)) * LANES + tl.arange(0, LANES)[None, None, :]
+    total = tl.zeros((TOKENS, CELLS, LANES), tl.float32)
+    for start in range(0, (COLUMNS + WIDTH - 1) // WIDTH, STEP // WIDTH):
+        run = start + cell // ACROSS
+        if L.family == "floats":
+            total = _float_products(x, panel, lane, run * WIDTH, total, COLUMNS, L)
+        elif COLUMNS % STEP == 0:
+            total += _run_products(x, panel, lane, run, table, L)
+        else:
+            inside = tl.minimum(run, COLUMNS // WIDTH - 1)
+            total += tl.where(run == inside, _run_products(x, panel, lane, inside, table, L), 0)
+    return tl.sum(total.reshape(TOKENS, STEP // WIDTH, ROWS), 1)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def matvec(
     x: tl.tensor,
@@ -122,7 +158,6 @@ def matvec(
     outs: tl.tuple,
     heights: tl.tuple,
     table: tl.tensor,
-    index: tl.tensor,
     tokens: tl.tensor,
     token_stride: tl.tensor,
     job_stride: tl.tensor,
@@ -134,38 +169,13 @@ def matvec(
     LANES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """All in f32. The grid is tiles of rows, by jobs, by tiles of tokens.
-
-    Tensors are [tokens, cells, lanes]. A cell is what one thread takes in a turn: WIDTH columns of
-    the LANES rows that a 16-byte load holds. The input is loaded in that shape too, with columns in
-    place of rows. Triton then gives every load the same layout, and threads exchange nothing
-    before the last sum.
-    """
-    ACROSS: tl.constexpr = ROWS // LANES
-    CELLS: tl.constexpr = STEP // WIDTH * ACROSS
+    """All in f32. The grid is tiles of rows, by jobs, by tiles of tokens."""
     stack, out, rows, first_row = _share(stacks, outs, heights, ROWS)
     job = tl.program_id(1)
-    matrix = _matrix_of(index, job)
     token = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
     x += job.to(tl.int64) * job_stride + tl.minimum(token, tokens - 1)[:, None, None] * token_stride
+    sums = matvec_sums(x, stack, job, first_row, rows, table, COLUMNS, L, ROWS, STEP, LANES, WIDTH)
 
-    cell = tl.arange(0, CELLS)[None, :, None]
-    cell_row = first_row + cell % ACROSS * LANES
-    panel = _panels(stack, matrix, cell_row, rows, COLUMNS, L)
-    lane = (cell_row // LANES % (_ROWS // LANES)) * LANES + tl.arange(0, LANES)[None, None, :]
-    total = tl.zeros((TOKENS, CELLS, LANES), tl.float32)
-    if matrix >= 0:
-        for start in range(0, (COLUMNS + WIDTH - 1) // WIDTH, STEP // WIDTH):
-            run = start + cell // ACROSS
-            if L.family == "floats":
-                total = _float_products(x, panel, lane, run * WIDTH, total, COLUMNS, L)
-            elif COLUMNS % STEP == 0:
-                total += _run_products(x, panel, lane, run, table, L)
-            else:
-                inside = tl.minimum(run, COLUMNS // WIDTH - 1)
-                total += tl.where(run == inside, _run_products(x, panel, lane, inside, table, L), 0)
-
-    sums = tl.sum(total.reshape(TOKENS, STEP // WIDTH, ROWS), 1)
     row = first_row + tl.arange(0, ROWS)[None, :]
     vector = token[:, None] * tl.num_programs(1) + job
     tl.store(out + vector.to(tl.int64) * rows + row, sums, (token[:, None] < tokens) & (row < rows))
@@ -208,6 +218,31 @@ def _tile(
     return tile
 
 
+@triton.jit
+def tile_sums(
+    x: tl.tensor,
+    is_real: tl.tensor,
+    stack: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    COLUMNS: tl.constexpr,
+    L: tl.constexpr,
+    STEP: tl.constexpr,
+    DOT: tl.constexpr,
+) -> tl.tensor:
+    """[rows, tokens], where `row` is a column, and x is [1, tokens] and points at their rows."""
+    panel = _panels(stack, matrix, row, rows, COLUMNS, L)
+    total = tl.zeros((row.shape[0], x.shape[1]), tl.float32)
+    for start in range(0, COLUMNS, STEP):
+        weights = _tile(panel, row % _ROWS, start, table, COLUMNS, L, STEP, DOT)
+        column = start + tl.arange(0, STEP)[:, None]
+        inputs = tl.load(x + column, is_real & (column < COLUMNS), 0.0)
+        total = tl.dot(weights, inputs.to(DOT), total)
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def tiled_matmul(
     x: tl.tensor,
@@ -215,7 +250,6 @@ def tiled_matmul(
     outs: tl.tuple,
     heights: tl.tuple,
     table: tl.tensor,
-    index: tl.tensor,
     tokens: tl.tensor,
     token_stride: tl.tensor,
     job_stride: tl.tensor,
@@ -229,19 +263,11 @@ def tiled_matmul(
     """Rounds both factors to DOT, for at most TOKENS tokens. The grid is row tiles by jobs."""
     stack, out, rows, first_row = _share(stacks, outs, heights, ROWS)
     job = tl.program_id(1)
-    matrix = _matrix_of(index, job)
     token = tl.arange(0, TOKENS)[None, :]
     x += job.to(tl.int64) * job_stride + token.to(tl.int64) * token_stride
 
     row = first_row + tl.arange(0, ROWS)[:, None]
-    panel = _panels(stack, matrix, row, rows, COLUMNS, L)
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
-    if matrix >= 0:
-        for start in range(0, COLUMNS, STEP):
-            weights = _tile(panel, row % _ROWS, start, table, COLUMNS, L, STEP, DOT)
-            column = start + tl.arange(0, STEP)[:, None]
-            inputs = tl.load(x + column, (token < tokens) & (column < COLUMNS), 0.0)
-            total = tl.dot(weights, inputs.to(DOT), total)
+    total = tile_sums(x, token < tokens, stack, job, row, rows, table, COLUMNS, L, STEP, DOT)
 
     vector = token * tl.num_programs(1) + job
     tl.store(out + vector.to(tl.int64) * rows + row, total, (token < tokens) & (row < rows))
@@ -252,7 +278,6 @@ def expand(
     stack: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
-    index: tl.tensor,
     rows: tl.tensor,
     first_job: tl.tensor,
     slab_start: tl.tensor,
@@ -264,15 +289,11 @@ def expand(
 ) -> None:
     """out: [jobs, slab_rows, COLUMNS]. The grid is tiles of rows, by tiles of columns, by jobs."""
     job = tl.program_id(2)
-    matrix = _matrix_of(index, first_job + job)
     start = tl.program_id(1) * STEP
     slab_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    TYPE: tl.constexpr = out.dtype.element_ty
-    tile = tl.zeros((ROWS, STEP), TYPE)
-    if matrix >= 0:
-        # A slab starts at a panel.
-        panel = _panels(stack, matrix, slab_start // _ROWS * _ROWS + slab_row, rows, COLUMNS, L)
-        tile = _tile(panel, slab_row % _ROWS, start, table, COLUMNS, L, STEP, TYPE)
+    row = slab_start // _ROWS * _ROWS + slab_row  # a slab starts at a panel
+    panel = _panels(stack, first_job + job, row, rows, COLUMNS, L)
+    tile = _tile(panel, slab_row % _ROWS, start, table, COLUMNS, L, STEP, out.dtype.element_ty)
     column = start + tl.arange(0, STEP)[None, :]
     place = (job * slab_rows + slab_row).to(tl.int64) * COLUMNS + column
     tl.store(out + place, tile, (slab_row < slab_rows) & (column < COLUMNS))

@@ -1,0 +1,111 @@
+"""Copies experts to the device on a stream of its own, from wherever that is cheapest."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from attention_service.backends.device_experts.local_nodes import LocalNodes
+from attention_service.backends.device_experts.node_memory import Strip
+from attention_service.backends.device_experts.own_file import OwnFile
+from attention_service.backends.device_experts.split import Source
+from attention_service.backends.device_experts.streams import Event, Stream, Transfers
+from attention_service.backends.torch.experts import ExpertForm
+
+_STAGED_BYTES = 16 << 20  # at a time, unless one expert is more
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    forms: dict[int, ExpertForm]  # by layer
+    file: OwnFile
+    nodes: LocalNodes
+
+    def of(self, layer: int) -> NDArray[np.int64]:
+        """The Source that each of a layer's experts has at the moment."""
+        shared, pinned = self.nodes.coverage(layer)
+        last_resort = Source.NONE if self.file.problem else Source.FILE
+        return np.select([pinned, shared], [Source.PINNED, Source.SHARED], last_resort)
+
+
+@dataclass(slots=True)
+class _Stage:
+    """Pinned memory that experts pass through."""
+
+    memory: Tensor
+    drained: Event | None = None
+
+
+class Copier:
+    """For one thread."""
+
+    def __init__(
+        self, sources: Sources, transfers: Transfers, stream: Stream, threads: int
+    ) -> None:
+        """`threads` read the file."""
+        self.stream = stream
+        self.threads = threads
+        self._sources = sources
+        sizes = [form.nbytes for form in sources.forms.values()]
+        stage_bytes = max(max(sizes), min(_STAGED_BYTES, 64 * max(sizes)))
+        self._stages = deque(_Stage(transfers.new_pinned(stage_bytes)) for _ in range(2))
+
+    def copy(self, layer: int, experts: Sequence[int], targets: Sequence[Tensor]) -> list[Strip]:
+        """The copies are right if the strips returned are current when the stream has run them.
+
+        It blocks for experts that are not pinned. Raises Unreadable.
+        """
+        form = self._sources.forms[layer]
+        nodes = self._sources.nodes
+        read: list[Strip] = []
+        shared: list[tuple[list[Strip], Tensor]] = []
+        filed: list[tuple[int, Tensor]] = []
+        for expert, target in zip(experts, targets, strict=True):
+            with nodes.pins_lock:
+                strips = nodes.strips(layer, expert)
+                if not strips:
+                    filed.append((expert, target))
+                elif all(strip.is_pinned for strip in strips):
+                    for place, part in _parts(form, target, strips):
+                        self.stream.copy(place, part)
+                else:
+                    shared.append((strips, target))
+            read += strips
+
+        at_once = len(self._stages[0].memory) // form.nbytes
+        for first in range(0, len(shared), at_once):
+            self._copy_shared(form, shared[first : first + at_once])
+        for first in range(0, len(filed), at_once):
+            self._copy_filed(layer, filed[first : first + at_once])
+        return read
+
+    def _copy_shared(self, form: ExpertForm, experts: list[tuple[list[Strip], Tensor]]) -> None:
+        staged = self._next_stage(len(experts), form)
+        for (strips, _), row in zip(experts, staged, strict=True):
+            for place, part in _parts(form, row, strips):
+                place.numpy()[:] = part.numpy()  # torch would wake all of its threads
+        self._drain(staged, [target for _, target in experts])
+
+    def _copy_filed(self, layer: int, experts: list[tuple[int, Tensor]]) -> None:
+        staged = self._next_stage(len(experts), self._sources.forms[layer])
+        self._sources.file.read(layer, [expert for expert, _ in experts], self.threads, staged)
+        self._drain(staged, [target for _, target in experts])
+
+    def _next_stage(self, experts: int, form: ExpertForm) -> Tensor:
+        self._stages.rotate()
+        stage = self._stages[0]
+        if stage.drained:
+            stage.drained.synchronize()
+        return stage.memory[: experts * form.nbytes].view(experts, -1)
+
+    def _drain(self, staged: Tensor, targets: list[Tensor]) -> None:
+        for row, target in zip(staged, targets, strict=True):
+            self.stream.copy(target, row)
+        self._stages[0].drained = self.stream.record()
+
+
+def _parts(form: ExpertForm, expert: Tensor, strips: list[Strip]) -> list[tuple[Tensor, Tensor]]:
+    return [pair for s in strips for pair in form.strip_parts(expert, s.data, s.first, s.width)]

@@ -1,0 +1,172 @@
+"""Puts the cache, the streaming and their sources together, as the graph runner sees them."""
+
+import logging
+import threading
+import time
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attention_service.backends.base import Action, Backend, Exchanger, Nodes
+from attention_service.backends.device_experts.cache import ExpertCache
+from attention_service.backends.device_experts.copier import Copier, Sources
+from attention_service.backends.device_experts.local_nodes import LocalNodes
+from attention_service.backends.device_experts.own_file import OwnFile
+from attention_service.backends.device_experts.policy import fill_budget
+from attention_service.backends.device_experts.split import Source
+from attention_service.backends.device_experts.streaming import StreamedStep, Streamer
+from attention_service.backends.device_experts.streams import Transfers
+from attention_service.backends.torch.experts import ExpertForm, ExpertOps, Products
+from attention_service.batch import StepBatch
+from attention_service.memory.expert_memory import ExpertMemory
+from attention_service.ops import Routing
+from moesplit._kernels import MissFilter
+from moesplit.arrays import Floats
+from moesplit.sizes import show_size
+from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+
+log = logging.getLogger(__name__)
+
+_LEAST_STREAMED_TOKENS = 32  # of one sequence, in a step
+_FOLLOW_S = 0.25
+
+
+class TorchDeviceExperts:
+    """Until `start`, the cache stays as it is, and no other thread uses the device."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        memory: ExpertMemory,
+        ops: ExpertOps,
+        transfers: Transfers,
+        nodes: Nodes,
+        threads: int,
+        filler: Executor | None = None,
+    ) -> None:
+        """`threads` read the file for the first fills, and for prompts.
+
+        Whoever brings a `filler` also has the local nodes followed and pinned.
+        """
+        started_at = time.monotonic()
+        layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
+        forms = {layer.index: ExpertForm.of(layer) for layer in layers}
+        self.ops = ops
+        self.transfers = transfers
+        self.holds_all = memory.holds_all
+        self._memory = memory
+        self._nodes = nodes
+        self.top_k = checkpoint.size("expert_used_count")
+        self._fill_budget = fill_budget(memory.sizes.by_layer, self.top_k)
+        self._is_serving = False
+        self._unseen_hits = 0
+        self._filler = filler or ThreadPoolExecutor(1, "filler")
+        self._stopping = threading.Event()
+        self._follower = threading.Thread(target=self._follow, name="local nodes", daemon=True)
+
+        streams = [transfers.new_stream(), transfers.new_stream()]
+        own = {layer.index: layer.describe() for layer in layers}
+        self.sources = Sources(forms, OwnFile(layers), LocalNodes(transfers, forms, own, streams))
+        if not (self.holds_all or filler):
+            self._follower.start()  # now, so that the nodes have few experts to move
+        fill_copier, prompt_copier = (
+            Copier(self.sources, transfers, stream, threads) for stream in streams
+        )
+        biases = {
+            layer.index: tuple(
+                torch.from_numpy(bias.floats()).to(transfers.device) for bias in layer.biases
+            )
+            for layer in layers
+        }
+        self.cache = ExpertCache(memory, forms, biases, transfers, fill_copier, self._filler)
+        fill_copier.threads = 1  # the nodes need the cores
+        self.streamer = None
+        if memory.buffer_bytes:
+            stacks = self.cache.stacks
+            self.streamer = Streamer(memory, stacks, ops, transfers, self.sources, prompt_copier)
+        self._misses = self._new_filter()
+        layers[0].router.release()
+        log.info(
+            "%s has %d experts in %s, %.0f%% of all, after %.1f s",
+            transfers.device,
+            sum(memory.slots.values()),
+            show_size(memory.cache_bytes),
+            100 * memory.share,
+            time.monotonic() - started_at,
+        )
+
+    def start(self) -> None:
+        """Forgets the steps so far, which were trials."""
+        self.cache.uses[:] = 0
+        self._misses = self._new_filter()
+        self._unseen_hits = 0
+        if self.streamer:
+            self.streamer.streamed_bytes = 0
+        self._is_serving = True
+
+    def start_step(self, batch: StepBatch, nodes: Exchanger) -> Exchanger:
+        if self.holds_all:
+            self._unseen_hits += len(batch.output_rows) * self.top_k * len(self.cache.stacks)
+        elif self._is_serving:
+            # Without the file, a fill could evict an expert and then find no other.
+            self.cache.advance(0 if self.sources.file.problem else self._fill_budget)
+        self._misses.start_step(nodes, batch.output_rows)
+        return self._misses
+
+    def streamed_step(
+        self, batch: StepBatch, backend: Backend, after_layer: Action
+    ) -> StreamedStep | None:
+        if not self.streamer or np.diff(batch.seq_starts).max() < _LEAST_STREAMED_TOKENS:
+            return None
+        return StreamedStep(
+            self.streamer, backend, self.cache.table, self._misses, self._nodes_ns, after_layer
+        )
+
+    def multiply(self, layer: int, hidden: Tensor, routing: Routing) -> Products:
+        stack = self.cache.stacks[layer]
+        products = self.ops.start(hidden, routing, len(stack.slots), in_parts=False)
+        self.ops.multiply(products, stack)
+        return products
+
+    def total(self, products: Products, node_sums: Floats | None) -> Tensor:
+        return self.ops.total(products, None if node_sums is None else torch.from_numpy(node_sums))
+
+    def status(self) -> pb.DeviceExperts:
+        sources = np.array([self.sources.of(layer) for layer in self.cache.stacks])
+        return pb.DeviceExperts(
+            slots=sum(self._memory.slots.values()),
+            cache_bytes=self._memory.cache_bytes,
+            hits=self._misses.hits + self._unseen_hits,
+            misses=self._misses.misses,
+            fills=self.cache.fills,
+            filled_bytes=self.cache.filled_bytes,
+            buffer_bytes=self._memory.buffer_bytes,
+            streamed_bytes=self.streamer.streamed_bytes if self.streamer else 0,
+            shared=float(np.mean(sources <= Source.SHARED)),
+            pinned=float(np.mean(sources == Source.PINNED)),
+        )
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._filler.shutdown()
+        if self._follower.is_alive():
+            self._follower.join()
+        self.sources.nodes.follow([])
+
+    def _new_filter(self) -> MissFilter:
+        return MissFilter(min(self.cache.stacks), self.cache.table, self.cache.uses)
+
+    def _nodes_ns(self) -> int:
+        return sum(self._nodes.spent_ns())
+
+    def _follow(self) -> None:
+        while True:
+            self.sources.nodes.follow(self._nodes.descriptions())
+            if self._is_serving:  # pinning would break a graph's capture
+                self.sources.nodes.pin(self._stopping.is_set)
+            if self._stopping.wait(_FOLLOW_S):
+                return

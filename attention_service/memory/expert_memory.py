@@ -1,0 +1,137 @@
+"""How much of a device's memory goes to experts, and what that leaves to the KV cache."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from attention_service.memory.sizing import DeviceMemory
+from attention_service.scheduling.costs import Costs
+from moesplit._kernels import PAGE_TOKENS
+from moesplit.config.groups import CacheConfig
+from moesplit.config.parse import AUTO
+from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_layers import ExpertLayer
+
+_MOST_BUFFER_BYTES = 256 << 20
+_AGENT_CONTEXT = 32768  # what a coding agent needs, so experts yield to that much
+_LEAST_CONTEXT = 8192  # a device that would be left less gets no experts unasked
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertSizes:
+    by_layer: tuple[int, ...]  # the bytes of one expert
+    experts: int  # in a layer
+    bias_bytes: int  # of all experts, which stay on the device
+    token_bytes: int  # of the products, for each token of a step
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "ExpertSizes":
+        layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
+        experts, _, hidden = layers[0].gate.shape
+        width = max(layer.gate.shape[1] for layer in layers)
+        return cls(
+            tuple(layer.expert_bytes for layer in layers),
+            experts,
+            sum(4 * experts * bias.shape[1] for layer in layers for bias in layer.biases),
+            2 * checkpoint.size("expert_used_count") * (hidden + width),
+        )
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.by_layer) * self.experts
+
+    def slots(self, cache_bytes: int) -> dict[int, int]:
+        """By the size of an expert. Each size gets room for the same share of its experts."""
+        cache_bytes = min(cache_bytes, self.total_bytes)
+        return {
+            size: layers * self.experts * cache_bytes // self.total_bytes
+            for size, layers in Counter(self.by_layer).items()
+        }
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Of one buffer. Two hold a layer, so its copy can run through the attention before it."""
+        largest = max(self.by_layer)
+        return largest * max(1, min(self.experts // 2, _MOST_BUFFER_BYTES // largest))
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertMemory:
+    sizes: ExpertSizes
+    slots: dict[int, int]
+    streaming: str  # as --stream-experts
+
+    @classmethod
+    def within(cls, sizes: ExpertSizes, cache_bytes: int, streaming: str) -> "ExpertMemory":
+        holds_all = cache_bytes >= sizes.total_bytes
+        return cls(sizes, sizes.slots(cache_bytes), "never" if holds_all else streaming)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(size * count for size, count in self.slots.items())
+
+    @property
+    def share(self) -> float:
+        """Of the experts, that the cache has room for."""
+        return self.cache_bytes / self.sizes.total_bytes
+
+    @property
+    def holds_all(self) -> bool:
+        return self.cache_bytes == self.sizes.total_bytes
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Of both."""
+        return 0 if self.streaming == "never" else 2 * self.sizes.buffer_bytes
+
+    def taken_from(self, memory: DeviceMemory) -> DeviceMemory:
+        held = self.cache_bytes + self.buffer_bytes + self.sizes.bias_bytes
+        return replace(memory, expert_bytes=held, expert_token_bytes=self.sizes.token_bytes)
+
+    def applied_to(self, costs: Costs) -> Costs:
+        return costs.with_device_experts(self.share, streams=self.buffer_bytes > 0)
+
+
+def _kv_tokens(
+    experts: ExpertMemory, memory: DeviceMemory, config: CacheConfig, costs: Costs
+) -> int:
+    left = experts.taken_from(memory)
+    step_tokens = config.chunk_tokens or left.step_tokens(experts.applied_to(costs).full_chunk)
+    return left.kv_tokens(step_tokens, config.kv_type)
+
+
+def _spare_memory(
+    sizes: ExpertSizes, memory: DeviceMemory, config: CacheConfig, costs: Costs, trained: int
+) -> ExpertMemory | None:
+    """What the weights and one context leave."""
+    asked = config.kv_tokens or config.context
+    whole = ExpertMemory.within(sizes, sizes.total_bytes, config.stream_experts)
+    if _kv_tokens(whole, memory, config, costs) >= (asked or min(trained, _AGENT_CONTEXT)):
+        return whole
+    bare = ExpertMemory.within(sizes, 0, config.stream_experts)
+    fitting = _kv_tokens(bare, memory, config, costs)
+    capped = max(fitting // 3, min(_AGENT_CONTEXT, fitting * 2 // 3))
+    if not asked and capped < min(trained, _LEAST_CONTEXT):
+        return None
+    tokens = -(-(asked or min(trained, capped)) // PAGE_TOKENS) * PAGE_TOKENS
+    if tokens > fitting:
+        return None
+    spare_bytes = (fitting - tokens) * memory.footprint.token_bytes(config.kv_type)
+    return ExpertMemory.within(sizes, spare_bytes, config.stream_experts)
+
+
+def choose_expert_memory(
+    sizes: ExpertSizes,
+    memory: DeviceMemory,
+    config: CacheConfig,
+    costs: Costs,
+    trained_context: int,
+    is_fast: bool,
+) -> ExpertMemory | None:
+    """None leaves all experts to the nodes. `auto` does, unless the device `is_fast` at them."""
+    size = config.device_experts
+    if size == AUTO and is_fast:
+        return _spare_memory(sizes, memory, config, costs, trained_context)
+    cache_bytes = size if isinstance(size, int) else 0
+    if cache_bytes or config.stream_experts == "always":
+        return ExpertMemory.within(sizes, cache_bytes, config.stream_experts)
+    return None

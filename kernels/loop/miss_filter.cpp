@@ -1,0 +1,106 @@
+#include "loop/miss_filter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/check.h"
+
+namespace moesplit {
+namespace {
+
+const float* Gather(const float* array, size_t width, std::span<const int32_t> rows,
+                    Scratch<float>& spare) {
+  float* to = spare.Fit(rows.size() * width);
+  for (const int32_t row : rows) to = std::copy_n(array + row * width, width, to);
+  return spare.data();
+}
+
+}  // namespace
+
+// Receives the sums of the rows that were sent at the start of the array, and then spreads them.
+class MissFilter::Scatter : public Pending {
+ public:
+  Scatter(const RoutedTokens& routed, std::span<const int32_t> rows, std::unique_ptr<Pending> sent)
+      : tokens_(routed.tokens), width_(routed.width), rows_(rows), sent_(std::move(sent)) {}
+
+  void Receive(float* sums) override {
+    if (sent_) sent_->Receive(sums);
+    int left = static_cast<int>(rows_.size());
+    for (int row = tokens_ - 1; row >= left; --row) {
+      if (left > 0 && rows_[left - 1] == row) {
+        std::copy_n(sums + --left * width_, width_, sums + row * width_);
+      } else {
+        std::fill_n(sums + row * width_, width_, 0.0f);
+      }
+    }
+  }
+
+ private:
+  int tokens_;
+  size_t width_;
+  std::span<const int32_t> rows_;
+  std::unique_ptr<Pending> sent_;
+};
+
+MissFilter::MissFilter(int first_layer, int experts, std::span<const int32_t> slots,
+                       std::span<int32_t> uses)
+    : first_layer_(first_layer), experts_(experts), slots_(slots), uses_(uses) {
+  Require(experts > 0 && slots.size() == uses.size(), "the slots and the uses differ in shape");
+}
+
+void MissFilter::StartStep(Exchanger& nodes, std::span<const int32_t> output_rows) {
+  nodes_ = &nodes;
+  output_rows_.assign(output_rows.begin(), output_rows.end());
+}
+
+void MissFilter::Count(const RoutedTokens& routed, size_t layer_at) {
+  // The last layer has only those rows.
+  const bool has_only_outputs = std::ssize(output_rows_) == routed.tokens;
+  int found = 0;
+  for (size_t output = 0; output < output_rows_.size(); ++output) {
+    const int row = has_only_outputs ? output : output_rows_[output];
+    Require(row >= 0 && row < routed.tokens, "the step has no row ", row);
+    for (const int32_t id : std::span(routed.ids + row * routed.top_k, routed.top_k)) {
+      ++uses_[layer_at + id];
+      found += slots_[layer_at + id] >= 0;
+    }
+  }
+  hits += found;
+  misses += output_rows_.size() * routed.top_k - found;
+}
+
+std::unique_ptr<Pending> MissFilter::Send(const RoutedTokens& routed,
+                                          std::span<const bool> streamed) {
+  const size_t layer_at = static_cast<size_t>(routed.layer - first_layer_) * experts_;
+  Require(nodes_ != nullptr, "no step has started");
+  Require(routed.layer >= first_layer_ && layer_at + experts_ <= slots_.size(), "layer ",
+          routed.layer, " has no experts");
+  Require(streamed.empty() || std::ssize(streamed) == experts_, "mark each expert, or none");
+
+  rows_.clear();
+  ids_.clear();
+  for (int row = 0; row < routed.tokens; ++row) {
+    bool has_miss = false;
+    for (const int32_t id : std::span(routed.ids + row * routed.top_k, routed.top_k)) {
+      Require(id >= 0 && id < experts_, "expert ", id, " does not exist");
+      const bool is_miss = slots_[layer_at + id] < 0 && (streamed.empty() || !streamed[id]);
+      ids_.push_back(is_miss ? id : -1);
+      has_miss |= is_miss;
+    }
+    if (has_miss) rows_.push_back(row);
+    ids_.resize(rows_.size() * routed.top_k);
+  }
+  Count(routed, layer_at);
+  if (rows_.empty()) return std::make_unique<Scatter>(routed, rows_, nullptr);
+
+  RoutedTokens missed = routed;
+  missed.tokens = static_cast<int>(rows_.size());
+  missed.ids = ids_.data();
+  if (missed.tokens < routed.tokens) {
+    missed.hidden = Gather(routed.hidden, routed.width, rows_, hidden_);
+    missed.weights = Gather(routed.weights, routed.top_k, rows_, weights_);
+  }
+  return std::make_unique<Scatter>(routed, rows_, nodes_->Send(missed));
+}
+
+}  // namespace moesplit
