@@ -77,9 +77,9 @@ def pair_matvec(
     slot = tl.load(slots + expert)
     first_row = tl.program_id(0) * ROWS
     row = first_row + tl.arange(0, ROWS)[None, :]
+    x += pair // SHARED * COLUMNS + tl.zeros((1, 1, 1), tl.int32)
     sums = tl.zeros((1, ROWS), tl.float32)
     if slot >= 0:
-        x += pair // SHARED * COLUMNS + tl.zeros((1, 1, 1), tl.int32)
         memory += slot.to(tl.int64) * STRIDE
         sums = matvec_sums(
             x, memory + AT, 0, first_row, HEIGHT, table, COLUMNS, L, ROWS, STEP, LANES, WIDTH

@@ -1,0 +1,1 @@
+"""Experts on the attention service's device: the cache, streaming, and shared memory."""
