@@ -8,33 +8,22 @@ from functools import partial
 from attention_service.api.metrics import metrics_of
 from attention_service.api.service import SERVICE, InferenceService, model_info
 from attention_service.backends import choose_device
-from attention_service.backends.base import Device
 from attention_service.batch import Limits
 from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import GenerationSettings
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.membership import Membership
-from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes, choose_expert_memory
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.memory.sizing import (
-    DeviceMemory,
-    alternatives,
-    choose_limits,
-    costs_of,
-    expert_bytes,
-    host_bytes,
-)
 from attention_service.models import check_model
-from attention_service.runner.loading import ExpertsWanted, KernelDevice, load
+from attention_service.runner.fitting import fit
+from attention_service.runner.loading import ExpertsWanted, load
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
-from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.snapshots import max_running
 from attention_service.text.tokenizer import Tokenizer
 from moesplit._kernels import PAGE_TOKENS
-from moesplit.config.groups import CacheConfig
 from moesplit.config.services import AttentionConfig
 from moesplit.host import process
 from moesplit.hub.resolve import resolve_model
@@ -51,62 +40,6 @@ from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 log = logging.getLogger(__name__)
 
 _IDLE_S = 30  # clients log each time that their idle connection is closed
-
-
-def _expert_memory(
-    checkpoint: Checkpoint, device: Device, memory: DeviceMemory, config: CacheConfig, costs: Costs
-) -> ExpertMemory | None:
-    can_hold = isinstance(device, KernelDevice)
-    is_fast = isinstance(device, KernelDevice) and device.is_fast_at_experts
-    sizes = ExpertSizes.of(checkpoint)
-    trained_context = checkpoint.size("context_length")
-    experts = choose_expert_memory(sizes, memory, config, costs, trained_context, is_fast)
-    if experts and not can_hold:
-        log.warning(
-            "--device-experts and --stream-experts do nothing, since the native backend leaves "
-            "all experts to the nodes"
-        )
-    elif not experts and is_fast and config.device_experts:
-        log.warning("the nodes compute all experts, since the context leaves the GPU no room")
-    return experts if can_hold else None
-
-
-def _fit(
-    checkpoint: Checkpoint, footprint: ModelFootprint, device: Device, config: AttentionConfig
-) -> tuple[Limits, Costs, ExpertMemory | None]:
-    """Sizes the steps and the caches for the device's memory."""
-    cache = config.engine.cache
-    weight_bytes = device.weight_bytes(footprint)
-    free_bytes = device.free_bytes()
-    is_shared = free_bytes is None
-    beside_nodes = Membership(config.experts).names_this_host()
-    if free_bytes is None:
-        free_bytes = host_bytes(weight_bytes, expert_bytes(checkpoint) if beside_nodes else 0)
-    memory = DeviceMemory(free_bytes, weight_bytes, footprint, is_shared, cache.state_memory)
-    trained_context = checkpoint.size("context_length")
-    costs = costs_of(checkpoint, footprint, on_gpu=not device.is_host)
-    experts = _expert_memory(checkpoint, device, memory, cache, costs)
-    if experts:
-        memory = experts.taken_from(memory)
-        costs = experts.applied_to(costs)
-    limits = choose_limits(memory, cache, costs, trained_context)
-    if limits.context < trained_context and not (cache.context or cache.kv_tokens):
-        longer = alternatives(checkpoint, memory, costs, limits.context)
-        log.warning(
-            "the context is %d tokens, not the model's own %d, since no more fit in %s%s",
-            limits.context,
-            trained_context,
-            show_size(memory.device_bytes),
-            "".join(f"; {flag} would give {tokens}" for flag, tokens in longer.items()),
-        )
-    fitting = memory.kv_tokens(limits.step_tokens, limits.kv_type)
-    if is_shared and cache.kv_tokens and cache.kv_tokens > fitting:
-        log.warning(
-            "--kv-tokens %d is more than the %d that fit, so memory may run out as the cache fills",
-            cache.kv_tokens,
-            fitting,
-        )
-    return limits, costs, experts
 
 
 def _grpc_server(listen: Address, security: Security) -> Server:
@@ -140,7 +73,9 @@ def run(config: AttentionConfig) -> None:
     device = choose_device(
         config.engine.backend, config.engine.device, config.threads, config.engine.plain_ops or ()
     )
-    limits, costs, expert_memory = _fit(checkpoint, footprint, device, config)
+    beside_nodes = Membership(config.experts).names_this_host()
+    sizes = fit(checkpoint, footprint, device, config.engine.cache, beside_nodes)
+    limits = sizes.limits
     kv_tokens = limits.pages * PAGE_TOKENS
 
     with ExitStack() as cleanup:
@@ -158,14 +93,14 @@ def run(config: AttentionConfig) -> None:
             boundaries=frozenset(tokenizer.control_ids.values() if limits.states else ()),
         )
         info = model_info(checkpoint, settings, kv_tokens)
-        wanted = ExpertsWanted(expert_memory, fleet) if expert_memory else None
+        wanted = ExpertsWanted(sizes.experts, fleet) if sizes.experts else None
         loaded = load(checkpoint, device, limits, fleet, config.engine.tune_time, wanted)
         runner = loaded.runner
         cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 
         pages = PagePool(limits.pages, runner.copy_page)
-        scheduler = Scheduler(limits, pages, costs, config.engine.step_time)
+        scheduler = Scheduler(limits, pages, sizes.costs, config.engine.step_time)
         outage = fleet.outage if loaded.needs_nodes else lambda: None
         engine = Engine(runner, scheduler, outage, config.recovery_wait, fleet.spent_ns)
         service = InferenceService(engine, fleet, settings, info, loaded)

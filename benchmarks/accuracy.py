@@ -32,6 +32,15 @@ def reference_logits(name: str, text: str) -> tuple[list[int], Floats]:
         return ids, model(torch.tensor([ids])).logits[0].numpy()
 
 
+def logits_of(runner: GraphRunner, limits: Limits, ids: list[int]) -> Floats:
+    rows = []
+    for start in range(0, len(ids), limits.outputs):
+        part = ids[start : start + limits.outputs]
+        chunk = Chunk(part, start, range(limits.pages), len(part))
+        rows.append(runner.step(StepBatch.pack([chunk])).copy())
+    return np.concatenate(rows)
+
+
 def our_logits(path: Path, ids: list[int], wire: str = "exact", nodes: int = 1) -> Floats:
     """Through the graph runner and a real node, since Generate gives no whole distributions."""
     checkpoint, limits = Checkpoint.open_supported(path), Limits(len(ids) // PAGE_TOKENS + 1)
@@ -40,12 +49,7 @@ def our_logits(path: Path, ids: list[int], wire: str = "exact", nodes: int = 1) 
         fleet_of(checkpoint, [()] * nodes, FleetConfig(wire=wire)) as fleet,
         closing(GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)) as runner,
     ):
-        rows = []
-        for start in range(0, len(ids), limits.outputs):
-            part = ids[start : start + limits.outputs]
-            chunk = Chunk(part, start, range(limits.pages), len(part))
-            rows.append(runner.step(StepBatch.pack([chunk])).copy())
-    return np.concatenate(rows)
+        return logits_of(runner, limits, ids)
 
 
 def llama_cpp_logits(path: Path, ids: list[int]) -> Floats:

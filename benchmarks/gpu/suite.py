@@ -49,19 +49,23 @@ def parts_for(device: str, shape: str, model: Path, results: Path, tests: list[s
     """The most valuable first."""
     bench = ["-m", "moesplit", "bench", str(model), "--device", device, "--cases", _CASES]
     bench += ["--rounds", "2", "--context", "8192", "--kv-tokens", "16384", "--tune-time", "60"]
+    experts = ["-m", "benchmarks.gpu.experts", str(model), "--device", device]
+    if device == "cpu":
+        experts += ["--device-experts", "8M", "--prompt", "64", "--tokens", "8"]
     processes = min(_MOST_TEST_PROCESSES, len(system.usable_cores()))
     pytest = ["-m", "pytest", "-v", "-m", "kernels and not full", "-n", str(processes)]
     pytest += ["--dist", "load", f"--junitxml={results / 'kernel-tests.xml'}", *tests]
     return [
         Part("model", ["-m", "benchmarks.models.qwen", shape, str(model)], 0.12),
-        Part("bench", [*bench, "--report", str(results / "bench.json")], 0.46, needs="model"),
-        Part("layer", ["-m", "benchmarks.gpu.layer", "--device", device, "--shape", shape], 0.08),
-        Part("matmul", ["-m", "benchmarks.gpu.matmul", "--device", device], 0.1),
+        Part("experts", experts, 0.3, needs="model"),
+        Part("bench", [*bench, "--report", str(results / "bench.json")], 0.24, needs="model"),
+        Part("layer", ["-m", "benchmarks.gpu.layer", "--device", device, "--shape", shape], 0.06),
+        Part("matmul", ["-m", "benchmarks.gpu.matmul", "--device", device], 0.08),
         # Without that variable, the tests take Triton's interpreter.
         Part(
             "kernel-tests",
             pytest,
-            0.24,
+            0.2,
             variables={"TEST_DEVICE": device} if device != "cpu" else {},
         ),
     ]
@@ -179,8 +183,8 @@ def main() -> int:
         wanted = set(arguments.only or names)
         if not wanted.issubset(names):
             parser.error(f"--only takes {', '.join(names)}")
+        wanted |= {part.needs for part in parts if part.name in wanted and part.needs}
         if "bench" in wanted:
-            wanted.add("model")
             (results / "bench.json").unlink(missing_ok=True)  # an earlier run's
         outcomes = run_parts([p for p in parts if p.name in wanted], arguments.deadline, results)
     if "bench" in wanted:

@@ -121,6 +121,21 @@ def test_compose_scales_to_three_experts(composed, lan, services, tiny, tmp_path
 
 
 @pytest.mark.full
+@pytest.mark.full
+def test_in_compose_a_node_shares_its_memory_with_attention(
+    composed, lan, services, tiny, tmp_path
+):
+    engine = Engine(lan, services, tmp_path, tiny.folder.parent)
+    engine.publish("expert", engine.start(composed["expert"], "expert"))
+    as_gpu = {"MOESPLIT_BACKEND": "torch", "MOESPLIT_DEVICE_EXPERTS": "100K"}
+    container = replace(composed["attention"], variables=composed["attention"].variables | as_gpu)
+
+    attention = engine.start(container, "attention")
+
+    wait_until(attention.is_healthy)
+    wait_until(lambda: "100% are copied from local" in attention.moesplit("status").stdout)
+
+
 def test_the_gateway_follows_attention_to_a_new_address(composed, lan, services, tiny, tmp_path):
     engine = Engine(lan, services, tmp_path, tiny.folder.parent)
     engine.publish("expert", engine.start(composed["expert"], "expert"))

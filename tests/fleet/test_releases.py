@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from moesplit import InferenceClient
@@ -46,3 +47,18 @@ def test_a_mixed_fleet_gives_the_same_bits(old_attention, as_release, server, se
     for service, is_old in (nodes[0], True), (nodes[1], False), (attention, old_attention):
         assert ("/installed" in Path(f"/proc/{service.process.pid}/maps").read_text()) == is_old
     assert "slower round trip" not in attention.log
+
+
+def test_an_old_node_takes_the_misses_of_a_cache(as_release, services, tiny):
+    node = services.expert(tiny.gguf, wrapper=as_release)
+    flags = "--backend", "torch", "--device", "cpu", "--device-experts", "500K"
+    attention = services.attention(tiny.gguf, [node], *flags)
+
+    with InferenceClient(attention.address) as client:
+        answer = complete(client, PROMPT, max_tokens=20)
+        experts = client.status().device_experts
+
+    expected = tiny.logprobs([*PROMPT, *answer.ids])[len(PROMPT) - 1 + np.arange(20), answer.ids]
+    assert np.median(np.abs(answer.logprobs - expected)) < 5e-3
+    assert min(experts.hits, experts.misses) > 0
+    attention.wait_for_log(r"shares no memory \(it offers none\)")

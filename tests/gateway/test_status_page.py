@@ -117,6 +117,18 @@ def test_it_shows_the_figures_and_names_stay_text(page, service):
     shows(page, "#top", MARKUP, "ready")
 
 
+def test_it_shows_experts_on_the_device_only_where_there_are_some(page, service):
+    page.goto(service.url)
+    shows(page, "#top", "ready")
+    expect(page.locator("#device")).to_be_hidden()
+
+    counts = {"hits": 90, "misses": 10, "fills": 1234, "filled_bytes": 2 << 30}
+    experts = pb.DeviceExperts(slots=LAYERS * EXPERTS // 4, streamed_bytes=5 << 20, **counts)
+    service.status.device_experts.CopyFrom(experts)
+
+    shows(page, "#device", "90% hits", "Cached 25%", "Fills 1,234 · 2.0 GiB", "Streamed 5.0 MiB")
+
+
 def test_it_follows_a_lost_node_a_restart_and_an_old_release(page, service):
     service.status.activity.generated_tokens = 10**6
     page.goto(service.url)

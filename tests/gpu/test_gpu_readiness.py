@@ -82,6 +82,10 @@ def test_the_kernels_compile_with_each_triton_that_a_cuda_torch_pins(version, tm
     launches = json.loads(output_of("-m", "tests.support.gpu.compiling", "89", "f16"))
     assert {launch["kernel"] for launch in launches} == KERNELS
     assert max(launch["shared"] for launch in launches) <= SHARED_BYTES[89]
+    arguments = "tests.support.gpu.compiling_experts", "89", "qwen3-30b", "gpt-oss"
+    assert (
+        max(each["shared"] for each in json.loads(output_of("-m", *arguments))) <= SHARED_BYTES[89]
+    )
     kinds = ["BF16", "Q8_0", "Q4_K", "MXFP4", "IQ3_S"]
     flags = ["--targets", "89", "--tokens", "1", "16", "100", "--types", *kinds]
     assert output_of("-m", "benchmarks.gpu.disassembly", *flags).count("|sm_89|") == 3 * len(kinds)
@@ -193,3 +197,24 @@ def test_what_keeps_triton_from_running_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
     assert "install gcc" in triton_obstacle((8, 9))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("capability", "models"), [(120, ["granite"]), *(long(each, []) for each in SHARED_BYTES)]
+)
+def test_the_experts_kernels_compile_at_real_shapes(capability, models):
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.gpu.compiling_experts",
+        str(capability),
+        *models,
+    ]
+
+    launches = json.loads(subprocess.check_output(command, env=environment(TRITON_INTERPRET=0)))
+
+    kernels = {launch["kernel"] for launch in launches}
+    assert kernels == {"pair_matvec", "group_pairs", "grouped_matmul", "sum_pairs"}
+    assert [launch for launch in launches if launch["shared"] > SHARED_BYTES[capability]] == []
+    assert [each for each in launches if each["kernel"] == "pair_matvec" and each["stack"]] == []
