@@ -347,14 +347,8 @@ class MissFilter:
     @property
     def misses(self) -> int: ...
     def start_step(self, nodes: object, output_rows: Ints, /) -> None: ...
-    def send(
-        self,
-        layer: int,
-        hidden: Floats,
-        ids: Ints,
-        weights: Floats,
-        streamed: NDArray[np.bool_] | None = None,
-    ) -> Pending: ...
+    def count(self, layer: int, ids: Ints) -> None: ...
+    def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...
 
 class Dispatcher:
     routes: Routes

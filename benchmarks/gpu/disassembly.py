@@ -95,6 +95,12 @@ def _main_loop(dump: str) -> Counter[str]:
     )
 
 
+def barriers_of(compiled: Any) -> int:
+    """In its main loop."""
+    loop = _main_loop(_dump(compiled.asm["cubin"]))
+    return sum(count for name, count in loop.items() if name.startswith("BAR"))
+
+
 def disassemble(capability: int, matrices: list[PanelMatrix], tokens: int) -> Disassembly:
     """Of the first kernel that a product with these meta matrices launches."""
     launches = []

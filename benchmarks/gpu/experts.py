@@ -104,7 +104,7 @@ def _copy_rate(device: torch.device) -> float:
     stream = transfers.new_stream()
 
     def copy() -> None:
-        stream.copy(target, source)
+        stream.copy([(target, source)])
         stream.record().synchronize()
 
     return _COPIED_BYTES / median(_seconds(copy) for _ in range(5))

@@ -53,44 +53,46 @@ void MissFilter::StartStep(Exchanger& nodes, std::span<const int32_t> output_row
   output_rows_.assign(output_rows.begin(), output_rows.end());
 }
 
-void MissFilter::Count(const RoutedTokens& routed, size_t layer_at) {
-  // The last layer has only those rows.
-  const bool has_only_outputs = std::ssize(output_rows_) == routed.tokens;
+size_t MissFilter::IndexOf(int layer, int32_t expert) const {
+  const size_t row = layer - first_layer_;
+  Require(row < slots_.size() / experts_, "layer ", layer, " has no experts");
+  Require(expert >= 0 && expert < experts_, "expert ", expert, " does not exist");
+  return row * experts_ + expert;
+}
+
+void MissFilter::Count(int layer, std::span<const int32_t> ids, int top_k) {
+  const size_t tokens = ids.size() / top_k;
   int found = 0;
   for (size_t output = 0; output < output_rows_.size(); ++output) {
-    const int row = has_only_outputs ? output : output_rows_[output];
-    Require(row >= 0 && row < routed.tokens, "the step has no row ", row);
-    for (const int32_t id : std::span(routed.ids + row * routed.top_k, routed.top_k)) {
-      ++uses_[layer_at + id];
-      found += slots_[layer_at + id] >= 0;
+    // The last layer has only those rows.
+    const size_t row = output_rows_.size() == tokens ? output : output_rows_[output];
+    Require(row < tokens, "the step has no row ", row);
+    for (const int32_t id : ids.subspan(row * top_k, top_k)) {
+      const size_t index = IndexOf(layer, id);
+      ++uses_[index];
+      found += slots_[index] >= 0;
     }
   }
   hits += found;
-  misses += output_rows_.size() * routed.top_k - found;
+  misses += output_rows_.size() * top_k - found;
 }
 
-std::unique_ptr<Pending> MissFilter::Send(const RoutedTokens& routed,
-                                          std::span<const bool> streamed) {
-  const size_t layer_at = static_cast<size_t>(routed.layer - first_layer_) * experts_;
+std::unique_ptr<Pending> MissFilter::Send(const RoutedTokens& routed) {
   Require(nodes_ != nullptr, "no step has started");
-  Require(routed.layer >= first_layer_ && layer_at + experts_ <= slots_.size(), "layer ",
-          routed.layer, " has no experts");
-  Require(streamed.empty() || std::ssize(streamed) == experts_, "mark each expert, or none");
-
+  const std::span ids(routed.ids, static_cast<size_t>(routed.tokens) * routed.top_k);
+  Count(routed.layer, ids, routed.top_k);
   rows_.clear();
   ids_.clear();
   for (int row = 0; row < routed.tokens; ++row) {
     bool has_miss = false;
-    for (const int32_t id : std::span(routed.ids + row * routed.top_k, routed.top_k)) {
-      Require(id >= 0 && id < experts_, "expert ", id, " does not exist");
-      const bool is_miss = slots_[layer_at + id] < 0 && (streamed.empty() || !streamed[id]);
+    for (const int32_t id : ids.subspan(row * routed.top_k, routed.top_k)) {
+      const bool is_miss = slots_[IndexOf(routed.layer, id)] < 0;
       ids_.push_back(is_miss ? id : -1);
       has_miss |= is_miss;
     }
     if (has_miss) rows_.push_back(row);
     ids_.resize(rows_.size() * routed.top_k);
   }
-  Count(routed, layer_at);
   if (rows_.empty()) return std::make_unique<Scatter>(routed, rows_, nullptr);
 
   RoutedTokens missed = routed;

@@ -22,16 +22,17 @@ class MissFilter : public Exchanger {
   // Only the rows that need logits are counted, so that a prompt weighs no more than a token.
   void StartStep(Exchanger& nodes, std::span<const int32_t> output_rows);
   // A token without a miss gets zeros, and a layer without one reaches no node.
-  std::unique_ptr<Pending> Send(const RoutedTokens& routed) override { return Send(routed, {}); }
-  // `streamed` is empty, or says of each expert whether the device computes it all the same.
-  std::unique_ptr<Pending> Send(const RoutedTokens& routed, std::span<const bool> streamed);
+  std::unique_ptr<Pending> Send(const RoutedTokens& routed) override;
+  // Send does this too. `ids` is [tokens][top_k].
+  void Count(int layer, std::span<const int32_t> ids, int top_k);
 
   std::atomic<int64_t> hits = 0, misses = 0;
 
  private:
   class Scatter;
 
-  void Count(const RoutedTokens& routed, size_t layer_at);
+  // In both arrays.
+  size_t IndexOf(int layer, int32_t expert) const;
 
   int first_layer_, experts_;
   std::span<const int32_t> slots_;

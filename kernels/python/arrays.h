@@ -40,4 +40,13 @@ struct PyPending {
   std::unique_ptr<Pending> pending;
 };
 
+template <class Sender>
+PyPending SendFromPython(Sender& self, int layer, Rows<const float> hidden, Rows<const int32_t> ids,
+                         Rows<const float> weights) {
+  PyPending handle = {nb::find(self), nb::make_tuple(hidden, ids, weights),
+                      RoutedFrom(layer, hidden, ids, weights), nullptr};
+  handle.pending = (Unlocked(), self.Send(handle.routed));
+  return handle;
+}
+
 }  // namespace moesplit

@@ -141,16 +141,8 @@ void BindDispatcher(nb::module_& module) {
            [](const PyDispatcher& self) {
              return std::pair(self.experts_ns.load(), self.hop_ns.load());
            })
-      .def(
-          "send",
-          [](PyDispatcher& self, int layer, Rows<const float> hidden, Rows<const int32_t> ids,
-             Rows<const float> weights) {
-            PyPending handle = {nb::find(self), nb::make_tuple(hidden, ids, weights),
-                                RoutedFrom(layer, hidden, ids, weights), nullptr};
-            handle.pending = (Unlocked(), self.Send(handle.routed));
-            return handle;
-          },
-          "layer"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert());
+      .def("send", SendFromPython<PyDispatcher>, "layer"_a, "hidden"_a.noconvert(),
+           "ids"_a.noconvert(), "weights"_a.noconvert());
 }
 
 }  // namespace

@@ -127,7 +127,6 @@ struct PyMissFilter : MissFilter {
 };
 
 void BindMissFilter(nb::module_& module) {
-  using Marks = nb::ndarray<const bool, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   nb::class_<PyMissFilter, Exchanger>(module, "MissFilter")
       .def(nb::init<int, Rows<const int32_t>, Rows<int32_t>>(), "first_layer"_a,
            "slots"_a.noconvert(), "uses"_a.noconvert())
@@ -140,17 +139,14 @@ void BindMissFilter(nb::module_& module) {
              self.StartStep(self.in_python->Fastest(), Buffer(output_rows).as<int32_t>());
            })
       .def(
-          "send",
-          [](PyMissFilter& self, int layer, Rows<const float> hidden, Rows<const int32_t> ids,
-             Rows<const float> weights, Marks streamed) {
-            PyPending handle = {nb::find(self), nb::make_tuple(hidden, ids, weights),
-                                RoutedFrom(layer, hidden, ids, weights), nullptr};
-            const std::span marks(streamed.data(), streamed.is_valid() ? streamed.size() : 0);
-            handle.pending = (Unlocked(), self.Send(handle.routed, marks));
-            return handle;
+          "count",
+          [](PyMissFilter& self, int layer, Rows<const int32_t> ids) {
+            Require(ids.size() > 0, "there is no choice to count");
+            self.Count(layer, {ids.data(), ids.size()}, ids.shape(1));
           },
-          "layer"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert(),
-          "streamed"_a.noconvert().none() = nb::none());
+          "layer"_a, "ids"_a.noconvert())
+      .def("send", SendFromPython<PyMissFilter>, "layer"_a, "hidden"_a.noconvert(),
+           "ids"_a.noconvert(), "weights"_a.noconvert());
 }
 
 }  // namespace

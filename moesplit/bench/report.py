@@ -72,6 +72,7 @@ class Report:
     model: dict[str, Any] | None = None
     start_s: float | None = None
     device: dict[str, Any] | None = None
+    device_experts: dict[str, Any] | None = None
     cases: list[CaseResult] = field(default_factory=list)
     complete: bool = False
     error: str | None = None
@@ -91,6 +92,7 @@ class Report:
             "model": self.model,
             "start_s": self.start_s,
             "device": self.device,
+            "device_experts": self.device_experts,
             "cases": [case.to_json() for case in self.cases],
         }
         try:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from moesplit.bench.hardware import hardware, versions
 from moesplit.bench.report import CaseResult, Report, StepSplit
 from moesplit.bench.roofline import Roofline, Workload
 from moesplit.bench.stopwatch import Stopwatch
-from moesplit.cli.device_summary import describe_device
+from moesplit.cli.device_summary import describe_device, describe_device_experts
 from moesplit.cli.supervisor import Supervisor
 from moesplit.client import InferenceClient
 from moesplit.config.flag import flag_values
@@ -21,7 +22,7 @@ from moesplit.config.groups import EngineConfig, HttpConfig, ServerCredentials
 from moesplit.config.parse import LOCAL
 from moesplit.config.services import ServeConfig
 from moesplit.config.tools import BenchConfig
-from moesplit.errors import MoesplitError
+from moesplit.errors import MoesplitError, Unavailable
 from moesplit.host import system
 from moesplit.host.cpu import Cpu
 from moesplit.host.process import printable
@@ -29,7 +30,7 @@ from moesplit.host.tables import print_table
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.security import Security
 from moesplit.weights.checkpoint import Checkpoint
-from moesplit.wire.status_json import device_json
+from moesplit.wire.status_json import device_json, status_json
 
 
 def _may_use_gpu(engine: EngineConfig) -> bool:
@@ -142,6 +143,11 @@ def _measure(config: BenchConfig, report: Report) -> None:
             print(f"{name:<9}{CASES[name].description:<32}", end="", flush=True)
             _time_case(stopwatch, name, rounds, context, report)
             print(_outcome(report.cases[-1], shares))
+        with suppress(Unavailable):  # a case may have brought the service down
+            status = client.status()
+            report.device_experts = status_json(status)["device_experts"]
+            for line in describe_device_experts(status):
+                print(line)
     if all_here:
         print("\nThe shares count the model's matrices, and leave out attention over the cache.")
     _print_steps(report.cases)

@@ -37,6 +37,7 @@ def test_a_report_has_the_hardware_the_speeds_and_no_secret(tiny, tmp_path):
     assert report["hardware"]["gpus"][0]["compute_capability"] == "8.9"
     assert report["versions"]["numpy"] == np.__version__
     assert "native" in report["device"]["backend"]
+    assert report["device_experts"]["slots"] == 0
     assert f"{short['tokens_per_s']:.1f}" in done.stdout
     assert (len(short["rounds"]), short["step"]["steps"]) == (2, 2)
     # The client's clock runs around each step.

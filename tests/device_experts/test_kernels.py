@@ -6,7 +6,7 @@ import torch
 
 from attention_service.backends.device_experts.split import Source
 from attention_service.backends.device_experts.streams import transfers_for
-from attention_service.backends.torch.experts import PlainExpertOps
+from attention_service.backends.torch.experts import NodeSums, PlainExpertOps
 from attention_service.ops import Routing
 from tests.support.device_experts.parts import (
     ExactNodes,
@@ -100,8 +100,12 @@ def test_the_cache_the_buffers_and_the_nodes_add_up(file, tokens, share, ops, rn
     """600 tokens have more pairs than are sorted at a time, and several tiles for an expert."""
     experts = loaded(file, ops, share, "always")
     (states, ids, weights), hidden, routing = inputs(rng, experts, tokens)
-    node_sums = experts.transfers.new_pinned(hidden.nbytes).view(torch.float32).view_as(hidden)
-    node_sums.numpy()[:] = file.sums(0, states, np.where(ids == 7, ids, -1), weights)
+    values = experts.transfers.new_pinned(hidden.nbytes).view(torch.float32).view_as(hidden)
+    values.numpy()[:] = file.sums(0, states, np.where(ids == 7, ids, -1), weights)[::-1]
+    rows = experts.transfers.new_pinned(4 * tokens).view(torch.int32)
+    rows.numpy()[:] = np.where((ids == 7).any(1), np.arange(tokens)[::-1], -1)
+    values[rows.flip(0) < 0] = torch.nan
+    node_sums = NodeSums(values, rows)
 
     products = experts.ops.start(hidden, routing, 8, in_parts=True)
     experts.ops.multiply(products, experts.cache.stacks[0])

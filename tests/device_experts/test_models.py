@@ -142,8 +142,9 @@ def only_in_prompts(ops, monkeypatch):
 
 
 def copies_half(ops, monkeypatch):
-    def copy(self, target, source):
-        target.zero_()[: len(source) // 2] = source[: len(source) // 2]
+    def copy(self, pairs):
+        for target, source in pairs:
+            target.zero_()[: len(source) // 2] = source[: len(source) // 2]
 
     monkeypatch.setattr(streams._ImmediateStream, "copy", copy)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from attention_service.backends.device_experts.split import Source, Split
+from attention_service.backends.device_experts.split import Demand, Rate, Source, Split
 from attention_service.batch import Chunk
 from attention_service.scheduling.costs import Pacer, work_of
 from tests.support.device_experts.parts import SharingNode, attach
@@ -21,6 +21,7 @@ def measured(copy_ms, node_ms, device_ms=1e-6):
     split.copies[Source.PINNED].observe(MB, copy_ms / 1000)
     split.nodes.observe(100 * MB, node_ms / 1000)
     split.device.observe(110 * MB, device_ms / 1000)
+    split.wire.observe(1, 1e-15)
     return split
 
 
@@ -28,7 +29,7 @@ def measured(copy_ms, node_ms, device_ms=1e-6):
     ("times", "copied"), [((1, 1), 50), ((1, 3), 75), ((9, 1), 10), ((1, 1, 4), 20), ((200, 1), 0)]
 )
 def test_both_sides_finish_together(times, copied):
-    assert len(measured(*times).choose(EVEN, NOWHERE, PINNED, MB)) == copied
+    assert len(measured(*times).choose(Demand(EVEN, 2, NOWHERE, PINNED, MB))) == copied
 
 
 def test_the_split_follows_a_node_that_slows_down():
@@ -37,17 +38,24 @@ def test_the_split_follows_a_node_that_slows_down():
     for _ in range(20):
         split.nodes.observe(100 * MB, 4 / 1000)
 
-    assert len(split.choose(EVEN, NOWHERE, PINNED, MB)) == 80
+    assert len(split.choose(Demand(EVEN, 2, NOWHERE, PINNED, MB))) == 80
+
+
+def test_the_wire_counts_against_the_nodes():
+    split = measured(1, 1e-6)
+    split.wire = Rate(4700 / 0.08)  # all tokens take 80 ms, and three in four are sent for half
+
+    assert len(split.choose(Demand(EVEN, 2, NOWHERE, PINNED, MB))) in (55, 56)
 
 
 def test_earlier_copies_count_against_the_device():
-    assert len(measured(1, 1).choose(EVEN, NOWHERE, PINNED, MB, backlog_s=0.04)) == 30
+    assert len(measured(1, 1).choose(Demand(EVEN, 2, NOWHERE, PINNED, MB), backlog_s=0.04)) == 30
 
 
 def test_the_busiest_go_first_and_those_with_few_tokens_never():
     tokens = np.array([7, 500, 0, 9, 90, 1])
 
-    chosen = measured(1e-6, 1).choose(tokens, NOWHERE[:6], PINNED[:6], MB)
+    chosen = measured(1e-6, 1).choose(Demand(tokens, 2, NOWHERE[:6], PINNED[:6], MB))
 
     assert chosen.tolist() == [1, 4, 3]
 
@@ -57,12 +65,12 @@ def test_pinned_experts_go_before_those_from_the_file():
     split = measured(1, 0.2)
     split.copies[Source.FILE].observe(MB, 0.05)
 
-    assert set(sources[split.choose(EVEN, NOWHERE, sources, MB)]) == {Source.PINNED}
+    assert set(sources[split.choose(Demand(EVEN, 2, NOWHERE, sources, MB))]) == {Source.PINNED}
 
 
 @pytest.mark.parametrize(("times", "copied"), [((1000, 1), 1), ((1, 1000), 99)])
 def test_a_probe_leaves_each_side_something_to_be_timed_on(times, copied):
-    assert len(measured(*times).choose(EVEN, NOWHERE, PINNED, MB, probes=True)) == copied
+    assert len(measured(*times).choose(Demand(EVEN, 2, NOWHERE, PINNED, MB), probes=True)) == copied
 
 
 def test_every_expert_that_is_not_cached_is_copied_once(file):
@@ -93,7 +101,9 @@ def test_a_step_measures_the_rates(file):
     served.steps.run(200)
 
     split = served.experts.streamer.split
-    assert all(rate.seconds for rate in (split.copies[Source.FILE], split.device, split.nodes))
+    assert all(
+        rate.seconds for rate in (split.copies[Source.FILE], split.device, split.nodes, split.wire)
+    )
 
 
 def test_the_next_layers_copies_start_before_its_choices_are_known(file):

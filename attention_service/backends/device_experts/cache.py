@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from attention_service.backends.device_experts.copier import Copier
-from attention_service.backends.device_experts.node_memory import Strip
 from attention_service.backends.device_experts.own_file import Unreadable
 from attention_service.backends.device_experts.policy import CachePolicy, Fill
 from attention_service.backends.device_experts.streams import Event, Transfers
@@ -57,7 +56,8 @@ class ExpertCache:
             layer: ExpertStack(form, pools[form.nbytes], self._device_table[row], biases[layer])
             for row, (layer, form) in enumerate(forms.items())
         }
-        for fill in self._fill(self._policy.first_fills(), self._publish()):
+        first = sorted(self._policy.first_fills(), key=_ROW)
+        for fill in self._fill([list(each) for _, each in groupby(first, _ROW)], self._publish()):
             self._policy.finish(fill)
         self._publish()
 
@@ -77,7 +77,7 @@ class ExpertCache:
         if finished or planned:
             published = self._publish()
             if planned:
-                self._filling = self._filler.submit(self._fill_if_readable, planned, published)
+                self._filling = self._filler.submit(self._fill_singly, planned, published)
 
     def _publish(self) -> Event:
         """After the event, no work that knows an earlier table is left, as from a dropped step."""
@@ -85,23 +85,23 @@ class ExpertCache:
         stream.upload(self._device_table, self.table)
         return stream.record()
 
-    def _fill_if_readable(self, fills: Sequence[Fill], published: Event) -> list[Fill]:
+    def _fill_singly(self, fills: Sequence[Fill], published: Event) -> list[Fill]:
+        """So that a step's own uploads wait behind one expert at most."""
         try:
-            return self._fill(fills, published)
+            return self._fill([[fill] for fill in fills], published)
         except Unreadable:
             return []
 
-    def _fill(self, fills: Sequence[Fill], published: Event) -> list[Fill]:
-        """Returns those that came out right."""
+    def _fill(self, batches: Sequence[Sequence[Fill]], published: Event) -> list[Fill]:
+        """Each batch is of one layer. Returns the fills that came out right."""
         stream = self._copier.stream
         stream.wait(published)
-        copies: list[tuple[list[Fill], list[Strip]]] = []
-        for row, group in groupby(sorted(fills, key=_ROW), _ROW):
-            of_layer = list(group)
-            layer = self._layers[row]
-            slots = [self.stacks[layer].memory[fill.slot] for fill in of_layer]
-            strips = self._copier.copy(layer, [fill.expert for fill in of_layer], slots)
-            copies.append((of_layer, strips))
-        stream.record().synchronize()
-        right = (of_layer for of_layer, strips in copies if all(s.is_current for s in strips))
-        return [fill for of_layer in right for fill in of_layer]
+        right: list[Fill] = []
+        for fills in batches:
+            layer = self._layers[fills[0].row]
+            slots = [self.stacks[layer].memory[fill.slot] for fill in fills]
+            strips = self._copier.copy(layer, [fill.expert for fill in fills], slots)
+            stream.record().synchronize()
+            if all(strip.is_current for strip in strips):
+                right += fills
+        return right

@@ -45,7 +45,7 @@ class Copier:
     def __init__(
         self, sources: Sources, transfers: Transfers, stream: Stream, threads: int
     ) -> None:
-        """`threads` read the file."""
+        """`threads` work for experts that are not pinned."""
         self.stream = stream
         self.threads = threads
         self._sources = sources
@@ -63,17 +63,18 @@ class Copier:
         read: list[Strip] = []
         shared: list[tuple[list[Strip], Tensor]] = []
         filed: list[tuple[int, Tensor]] = []
-        for expert, target in zip(experts, targets, strict=True):
-            with nodes.pins_lock:
+        pinned: list[tuple[Tensor, Tensor]] = []
+        with nodes.pins_lock:
+            for expert, target in zip(experts, targets, strict=True):
                 strips = nodes.strips(layer, expert)
+                read += strips
                 if not strips:
                     filed.append((expert, target))
                 elif all(strip.is_pinned for strip in strips):
-                    for place, part in _parts(form, target, strips):
-                        self.stream.copy(place, part)
+                    pinned += _parts(form, target, strips)
                 else:
                     shared.append((strips, target))
-            read += strips
+            self.stream.copy(pinned)
 
         at_once = len(self._stages[0].memory) // form.nbytes
         for first in range(0, len(shared), at_once):
@@ -86,7 +87,10 @@ class Copier:
         staged = self._next_stage(len(experts), form)
         for (strips, _), row in zip(experts, staged, strict=True):
             for place, part in _parts(form, row, strips):
-                place.numpy()[:] = part.numpy()  # torch would wake all of its threads
+                if self.threads > 1:
+                    place.copy_(part)  # on all of torch's threads
+                else:
+                    place.numpy()[:] = part.numpy()
         self._drain(staged, [target for _, target in experts])
 
     def _copy_filed(self, layer: int, experts: list[tuple[int, Tensor]]) -> None:
@@ -102,8 +106,7 @@ class Copier:
         return stage.memory[: experts * form.nbytes].view(experts, -1)
 
     def _drain(self, staged: Tensor, targets: list[Tensor]) -> None:
-        for row, target in zip(staged, targets, strict=True):
-            self.stream.copy(target, row)
+        self.stream.copy(zip(targets, staged, strict=True))
         self._stages[0].drained = self.stream.record()
 
 

@@ -13,12 +13,14 @@ from attention_service.backends.base import Action, Backend, Exchanger, Nodes
 from attention_service.backends.device_experts.cache import ExpertCache
 from attention_service.backends.device_experts.copier import Copier, Sources
 from attention_service.backends.device_experts.local_nodes import LocalNodes
+from attention_service.backends.device_experts.node_share import NodeShare
 from attention_service.backends.device_experts.own_file import OwnFile
 from attention_service.backends.device_experts.policy import fill_budget
-from attention_service.backends.device_experts.split import Source
-from attention_service.backends.device_experts.streaming import StreamedStep, Streamer
+from attention_service.backends.device_experts.split import Source, Split
+from attention_service.backends.device_experts.streamed_step import StreamedStep
+from attention_service.backends.device_experts.streaming import Streamer
 from attention_service.backends.device_experts.streams import Transfers
-from attention_service.backends.torch.experts import ExpertForm, ExpertOps, Products
+from attention_service.backends.torch.experts import ExpertForm, ExpertOps, NodeSums, Products
 from attention_service.batch import StepBatch
 from attention_service.memory.expert_memory import ExpertMemory
 from attention_service.ops import Routing
@@ -60,6 +62,8 @@ class TorchDeviceExperts:
         self.holds_all = memory.holds_all
         self._memory = memory
         self._nodes = nodes
+        self._split = Split(always=memory.streaming == "always")
+        self._node_share = NodeShare(nodes, self._split, transfers)
         self.top_k = checkpoint.size("expert_used_count")
         self._fill_budget = fill_budget(memory.sizes.by_layer, self.top_k)
         self._is_serving = False
@@ -87,7 +91,9 @@ class TorchDeviceExperts:
         self.streamer = None
         if memory.buffer_bytes:
             stacks = self.cache.stacks
-            self.streamer = Streamer(memory, stacks, ops, transfers, self.sources, prompt_copier)
+            self.streamer = Streamer(
+                memory, stacks, ops, transfers, self.sources, prompt_copier, self._split
+            )
         self._misses = self._new_filter()
         layers[0].router.release()
         log.info(
@@ -114,6 +120,7 @@ class TorchDeviceExperts:
         elif self._is_serving:
             # Without the file, a fill could evict an expert and then find no other.
             self.cache.advance(0 if self.sources.file.problem else self._fill_budget)
+        self._node_share.start_step(nodes)
         self._misses.start_step(nodes, batch.output_rows)
         return self._misses
 
@@ -123,7 +130,7 @@ class TorchDeviceExperts:
         if not self.streamer or np.diff(batch.seq_starts).max() < _LEAST_STREAMED_TOKENS:
             return None
         return StreamedStep(
-            self.streamer, backend, self.cache.table, self._misses, self._nodes_ns, after_layer
+            self.streamer, backend, self.cache.table, self._misses, self._node_share, after_layer
         )
 
     def multiply(self, layer: int, hidden: Tensor, routing: Routing) -> Products:
@@ -133,7 +140,8 @@ class TorchDeviceExperts:
         return products
 
     def total(self, products: Products, node_sums: Floats | None) -> Tensor:
-        return self.ops.total(products, None if node_sums is None else torch.from_numpy(node_sums))
+        nodes = None if node_sums is None else NodeSums(torch.from_numpy(node_sums))
+        return self.ops.total(products, nodes)
 
     def status(self) -> pb.DeviceExperts:
         sources = np.array([self.sources.of(layer) for layer in self.cache.stacks])
@@ -159,9 +167,6 @@ class TorchDeviceExperts:
 
     def _new_filter(self) -> MissFilter:
         return MissFilter(min(self.cache.stacks), self.cache.table, self.cache.uses)
-
-    def _nodes_ns(self) -> int:
-        return sum(self._nodes.spent_ns())
 
     def _follow(self) -> None:
         while True:

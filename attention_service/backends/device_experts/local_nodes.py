@@ -149,7 +149,7 @@ class LocalNodes:
 
     def _arrives(self, memory: Tensor) -> bool:
         trial = self._trial[: len(memory)]
-        self._trial_stream.copy(trial, memory)
+        self._trial_stream.copy([(trial, memory)])
         self._trial_stream.record().synchronize()
         return torch.equal(trial.cpu(), memory)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,22 @@ def device_work(tokens: NDArray[np.int64], expert_bytes: int) -> NDArray[np.floa
     return np.where(tokens > 0, tokens + _DEVICE_READ_TOKENS, 0.0) * expert_bytes
 
 
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """One layer's, in one step. The arrays have an entry for each expert."""
+
+    tokens: NDArray[np.int64]
+    top_k: int
+    on_device: NDArray[np.bool_]  # cached, or on its way already
+    sources: NDArray[np.int64]
+    expert_bytes: int
+
+
+def _running(start: float, steps: NDArray[Any]) -> NDArray[np.float64]:
+    """The total before the first step, and after each."""
+    return np.cumsum(np.concatenate([[start], steps]))
+
+
 class Split:
     def __init__(self, always: bool) -> None:
         """`always` streams every expert that it can."""
@@ -57,47 +74,43 @@ class Split:
         }
         self.device = Rate(5e12)
         self.nodes = Rate(3e11)
+        self.wire = Rate(2e5)  # tokens, to the nodes and back
 
     def choose(
-        self,
-        tokens: NDArray[np.int64],
-        on_device: NDArray[np.bool_],
-        sources: NDArray[np.int64],
-        expert_bytes: int,
-        backlog_s: float = 0.0,
-        probes: bool = False,
+        self, demand: Demand, backlog_s: float = 0.0, probes: bool = False
     ) -> NDArray[np.intp]:
         """The experts to copy, so that copies, products and nodes are all done soonest.
 
-        The arrays have an entry for each expert. Earlier copies still need `backlog_s`. `probes`
-        leaves each side some work, without which a rate that was once bad would stay so.
+        Earlier copies still need `backlog_s`. `probes` leaves each side some work, without which a
+        rate that was once bad would stay so.
         """
-        least = 1 if self._always or probes else _LEAST_TOKENS
-        candidates = np.flatnonzero(~on_device & (tokens >= least) & (sources != Source.NONE))
+        tokens = demand.tokens
+        can_copy = ~demand.on_device & (demand.sources != Source.NONE)
+        candidates = np.flatnonzero(can_copy & (tokens > 0))
         if self._always or not len(candidates):
             return candidates
         rates = np.array([rate.value for rate in self.copies.values()])
-        copy_s = expert_bytes / rates[sources[candidates]]
-        node_s = node_work(tokens, expert_bytes) / self.nodes.value
-        device_s = device_work(tokens, expert_bytes) / self.device.value
-        order = np.argsort(copy_s / node_s[candidates], kind="stable")
+        copy_s = demand.expert_bytes / rates[demand.sources[candidates]]
+        is_busy = tokens[candidates] >= _LEAST_TOKENS
+        order = np.lexsort([copy_s / node_work(tokens[candidates], 1), ~is_busy])
         candidates = candidates[order]
 
-        def running(start: float, steps: NDArray[np.float64]) -> NDArray[np.float64]:
-            return np.cumsum(np.concatenate([[start], steps]))
-
-        # Each by the number of candidates taken.
-        seconds = np.max(
-            [
-                running(backlog_s, copy_s[order]),
-                running(device_s[on_device].sum(), device_s[candidates]),
-                running(node_s[~on_device].sum(), -node_s[candidates]),
-            ],
-            axis=0,
-        )
-        count = int(seconds.argmin())
+        seconds = np.maximum(_running(backlog_s, copy_s[order]), self._work_s(demand, candidates))
+        count = int(seconds[: is_busy.sum() + 1].argmin())
         if probes:
-            count = min(
-                count, len(candidates) - 1, int((tokens[candidates] >= _LEAST_TOKENS).sum())
-            )
-        return candidates[: max(count, probes)]
+            count = max(1, min(count, len(candidates) - 1))
+        return candidates[:count]
+
+    def _work_s(self, demand: Demand, candidates: NDArray[np.intp]) -> NDArray[np.float64]:
+        """Of the device or the nodes, whichever is slower, by the number of candidates taken."""
+        tokens = demand.tokens
+        on_device = demand.on_device
+        device_s = device_work(tokens, demand.expert_bytes) / self.device.value
+        node_s = node_work(tokens, demand.expert_bytes) / self.nodes.value
+        # A token is sent if any of its choices is left.
+        left = _running(tokens[~on_device].sum(), -tokens[candidates]) / tokens.sum()
+        sent = tokens.sum() / demand.top_k * (1 - (1 - left) ** demand.top_k)
+        return np.maximum(
+            _running(device_s[on_device].sum(), device_s[candidates]),
+            _running(node_s[~on_device].sum(), -node_s[candidates]) + sent / self.wire.value,
+        )

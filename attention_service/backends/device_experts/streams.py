@@ -1,7 +1,8 @@
 """The few things that differ between CUDA and other devices: streams, events and pinned memory."""
 
 import time
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from moesplit.arrays import Ints
 
 _PORTABLE, _READ_ONLY = 1, 8  # flags of cudaHostRegister
+
+Copies: TypeAlias = Iterable[tuple[Tensor, Tensor]]  # each a target and its source
 
 
 class PinningRefused(Exception):
@@ -28,8 +31,8 @@ class Event(Protocol):
 class Stream(Protocol):
     """A queue of work, which may run at any time after it was given."""
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        """From pinned memory, which must stay as it is until the copy has run."""
+    def copy(self, pairs: Copies) -> None:
+        """From pinned memory, which must stay as it is until the copies have run."""
 
     def upload(self, target: Tensor, values: Ints) -> None:
         """Of the values as they are now."""
@@ -70,8 +73,9 @@ class _PassedEvent:
 
 
 class _ImmediateStream:
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source)
+    def copy(self, pairs: Copies) -> None:
+        for target, source in pairs:
+            target.copy_(source)
 
     def upload(self, target: Tensor, values: Ints) -> None:
         target.copy_(torch.from_numpy(values))
@@ -109,13 +113,15 @@ class _CudaStream:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
+    def copy(self, pairs: Copies) -> None:
+        torch.cuda.set_device(self._stream.device)  # or a new thread would use the first GPU too
         with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
 
     def upload(self, target: Tensor, values: Ints) -> None:
         # torch reuses a pinned block of its own only when the copies from it have run.
-        self.copy(target, torch.from_numpy(values).pin_memory())
+        self.copy([(target, torch.from_numpy(values).pin_memory())])
 
     def record(self) -> Event:
         # A thread that waits for it sleeps, since the nodes need the cores.
@@ -144,7 +150,7 @@ class CudaTransfers:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def pin(self, memory: Tensor) -> None:
-        torch.cuda.set_device(self.device)  # or a new thread would make a context on the first GPU
+        torch.cuda.set_device(self.device)
         runtime = torch.cuda.cudart()
         result = runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE | _READ_ONLY)
         if result != runtime.cudaError.success:

@@ -13,7 +13,7 @@ from attention_service.backends.start_check.comparison import ROUNDED_TOLERANCE
 from attention_service.backends.start_check.differences import described, relative_error
 from attention_service.backends.start_check.fallback import EXPERTS, FORCED, is_named
 from attention_service.backends.start_check.faults import KernelFailure, contained
-from attention_service.backends.torch.experts import ExpertStack, PlainExpertOps, Products
+from attention_service.backends.torch.experts import ExpertStack, NodeSums, PlainExpertOps, Products
 from attention_service.batch import Limits
 from attention_service.ops import Routing
 from moesplit.v1 import inference_pb2 as pb
@@ -54,10 +54,19 @@ class _LayerTrial:
         error = relative_error(actual, plain.total(expected, None))
         if self._experts.holds_all:
             return error
-        node_sums = self._experts.transfers.new_pinned(hidden.nbytes).view(torch.float32)
-        node_sums = node_sums.view_as(hidden).normal_(generator=self._generator)
-        added = ops.total(products, node_sums)
-        return max(error, relative_error(added, actual + node_sums.to(self._device)))
+        nodes = self._node_sums(hidden, is_streamed)
+        blank = plain.start(hidden, routing, len(self._stack.slots), in_parts=False)
+        added = actual + plain.total(blank, nodes)
+        return max(error, relative_error(ops.total(products, nodes), added))
+
+    def _node_sums(self, hidden: Tensor, is_streamed: bool) -> NodeSums:
+        new_pinned = self._experts.transfers.new_pinned
+        values = new_pinned(hidden.nbytes).view(torch.float32).view_as(hidden)
+        values.normal_(generator=self._generator)
+        if not is_streamed:
+            return NodeSums(values)
+        rows = new_pinned(4 * len(hidden)).view(torch.int32)
+        return NodeSums(values, rows.random_(-1, len(hidden), generator=self._generator))
 
     def _inputs(self, tokens: int) -> tuple[Tensor, Routing]:
         shape = tokens, self._experts.top_k

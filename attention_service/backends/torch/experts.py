@@ -108,6 +108,14 @@ class Products:
     groups: tuple[Tensor, Tensor] | None = None  # the pairs by expert, and where each one's start
 
 
+@dataclass(frozen=True, slots=True)
+class NodeSums:
+    """In the host's pinned memory."""
+
+    values: Tensor  # [tokens, hidden]
+    rows: Tensor | None = None  # int32 [tokens], each one's row there or -1; by default its own
+
+
 class ExpertOps(Protocol):
     def start(self, hidden: Tensor, routing: Routing, experts: int, in_parts: bool) -> Products:
         """Exactly one `multiply` must follow, unless the work is `in_parts`."""
@@ -115,8 +123,8 @@ class ExpertOps(Protocol):
     def multiply(self, products: Products, stack: ExpertStack) -> None:
         """Computes the pairs whose expert is in the stack."""
 
-    def total(self, products: Products, node_sums: Tensor | None) -> Tensor:
-        """Each token's weighted sum. `node_sums` is added, from the host's pinned memory."""
+    def total(self, products: Products, nodes: NodeSums | None) -> Tensor:
+        """Each token's weighted sum, with the nodes' part."""
 
 
 def _activated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
@@ -156,8 +164,13 @@ class PlainExpertOps:
             middle = _activated(stack.form.activation, gate, up)
             products.outputs[pairs] = _product(middle, stack, 2, expert, slot)
 
-    def total(self, products: Products, node_sums: Tensor | None) -> Tensor:
+    def total(self, products: Products, nodes: NodeSums | None) -> Tensor:
         weights = products.routing.weights
         outputs = products.outputs.view(*weights.shape, products.hidden.shape[1])
         sums = torch.bmm(weights[:, None], outputs)[:, 0]
-        return sums if node_sums is None else sums + node_sums.to(sums.device)
+        if nodes is None:
+            return sums
+        values = nodes.values
+        if nodes.rows is not None:
+            values = values[nodes.rows].where(nodes.rows[:, None] >= 0, 0)
+        return sums + values.to(sums.device)

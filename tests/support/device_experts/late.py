@@ -40,8 +40,12 @@ class LateStream:
         self._queue.append(work)
         self.device.run_early_streams()
 
-    def copy(self, target, source):
-        self.enqueue(lambda: target.copy_(self.device.read_pinned(source)))
+    def copy(self, pairs):
+        def run(target, source):
+            target.copy_(self.device.read_pinned(source))
+
+        for pair in pairs:
+            self.enqueue(partial(run, *pair))
 
     def upload(self, target, values):
         self.enqueue(partial(target.copy_, torch.from_numpy(values.copy())))

@@ -5,10 +5,10 @@ import sys
 
 from triton.backends.compiler import GPUTarget
 
-from attention_service.backends.torch.experts import ExpertForm, ExpertMatrix, ExpertStack
+from attention_service.backends.torch.experts import ExpertForm, ExpertMatrix, ExpertStack, NodeSums
 from attention_service.backends.triton.experts.ops import TritonExpertOps
 from attention_service.ops import Routing
-from benchmarks.gpu.disassembly import compile_launch
+from benchmarks.gpu.disassembly import barriers_of, compile_launch
 from moesplit._kernels import Activation
 from tests.support.gpu.compiling import empty, resources
 from tests.support.gpu.launches import intercepted
@@ -46,7 +46,8 @@ def main(capability, *names):
 
     def compile_instead(kernel, grid, args, options):
         case = {"kernel": kernel.__name__, "model": name, "tokens": tokens}
-        launches.append(case | resources(compile_launch(target, kernel, args, options)))
+        compiled = compile_launch(target, kernel, args, options)
+        launches.append(case | resources(compiled) | {"barriers": barriers_of(compiled)})
 
     ops = TritonExpertOps()
     for name in names or MODELS:
@@ -56,7 +57,7 @@ def main(capability, *names):
             with intercepted(compile_instead):
                 products = ops.start(empty(tokens, hidden), routing, experts, in_parts=False)
                 ops.multiply(products, stack_of(name))
-                ops.total(products, empty(tokens, hidden))
+                ops.total(products, NodeSums(empty(tokens, hidden), empty(tokens).int()))
     print(json.dumps(launches))
 
 

@@ -7,6 +7,9 @@ matrix, or gate and up together, whose results they put through the activation:
     memory  uint8 [slots, STRIDE], with the matrices at the bytes AT
     slots   int32 [experts], negative for an expert that is elsewhere
     out     [pairs, HEIGHT]
+
+Views whose alignment differs from step to step are not specialised on it, so that nothing is
+compiled while serving.
 """
 
 import math
@@ -44,7 +47,7 @@ def _biased(
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["ids", "slots"])
 def pair_matvec(
     x: tl.tensor,
     out: tl.tensor,
@@ -94,7 +97,7 @@ def pair_matvec(
     tl.store(out + pair * HEIGHT + row, sums, row < HEIGHT)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["ids"])
 def group_pairs(
     ids: tl.tensor, order: tl.tensor, starts: tl.tensor, pairs: tl.tensor, STEP: tl.constexpr
 ) -> None:
@@ -115,7 +118,7 @@ def group_pairs(
         tl.store(starts + expert + 1, place)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def grouped_matmul(
     x: tl.tensor,
     out: tl.tensor,
@@ -169,11 +172,12 @@ def grouped_matmul(
         tl.store(out + pair * HEIGHT + row, sums, is_real & (row < HEIGHT))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["weights"])
 def sum_pairs(
     outputs: tl.tensor,
     weights: tl.tensor,
     node_sums: tl.tensor,
+    node_rows: tl.tensor,
     out: tl.tensor,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -185,7 +189,9 @@ def sum_pairs(
     inside = column < HIDDEN
     total = tl.zeros((COLUMNS,), tl.float32)
     if node_sums is not None:
-        total = tl.load(node_sums + token * HIDDEN + column, inside, 0.0)
+        row = token if node_rows is None else tl.load(node_rows + token).to(tl.int64)
+        at = row * HIDDEN + column
+        total = tl.load(node_sums + at, inside & (at >= 0), 0.0)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         values = tl.load(outputs + pair * HIDDEN + column, inside, 0.0).to(tl.float32)

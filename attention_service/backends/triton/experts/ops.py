@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from attention_service.backends.torch.experts import ExpertMatrix, ExpertStack, Products
+from attention_service.backends.torch.experts import ExpertMatrix, ExpertStack, NodeSums, Products
 from attention_service.backends.torch.panels import device_table
 from attention_service.backends.torch.tiles import (
     Tiles,
@@ -22,8 +22,9 @@ from attention_service.memory.panel_layouts import RUN_COLUMNS
 from attention_service.ops import Routing
 
 _GATE, _UP, _DOWN = range(3)
-# By the pairs in a tile. The larger is for experts with more than so many tokens, on average.
-_GROUPED_TILES = {16: Tiles(32, 128, 4, 2), 128: Tiles(64, 64, 8, 2)}
+# By the pairs in a tile. The larger is for experts with more than so many tokens, on average. Both
+# give each thread a run of 32 weights to decode. With fewer, the loop is full of barriers.
+_GROUPED_TILES = {16: Tiles(32, 128, 4, 2), 128: Tiles(128, 64, 8, 2)}
 _MANY_TOKENS = 24
 _MOST_TURNS = 8  # programs that share an expert's tiles, which only a popular one has so many of
 _SORTED_PAIRS = 1024  # at a time
@@ -141,13 +142,20 @@ class TritonExpertOps:
             else:
                 _matvec(x, out, products.routing.ids, stack, role)
 
-    def total(self, products: Products, node_sums: Tensor | None) -> Tensor:
+    def total(self, products: Products, nodes: NodeSums | None) -> Tensor:
         """The kernel reads the nodes' sums in place. A copy could wait behind those of experts."""
         weights = products.routing.weights
         tokens, hidden = products.hidden.shape
         out = torch.empty_like(products.hidden)
         if tokens:
             kernels.sum_pairs[tokens, triton.cdiv(hidden, _SUMMED_COLUMNS)](
-                products.outputs, weights, node_sums, out, weights.shape[1], hidden, _SUMMED_COLUMNS
+                products.outputs,
+                weights,
+                nodes and nodes.values,
+                nodes and nodes.rows,
+                out,
+                weights.shape[1],
+                hidden,
+                _SUMMED_COLUMNS,
             )
         return out
