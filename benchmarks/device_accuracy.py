@@ -36,7 +36,7 @@ def measure(path: Path, text: str, device_name: str = "cpu") -> list[Result]:
     sizes = ExpertSizes.of(checkpoint)
     limits = Limits(len(ids) // PAGE_TOKENS + 1)
     device = choose_device("torch", device_name, None)
-    results = []
+    results: list[Result] = []
     with one_node(checkpoint) as fleet:
         for share, streaming in CASES:
             memory = ExpertMemory.within(sizes, int(share * sizes.total_bytes), streaming)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_service.backends import device_experts as package
-from attention_service.backends.device_experts import copier, policy
+from attention_service.backends.device_experts import policy
 from attention_service.backends.device_experts.own_file import OwnFile
 from attention_service.memory import expert_memory
 from moesplit.weights.expert_layers import ExpertLayer
@@ -46,7 +46,6 @@ def cramped():
     """Many groups in a layer, and a cache that changes at almost every step."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(expert_memory, "_MOST_BUFFER_BYTES", 50_000)
-        patch.setattr(copier, "_STAGED_BYTES", 1)
         patch.setattr(policy, "_MARGIN", 0)
         patch.setattr(policy, "_HALF_LIVES", (1,))
         yield

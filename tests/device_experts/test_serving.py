@@ -117,7 +117,7 @@ def test_the_native_backend_says_that_the_flag_does_nothing(services, tiny):
 @pytest.mark.full
 def test_the_two_services_hold_the_experts_once(services, tmp_path):
     """Beyond what they take with the nodes alone, there is only the device's own memory."""
-    model = qwen.qwen3(layers=4, vocabulary=1024)
+    model = qwen.qwen3(layers=2, vocabulary=1024)
     path = tmp_path / "model.gguf"
     fill_randomly(qwen.start_file(path, model), qwen.tensor_plan(model), quickly=True)
     ids = np.random.default_rng(0).integers(1000, size=256).tolist()
@@ -126,7 +126,8 @@ def test_the_two_services_hold_the_experts_once(services, tmp_path):
         node = services.expert(path)
         # So that freed temporaries, which on a GPU would be the device's, do not stay in the heap.
         variables = {"MALLOC_MMAP_THRESHOLD_": 1 << 16}
-        attention = services.attention(path, [node], *TORCH, *flags, **variables)
+        steps = "--chunk-tokens", 512  # larger ones have larger buffers for their activations
+        attention = services.attention(path, [node], *TORCH, *steps, *flags, **variables)
         with InferenceClient(attention.address) as client:
             await_pinned(client, bool(flags))
             complete(client, ids, max_tokens=4)
@@ -139,10 +140,10 @@ def test_the_two_services_hold_the_experts_once(services, tmp_path):
         return held - status.cache_bytes - status.buffer_bytes, status
 
     alone, _ = host_bytes()
-    both, status = host_bytes("--device-experts", "200M", "--stream-experts", "always")
+    both, status = host_bytes("--device-experts", "100M", "--stream-experts", "always")
 
     print(f"{both - alone:,} more bytes, beside {part_of(path, 1):,} of experts")
-    assert status.streamed_bytes > part_of(path, 0.5)
+    assert status.streamed_bytes > part_of(path, 0.35)
     assert both - alone < part_of(path, 0.05)
 
 

@@ -14,8 +14,10 @@ from attention_service.backends.device_experts.own_file import OwnFile
 from attention_service.backends.device_experts.split import Source
 from attention_service.backends.device_experts.streams import Event, Stream, Transfers
 from attention_service.backends.torch.experts import ExpertForm
+from attention_service.memory.expert_memory import ExpertSizes
 
 _STAGED_BYTES = 16 << 20  # at a time, unless one expert is more
+_STAGED_PARTS = 512  # of a small model, so that its stages take under 1% of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +45,18 @@ class Copier:
     """For one thread."""
 
     def __init__(
-        self, sources: Sources, transfers: Transfers, stream: Stream, threads: int
+        self,
+        sources: Sources,
+        sizes: ExpertSizes,
+        transfers: Transfers,
+        stream: Stream,
+        threads: int,
     ) -> None:
         """`threads` work for experts that are not pinned."""
         self.stream = stream
         self.threads = threads
         self._sources = sources
-        sizes = [form.nbytes for form in sources.forms.values()]
-        stage_bytes = max(max(sizes), min(_STAGED_BYTES, 64 * max(sizes)))
+        stage_bytes = max(*sizes.by_layer, min(_STAGED_BYTES, sizes.total_bytes // _STAGED_PARTS))
         self._stages = deque(_Stage(transfers.new_pinned(stage_bytes)) for _ in range(2))
 
     def copy(self, layer: int, experts: Sequence[int], targets: Sequence[Tensor]) -> list[Strip]:

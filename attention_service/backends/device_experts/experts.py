@@ -78,7 +78,7 @@ class TorchDeviceExperts:
         if not (self.holds_all or filler):
             self._follower.start()  # now, so that the nodes have few experts to move
         fill_copier, prompt_copier = (
-            Copier(self.sources, transfers, stream, threads) for stream in streams
+            Copier(self.sources, memory.sizes, transfers, stream, threads) for stream in streams
         )
         biases = {
             layer.index: tuple(

@@ -110,7 +110,8 @@ class Split:
         # A token is sent if any of its choices is left.
         left = _running(tokens[~on_device].sum(), -tokens[candidates]) / tokens.sum()
         sent = tokens.sum() / demand.top_k * (1 - (1 - left) ** demand.top_k)
-        return np.maximum(
+        seconds: NDArray[np.float64] = np.maximum(
             _running(device_s[on_device].sum(), device_s[candidates]),
             _running(node_s[~on_device].sum(), -node_s[candidates]) + sent / self.wire.value,
         )
+        return seconds
