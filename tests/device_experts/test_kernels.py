@@ -38,7 +38,8 @@ def loaded(file, ops, share, streaming="never"):
 
 def inputs(rng, experts, tokens):
     stack = experts.cache.stacks[0]
-    arrays = random_routing(rng, tokens, stack.form.gate.columns, len(stack.slots), experts.top_k)
+    shape = tokens, stack.form.gate.columns, len(stack.slots), experts.top_k
+    arrays = random_routing(rng, *shape, popularity=3 * (np.arange(len(stack.slots)) == 0))
     hidden, ids, weights = (torch.from_numpy(array).to(KERNEL_DEVICE) for array in arrays)
     return arrays, hidden, Routing(ids, weights)
 
@@ -97,7 +98,7 @@ def test_several_tokens_that_are_not_sorted_each_get_their_own_sum(ops, tmp_path
 @pytest.mark.parametrize("ops", ["plain", TRITON])
 @pytest.mark.parametrize(("tokens", "share"), [(0, 0.3), (1, 0), (600, 0.3)])
 def test_the_cache_the_buffers_and_the_nodes_add_up(file, tokens, share, ops, rng):
-    """600 tokens have more pairs than are sorted at a time, and several tiles for an expert."""
+    """600 tokens have more pairs than are sorted at a time, and an expert with many tiles."""
     experts = loaded(file, ops, share, "always")
     (states, ids, weights), hidden, routing = inputs(rng, experts, tokens)
     values = experts.transfers.new_pinned(hidden.nbytes).view(torch.float32).view_as(hidden)

@@ -47,6 +47,17 @@ def test_the_parts_fit_the_device_and_leave_little_idle(gib, trained):
     assert limits.context >= min(trained, 32768 if gib >= 12 else 8192)
 
 
+def test_biases_are_counted():
+    memory = DeviceMemory(12 * GIB, GIB, FOOTPRINT, False)
+
+    plain, biased = (
+        choose_expert_memory(sizes, memory, CacheConfig(), Costs(1 / 16, 0.8), 4096, True)
+        for sizes in (SIZES, replace(SIZES, bias_bytes=GIB))
+    )
+
+    assert plain.cache_bytes - biased.cache_bytes == pytest.approx(GIB, rel=0.01)
+
+
 def test_a_huge_context_is_capped_so_that_experts_get_most():
     experts, limits = divided(20, trained=1 << 20)
 

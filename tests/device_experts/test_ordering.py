@@ -85,6 +85,7 @@ class Scenario:
         with self._cleanup:
             self._restart_nodes()
             assert self._experts.status().pinned == 1
+            self.device.on_synchronize = self._during_a_copy
             for _ in range(steps):
                 self._step()
                 self._meanwhile()
@@ -128,6 +129,11 @@ class Scenario:
         for action, chance in chances.items():
             if self._random.random() < chance:
                 action()
+
+    def _during_a_copy(self):
+        if self._random.random() < 0.2:
+            self._evict()
+            self._load()
 
     def _some_layers(self):
         return [layer for node in self._nodes.sharing for layer in node.layers]

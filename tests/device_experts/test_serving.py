@@ -137,7 +137,8 @@ def test_the_two_services_hold_the_experts_once(services, tmp_path):
         held = sum(each.memory_full_info().pss for each in processes)
         for each in processes:
             each.kill()
-        return held - status.cache_bytes - status.buffer_bytes, status
+        touched = min(status.buffer_bytes, status.streamed_bytes)
+        return held - status.cache_bytes - touched, status
 
     alone, _ = host_bytes()
     both, status = host_bytes("--device-experts", "100M", "--stream-experts", "always")

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from attention_service.backends.device_experts.split import Demand, Rate, Source, Split
-from attention_service.batch import Chunk
-from attention_service.scheduling.costs import Pacer, work_of
+from attention_service.batch import Limits
+from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.pages import PagePool
+from attention_service.scheduling.scheduler import Scheduler
+from attention_service.scheduling.sequence import Sequence
 from tests.support.device_experts.parts import SharingNode, attach
 from tests.support.device_experts.steps import Served
 
@@ -82,6 +85,7 @@ def test_every_expert_that_is_not_cached_is_copied_once(file):
     status = served.experts.status()
     total = sum(8 * stack.form.nbytes for stack in served.experts.cache.stacks.values())
     assert status.streamed_bytes == total - status.cache_bytes
+    assert status.hits + status.misses == 8  # the last token's choices
     assert served.nodes.sent == []
 
 
@@ -129,11 +133,24 @@ def test_a_long_streamed_step_does_not_make_watched_ones_too_long():
         """All copies take 0.8 s, and the nodes alone 1 ms for a token."""
         return min(0.8 + tokens / 50_000, tokens / 1000)
 
-    pacer = Pacer(0.3, least_tokens=64, streams=True)
-    sizes = [8192]
-    for _ in range(12):
-        pacer.observe([Chunk([0] * sizes[-1], 0, [], 0)], seconds(sizes[-1]))
-        sizes.append(pacer.prompt_tokens(work_of(0, 1), 0))
+    limits = Limits(pages=2048, step_tokens=8192)
+    costs = Costs(0.25, 0.8, streams=True)
+    scheduler = Scheduler(limits, PagePool(limits.pages, lambda *_: None), costs, step_s=0.3)
 
-    assert max(map(seconds, sizes[1:])) <= 0.32
-    assert sizes[-1] > 250
+    def step():
+        chunks = scheduler.next_step()
+        tokens = sum(len(chunk.token_ids) for _, chunk in chunks)
+        for sequence, chunk in chunks:
+            sequence.token_ids += [1] * chunk.outputs
+            scheduler.advance(sequence, chunk)
+        scheduler.observe(chunks, seconds(tokens))
+        return tokens
+
+    scheduler.add(Sequence([1] * 8192, last_length=9000))
+    assert step() == 8192
+    scheduler.add(Sequence([2] * 9000, last_length=9001))
+
+    sizes = [step() for _ in range(8)]
+
+    assert max(map(seconds, sizes)) <= 0.32
+    assert sizes[-1] > 200

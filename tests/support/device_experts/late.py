@@ -16,6 +16,7 @@ class LateEvent:
         self.is_passed = False
 
     def synchronize(self):
+        self.stream.device.on_synchronize()
         if self.stream.device.keeps_wait("synchronize"):
             self.force()
             self.stream.device.run_early_streams()
@@ -79,6 +80,7 @@ class LateDevice:
     def __init__(self, early=(), removed_wait=None, pins_keep_old_pages=False):
         """A pinned page that a node frees lives on with its old contents."""
         self.waits = set()  # the functions that have waited, and how
+        self.on_synchronize = lambda: None
         self._early = early
         self._removed_wait = removed_wait
         self._pins_keep_old_pages = pins_keep_old_pages
