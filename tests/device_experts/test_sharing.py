@@ -59,6 +59,24 @@ def test_evicted_experts_give_their_memory_back(node):
     os.close(descriptor)
 
 
+def test_a_node_that_takes_another_strip_withdraws_and_frees_the_last(file, node):
+    served = Served(file, 0, "always")
+    attach(served.experts, served.nodes, node)
+    descriptor = memory_sharing.request(node.description.sharing)
+    full_blocks = os.fstat(descriptor).st_blocks
+
+    for layer in node.layers:
+        layer.reset(0, 2)
+
+    assert shares(served) == (0, 0)
+    assert os.fstat(descriptor).st_blocks < full_blocks / 4  # the tables remain
+    os.close(descriptor)
+    node.load_all()
+    served.experts.sources.file.problem = "it must not be read"
+    served.steps.run(40)
+    assert shares(served)[0] == 1
+
+
 def test_the_node_computes_the_same_bits_from_shared_memory(file, node, rng):
     hidden = rng.standard_normal((4, 32), np.float32)
     ids = np.arange(8, dtype=np.int32).reshape(4, 2)
