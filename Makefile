@@ -11,7 +11,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 # The tests' second reference. Without micromamba, the tests that need it look on PATH, or skip.
 LLAMA := $(if $(shell command -v micromamba),$(VENV)/llama.cpp/bin/llama-quantize)
 # Other programs that tests run, likewise. The name changes with the list, so that it is installed.
-TOOLS := grpcurl docker-compose kustomize $(if $(filter Linux,$(shell uname)),bubblewrap)
+TOOLS := grpcurl nginx docker-compose kustomize $(if $(filter Linux,$(shell uname)),bubblewrap)
 TOOLS_STAMP := $(if $(LLAMA),$(VENV)/tools/.$(firstword $(shell echo '$(TOOLS)' | cksum)))
 CONDA = micromamba create --yes --quiet --override-channels --channel conda-forge \
 	--prefix "$(abspath $(VENV))/$(1)"

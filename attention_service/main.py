@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
+from attention_service.api.health import Health
 from attention_service.api.metrics import metrics_of
 from attention_service.api.service import SERVICE, InferenceService, model_info
 from attention_service.backends import choose_device
@@ -35,6 +36,7 @@ from moesplit.sizes import show_size
 from moesplit.text.pre_tokenizers import pre_tokenizer_of
 from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.fingerprints import remember_contents
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 log = logging.getLogger(__name__)
@@ -83,6 +85,7 @@ def run(config: AttentionConfig) -> None:
         cleanup.callback(fleet.close)
         fleet.start()  # the nodes load while this service does
 
+        files = remember_contents(checkpoint, checkpoint.tensors)
         tokenizer = Tokenizer(checkpoint)
         settings = GenerationSettings(
             tokenizer,
@@ -103,10 +106,12 @@ def run(config: AttentionConfig) -> None:
         scheduler = Scheduler(limits, pages, sizes.costs, config.engine.step_time)
         outage = fleet.outage if loaded.needs_nodes else lambda: None
         engine = Engine(runner, scheduler, outage, config.recovery_wait, fleet.spent_ns)
-        service = InferenceService(engine, fleet, settings, info, loaded)
+        needed_fleet = fleet if loaded.needs_nodes else None
+        health = Health(engine, needed_fleet, settings, files, server.set_healthy)
+        service = InferenceService(engine, fleet, settings, info, loaded, health)
 
         def on_fleet_change() -> None:
-            server.set_healthy(not service.problem())
+            health.update()
             if fleet.failure:
                 engine.abort(fleet.failure)
 
@@ -115,7 +120,7 @@ def run(config: AttentionConfig) -> None:
             fleet.wake()
 
         add_InferenceServicer_to_server(service, server.grpc)
-        probes = Probes(service.problem, partial(metrics_of, engine, fleet, loaded.experts_status))
+        probes = Probes(health.problem, partial(metrics_of, engine, fleet, loaded.experts_status))
         cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
         cleanup.enter_context(server.running())
         log.info(
@@ -133,7 +138,9 @@ def run(config: AttentionConfig) -> None:
         _log_states(limits, footprint, config.engine.cache.state_memory)
         fleet.on_change = on_fleet_change
         fleet.wake()
-        process.drain_on_sigterm(drain)
+        process.drain_on_sigterm(drain, config.operations.drain_wait)
+        health.start()
+        cleanup.callback(health.stop)
         loaded.backend.adopt_thread()
         engine.run()
         time.sleep(0.2)  # for the last responses to leave

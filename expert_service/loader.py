@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from expert_service.store import ExpertStore
 from moesplit._kernels import MAX_STRIPS
 from moesplit.errors import InvalidRequest, Overloaded
+from moesplit.host import process
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.wire.expert_sets import ExpertSet, from_bitmap, to_bitmap
@@ -56,7 +58,7 @@ class ExpertLoader:
         self._strip = self._wanted_strip = _WHOLE
         self._sizes = self._sizes_of(_WHOLE)
         self.expert_bytes: list[int] = self._sizes[:, 0].tolist()
-        threading.Thread(target=self._work, name="loader", daemon=True).start()
+        process.vital_thread("loader", self._work).start()
 
     @property
     def problem(self) -> str | None:
@@ -166,21 +168,37 @@ class ExpertLoader:
 
     def _work(self) -> None:
         """It also checks the files, so that a mount that hangs does not hold up heartbeats."""
+        is_comparing = False
+        logged: str | None = None
         while True:
             with self._changed:
-                has_work = self._changed.wait_for(self._has_work, _CHECK_FILES_S)
+                has_work = self._changed.wait_for(
+                    lambda: self._has_work() and not self._store.problem,
+                    0 if is_comparing else _CHECK_FILES_S,
+                )
+            is_comparing = False
             try:
+                is_comparing = self._store.compare_memory(_CHECK_FILES_S)
                 self._store.check_files()
                 if has_work:
                     self._catch_up()
                 self._failure = None
             except RuntimeError as error:
-                if self._store.problem:
-                    log.error("no longer serving: %s", error)
-                    return
-                self._failure = f"cannot load experts: {error}"
-                log.warning("cannot load experts, and will try again: %s", error)
-                time.sleep(_RETRY_S)
+                self._on_failure(error)
+            problem = self._store.problem
+            if problem and problem != logged:
+                log.error("no longer serving: %s", problem)
+            elif logged and not problem:
+                log.info("serving again, since the file is as it was")
+            logged = problem
+
+    def _on_failure(self, error: RuntimeError) -> None:
+        with suppress(RuntimeError):  # a change explains a failure
+            self._store.check_files()
+        if not self._store.problem:
+            self._failure = f"cannot load experts: {error}"
+            log.warning("cannot load experts, and will try again: %s", error)
+            time.sleep(_RETRY_S)
 
     def _catch_up(self) -> None:
         began = time.monotonic()
@@ -226,8 +244,11 @@ class ExpertLoader:
         experts = experts[np.cumsum(sizes) - sizes < _BATCH_BYTES]
         try:
             caches[layer].load(experts.tolist())
-        finally:  # only a check after the read vouches for it, and a change explains a failure
-            self._store.check_files()
+            self._store.check_files()  # only a check after the read vouches for it
+        except RuntimeError:
+            for expert in experts.tolist():
+                caches[layer].evict(expert)
+            raise
         with self._changed:
             self.resident[layer, experts] = True
         return True

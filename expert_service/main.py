@@ -18,6 +18,7 @@ from moesplit.config.services import ExpertConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import memory_budget, process, system
 from moesplit.host.cpu import Cpu
+from moesplit.host.process import Condition
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.address import Address
 from moesplit.net.metrics_server import Probes, serving_probes
@@ -121,7 +122,7 @@ def run(config: ExpertConfig) -> None:
         cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
         cleanup.enter_context(server.running())
         stopping = threading.Event()
-        process.drain_on_sigterm(stopping.set)
+        process.drain_on_sigterm(stopping.set, config.operations.drain_wait)
         all_bytes = sum(loader.expert_bytes) * store.expert_count
         log.info(
             "listening on %s and %s: room for %s of the %s of experts in layers %d-%d, %s",
@@ -135,6 +136,7 @@ def run(config: ExpertConfig) -> None:
         )
         while not stopping.wait(_HEALTH_S):
             server.set_healthy(not loader.problem)
+            process.report(Condition.FILE_CHANGED if store.problem else Condition.RUNNING)
         loader.draining = True
         server.set_healthy(False)
         _drain(loader, store, config.operations.drain_wait)

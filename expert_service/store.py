@@ -1,13 +1,19 @@
 """A node's layers in native code, and the answer to an Exchange request."""
 
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 
 from moesplit import _kernels
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.weights.fingerprints import remember_contents
 from moesplit.weights.model_file import ModelFile
+
+_CHANGED = "has changed since the node opened it; restart the node"
 
 
 def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
@@ -32,22 +38,46 @@ class ExpertStore:
         self.expert_count = checkpoint.size("expert_count")
         found = [ExpertLayer.find(checkpoint, index) for index in self.layers]
         self.descriptions = [layer.describe() for layer in found]
-        paths = {tensor.path for layer in found for tensor in layer.matrices}
-        self._files = files = {path: ModelFile(path) for path in paths}
-        self.problem: str | None = None  # once set, it stays
-        self.caches = [cpu.expert_layer(layer, files) for layer in found]
+        self._files = remember_contents(checkpoint, [name for each in found for name in each.names])
+        self.caches = [cpu.expert_layer(layer, checkpoint.files) for layer in found]
         for layer in found:
             layer.router.release()
         self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, self.caches, strict=True)))
+        self.problem: str | None = None  # why its files cannot be believed
+        self._compared_touches = 0
+        self._uncompared: list[tuple[int, int]] = []  # indices into `caches`, and experts
+        self._differing: ModelFile | None = None  # from what is in memory
+        self._file_of = [checkpoint.files[layer.down.path] for layer in found]
+        self._lock = threading.Lock()
 
     def check_files(self) -> None:
-        """Raises RuntimeError, as a failed read does, from the time that one has been written."""
-        for file in self._files.values():
-            if not self.problem and file.has_changed():
-                self.problem = f"{file.path} has changed since the node opened it; restart the node"
-                self.native.distrust_files()
-        if self.problem:
-            raise RuntimeError(self.problem)
+        """Brings `problem` up to date. Raises RuntimeError with it, as a failed read does."""
+        with self._lock:
+            changed = next((file for file in self._files if file.has_changed()), self._differing)
+            problem = f"{changed.path} {_CHANGED}" if changed else None
+            self.problem = problem
+            self.native.distrust_files(bool(problem))
+        if problem:
+            raise RuntimeError(problem)
+
+    def compare_memory(self, seconds: float) -> bool:
+        """After a touch, reads the resident experts again, for about so long. For the loader.
+
+        Unlike `check_files`, this misses no byte. It says whether there is more to compare.
+        """
+        touches = sum(file.touches for file in self._files)
+        if touches != self._compared_touches:
+            self._compared_touches = touches
+            self._uncompared = list(product(range(len(self.caches)), range(self.expert_count)))
+        deadline = time.monotonic() + seconds
+        while self._uncompared and time.monotonic() < deadline:
+            index, expert = self._uncompared.pop()
+            if not self.caches[index].matches_file(expert):
+                self._differing = self._file_of[index]
+                self._uncompared.clear()
+            elif not self._uncompared:
+                self._differing = None
+        return bool(self._uncompared)
 
 
 class Responder(_kernels.Responder):

@@ -35,8 +35,23 @@ def _fields(place: tuple[int | str, ...]) -> list[str]:
     return [str(part) for part in place if part != "str" and _FIELD.fullmatch(str(part))]
 
 
+class InvalidField(InvalidRequest):
+    """All that is reported of a ValidationError, which also holds the whole input."""
+
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: ValidationError) -> "InvalidField":
+        message, param = _explained(error)
+        invalid = cls(message)
+        invalid.param = param
+        return invalid
+
+
 def _explained(error: Exception) -> tuple[str, str | None]:
     """The message, and the field that it is about."""
+    if isinstance(error, InvalidField):
+        return str(error), error.param
     if not isinstance(error, ValidationError):
         return error.detail if isinstance(error, HTTPException) else str(error), None
     first = max(  # of the ways in which a union fails, the one that came furthest

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import grpc
 
+from attention_service.api.text_budget import SMALL_BYTES, TextBudget
 from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox, Result
@@ -19,20 +20,21 @@ log = logging.getLogger(__name__)
 _MAX_UNREAD_ENDS = 4 * MAX_REQUESTS
 
 
-def compile_and_submit(engine: Engine, generation: Generation) -> None:
-    """For a request that has its places in the queue."""
+def prepare(engine: Engine, generation: Generation, budget: TextBudget) -> None:
+    """For a request that has its places in the queue. If it fails, it gives them back."""
     try:
-        generation.compile()
+        with budget.holding(generation.request.ByteSize()):
+            generation.prepare()
     except BaseException:
         engine.withdraw(generation)
         raise
-    engine.submit([generation])
 
 
 class GenerateManyCall:
-    def __init__(self, engine: Engine, settings: GenerationSettings) -> None:
+    def __init__(self, engine: Engine, settings: GenerationSettings, budget: TextBudget) -> None:
         self._engine = engine
         self._settings = settings
+        self._budget = budget
         self._outbox = Outbox()
         self._change = threading.Condition()
         # The ids whose last event has not been sent. None stands for one that was refused.
@@ -78,32 +80,45 @@ class GenerateManyCall:
     def _start(self, message: pb.GenerateManyRequest) -> None:
         if len(message.start) > MAX_REQUESTS:
             raise InvalidRequest(f"one message can start at most {MAX_REQUESTS} requests")
-        together = []
+        reserved: list[Generation] = []
         try:
             for start in message.start:
                 if start.id in self._open:
                     raise InvalidRequest(f"the id {start.id} is already in use on this call")
-                with self._change:
-                    self._open[start.id] = None
                 with self._reporting(start.id):
-                    generation = Generation(start.request, self._settings, self._outbox, start.id)
-                    self._engine.reserve(generation)
-                    with self._change:
-                        self._open[start.id] = generation
-                        generation.is_cancelled = self._cancelled
-                    if generation.needs_compiling:
-                        threading.Thread(
-                            target=self._compile, args=[generation], daemon=True
-                        ).start()
-                    else:
-                        together.append(generation)
+                    reserved.append(self._reserve(start))
         finally:
-            self._engine.submit(together)
+            self._dispatch(reserved, is_large=message.ByteSize() > SMALL_BYTES)
 
-    def _compile(self, generation: Generation) -> None:
-        """On a thread of its own, so that a slow grammar delays no other request."""
-        with self._reporting(generation.id):
-            compile_and_submit(self._engine, generation)
+    def _reserve(self, start: pb.GenerateManyRequest.Start) -> Generation:
+        with self._change:
+            self._open[start.id] = None
+        generation = Generation(start.request, self._settings, self._outbox, start.id)
+        self._engine.reserve(generation)
+        with self._change:
+            self._open[start.id] = generation
+            generation.is_cancelled = self._cancelled
+        return generation
+
+    def _dispatch(self, generations: list[Generation], is_large: bool) -> None:
+        """What may be slow gets a thread, so that later requests and cancellations are read."""
+        slow = [[each] for each in generations if each.needs_compiling]
+        together = [each for each in generations if not each.needs_compiling]
+        if is_large:
+            slow.append(together)
+        else:
+            self._submit(together)
+        for group in slow:
+            threading.Thread(target=self._submit, args=[group], daemon=True).start()
+
+    def _submit(self, generations: list[Generation]) -> None:
+        prepared = []
+        for generation in generations:
+            with self._reporting(generation.id):
+                prepare(self._engine, generation, self._budget)
+                prepared.append(generation)
+        if prepared:
+            self._engine.submit(prepared)
 
     @contextmanager
     def _reporting(self, request_id: int) -> Iterator[None]:

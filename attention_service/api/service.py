@@ -9,15 +9,17 @@ from contextlib import contextmanager
 import grpc
 
 from attention_service.api.activity import activity_of
-from attention_service.api.generate_many import GenerateManyCall, compile_and_submit
-from attention_service.engine.engine import STOPPING, Engine
-from attention_service.engine.generation import Generation, GenerationSettings
+from attention_service.api.generate_many import GenerateManyCall, prepare
+from attention_service.api.health import Health
+from attention_service.api.text_budget import TextBudget
+from attention_service.engine.engine import Engine
+from attention_service.engine.generation import CANCELLED, Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox
 from attention_service.fleet.expert_load import ExpertLoadCounter
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import status_of
 from attention_service.runner.loading import LoadedModel
-from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.errors import Cancelled, InvalidRequest, MoesplitError
 from moesplit.net.grpc_server import reporting
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
@@ -27,6 +29,7 @@ from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _MAX_TOKENIZE_BYTES = 4 << 20
+_SPELLING_BYTES = 8  # about
 
 
 def model_info(
@@ -71,7 +74,10 @@ class InferenceService(InferenceServicer):
         settings: GenerationSettings,
         info: pb.GetModelInfoResponse,
         model: LoadedModel,
+        health: Health,
     ) -> None:
+        self._health = health
+        self._budget = TextBudget()
         self._model = model
         self.engine = engine
         self._fleet = fleet
@@ -82,12 +88,6 @@ class InferenceService(InferenceServicer):
         self._instance_id = secrets.token_hex(8)
         self._started_at = time.monotonic()
 
-    def problem(self) -> str | None:
-        """Why the service is not ready."""
-        if self.engine.stop_by is not None:
-            return STOPPING
-        return self._fleet.problem() if self._model.needs_nodes else None
-
     def Generate(
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateResponse]:
@@ -96,7 +96,8 @@ class InferenceService(InferenceServicer):
             self.engine.reserve(generation)
             if not context.add_callback(lambda: self.engine.cancel(generation)):
                 self.engine.cancel(generation)
-            compile_and_submit(self.engine, generation)
+            prepare(self.engine, generation, self._budget)
+            self.engine.submit([generation])
             while True:
                 for result in generation.outbox.get():
                     if isinstance(result.outcome, MoesplitError):
@@ -108,7 +109,7 @@ class InferenceService(InferenceServicer):
     def GenerateMany(
         self, request_iterator: Iterator[pb.GenerateManyRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateManyResponse]:
-        call = GenerateManyCall(self.engine, self._settings)
+        call = GenerateManyCall(self.engine, self._settings, self._budget)
         if context.add_callback(call.cancel_all):
             threading.Thread(target=call.read, args=[request_iterator], daemon=True).start()
             with reporting(context):
@@ -117,10 +118,21 @@ class InferenceService(InferenceServicer):
     def Tokenize(
         self, request: pb.TokenizeRequest, context: grpc.ServicerContext
     ) -> pb.TokenizeResponse:
+        def check_wanted() -> None:
+            if not context.is_active():
+                raise Cancelled(CANCELLED)
+
         with reporting(context):
-            if request.ByteSize() > _MAX_TOKENIZE_BYTES:
+            size = request.ByteSize()
+            if size > _MAX_TOKENIZE_BYTES:
                 raise InvalidRequest(f"Tokenize takes at most {_MAX_TOKENIZE_BYTES >> 20} MiB")
-            return pb.TokenizeResponse(ids=self._tokenizer.encode(request.pieces, request.add_bos))
+            response = pb.TokenizeResponse()
+            with self._budget.holding(size):
+                for ids in self._tokenizer.encode_slices(
+                    request.pieces, request.add_bos, check_wanted
+                ):
+                    response.ids.extend(ids)
+            return response
 
     def Detokenize(
         self, request: pb.DetokenizeRequest, context: grpc.ServicerContext
@@ -128,7 +140,8 @@ class InferenceService(InferenceServicer):
         with reporting(context):
             if len(request.ids) > MAX_DETOKENIZE_IDS:
                 raise InvalidRequest(f"Detokenize takes at most {MAX_DETOKENIZE_IDS} ids")
-            text = self._tokenizer.decode(request.ids, request.skip_control_tokens)
+            with self._budget.holding(_SPELLING_BYTES * len(request.ids)):
+                text = self._tokenizer.decode(request.ids, request.skip_control_tokens)
             return pb.DetokenizeResponse(text=text)
 
     def GetModelInfo(
@@ -139,7 +152,7 @@ class InferenceService(InferenceServicer):
     def GetStatus(
         self, request: pb.GetStatusRequest, context: grpc.ServicerContext
     ) -> pb.GetStatusResponse:
-        status = status_of(self._fleet, self.problem())
+        status = status_of(self._fleet, self._health.problem())
         uptime_s = time.monotonic() - self._started_at
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
         status.device.CopyFrom(self._model.status())

@@ -49,14 +49,21 @@ class Choice:
     def _constraint(self) -> Constraint | None:
         return Constraint(self.generation.grammar) if self.generation.grammar else None
 
+    def can_sample(self, deadline: float) -> bool:
+        """Whether its grammar has said by then which tokens may come next."""
+        return self._constraint is None or self._constraint.is_ready(deadline)
+
     def advance(
-        self, chunk: Chunk, logits: Floats, scratch: Logits
+        self, chunk: Chunk, logits: Floats, scratch: Logits, deadline: float
     ) -> Iterator[pb.GenerateResponse]:
         """Appends the tokens that follow from a chunk's logits, [outputs, vocabulary].
 
         Each is sampled just as it would be without a draft. A guess that equals it only means that
-        the next row is valid too.
+        the next row is valid too. If its grammar misses the deadline, the sequence is blocked, and
+        the row is computed again later.
         """
+        if not chunk.outputs:
+            return
         first_output = len(chunk.token_ids) - chunk.outputs  # its index in the chunk
         if self.sequence.wants_from is not None:
             position = chunk.start + first_output
@@ -70,6 +77,9 @@ class Choice:
 
         guesses = chunk.token_ids[first_output + 1 :]
         for row, guess in zip(logits, [*guesses, None], strict=True):
+            if not self.can_sample(deadline):
+                self.sequence.is_blocked = True
+                return
             response = self._generate(row, scratch)
             yield response
             if response.finish_reason or self.sequence.token_ids[-1] != guess:

@@ -12,9 +12,10 @@ from queue import Empty, SimpleQueue
 from attention_service.backends.base import is_out_of_memory
 from attention_service.batch import Chunk, StepBatch
 from attention_service.engine.choice import Choice
-from attention_service.engine.generation import Generation
+from attention_service.engine.generation import CANCELLED, Generation
 from attention_service.engine.outbox import MAX_UNREAD_TOKENS, Outbox, Result
 from attention_service.runner.graph_runner import GraphRunner
+from attention_service.sampling.sampler import DamagedOutput
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.sequence import Sequence, Step
 from moesplit._kernels import Logits
@@ -28,7 +29,10 @@ log = logging.getLogger(__name__)
 MAX_REQUESTS = 1024  # running and waiting, each choice counted
 _STEP_ATTEMPTS = 5  # a step that keeps bringing its nodes down is given up
 STOPPING = "the attention service is stopping"
-_CANCELLED = "the request was cancelled"
+# How long a step waits for its grammars: a share of its own time, and more if nobody else waits.
+_MASK_SHARE = 0.25
+_LEAST_MASK_WAIT_S = 0.002
+_LONE_MASK_WAIT_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +86,7 @@ class Engine:
         self.scheduler = scheduler
         self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
+        self.has_faulted = threading.Event()  # set on a failure that may not be the request's own
         self._spent_ns = spent_ns
         self._runner = runner
         self._scratch = Logits(chosen_isa())
@@ -94,6 +99,7 @@ class Engine:
         # With when they came. They are accepted only once there are nodes, so that a refusal can
         # still be the first that a client hears.
         self._unaccepted: dict[Generation, float] = {}
+        self._blocked: set[Choice] = set()  # by their grammars
         self._failed_attempts = 0
         self._fatal: MoesplitError | None = None
         self._undelivered: defaultdict[Outbox, list[Result]] = defaultdict(list)
@@ -115,7 +121,13 @@ class Engine:
     def cancel(self, generation: Generation) -> None:
         """Also before `submit`. Does nothing to a request that has ended."""
         generation.is_cancelled = True
-        self._post(partial(self._fail, generation, Cancelled(_CANCELLED)))
+        self._post(partial(self._fail, generation, Cancelled(CANCELLED)))
+
+    def ping(self) -> threading.Event:
+        """It is set as soon as the engine's thread is between two layers, or idle."""
+        answered = threading.Event()
+        self._post(answered.set)
+        return answered
 
     def drain(self, wait_s: float) -> None:
         """Refuses new requests, and has `run` return when the others are done or the time is up."""
@@ -170,7 +182,7 @@ class Engine:
                 self._choices[choice.sequence] = choice
                 self.scheduler.add(choice.sequence)
             if generation.is_cancelled:
-                self._fail(generation, Cancelled(_CANCELLED))
+                self._fail(generation, Cancelled(CANCELLED))
             elif self.stop_by is not None:
                 self._fail(generation, Unavailable(STOPPING))
 
@@ -197,7 +209,12 @@ class Engine:
 
     def _step(self) -> None:
         self._accept_waiting()
+        self._unblock()
         step = self.scheduler.next_step()
+        if not step:  # all wait for their grammars
+            self._deliver()
+            self._run_command(timeout_s=_LEAST_MASK_WAIT_S)
+            return
         started_at = time.monotonic()
         batch = StepBatch.pack([chunk for _, chunk in step])
         experts_before_ns, hop_before_ns = self._spent_ns()
@@ -205,11 +222,12 @@ class Engine:
         if logits is None:
             return
 
+        masks_by = self._mask_deadline(started_at)
         row = 0
         for sequence, chunk in step:
             choice = self._choices.get(sequence)  # it may have been cancelled meanwhile
             if choice:
-                self._advance(choice, chunk, logits[row : row + chunk.outputs])
+                self._advance(choice, chunk, logits[row : row + chunk.outputs], masks_by)
             row += chunk.outputs
 
         seconds = time.monotonic() - started_at
@@ -219,6 +237,16 @@ class Engine:
         self.totals.times = self.totals.times.after(
             seconds, experts_ns - experts_before_ns, hop_ns - hop_before_ns
         )
+
+    def _mask_deadline(self, started_at: float) -> float:
+        now = time.monotonic()
+        least_s = _LONE_MASK_WAIT_S if len(self._generations) == 1 else _LEAST_MASK_WAIT_S
+        return now + max(least_s, _MASK_SHARE * (now - started_at))
+
+    def _unblock(self) -> None:
+        for choice in [each for each in self._blocked if each.can_sample(deadline=0)]:
+            self._blocked.remove(choice)
+            choice.sequence.is_blocked = False
 
     def _forward(self, step: Step, batch: StepBatch) -> Floats | None:
         """None if the step did not end. Its sequences that are still there will run again."""
@@ -243,6 +271,7 @@ class Engine:
         if isinstance(error, Uncovered) and self._failed_attempts < _STEP_ATTEMPTS:
             return
         self._failed_attempts = 0
+        self.has_faulted.set()
         log.warning("a step of %d sequences failed: %s", len(step), error)
         for sequence, _ in step:
             choice = self._choices.get(sequence)
@@ -256,6 +285,7 @@ class Engine:
         log.warning(
             "%s; free some of its device's, or lower --chunk-tokens or --kv-tokens", problem
         )
+        self.has_faulted.set()
         running = [(sequence, chunk) for sequence, chunk in step if sequence in self._choices]
         if running:
             sequence, _ = max(running, key=lambda each: (len(each[1].token_ids), each[1].start))
@@ -272,20 +302,24 @@ class Engine:
         if self.scheduler.drops(step):
             raise _StepDropped
 
-    def _advance(self, choice: Choice, chunk: Chunk, logits: Floats) -> None:
+    def _advance(self, choice: Choice, chunk: Chunk, logits: Floats, masks_by: float) -> None:
         sequence = choice.sequence
         generation = choice.generation
         length = len(sequence.token_ids)
         try:
-            responses = list(choice.advance(chunk, logits, self._scratch)) if chunk.outputs else []
+            responses = list(choice.advance(chunk, logits, self._scratch, masks_by))
         except MoesplitError as error:
+            if isinstance(error, DamagedOutput):
+                self.has_faulted.set()
             self._fail(generation, error.with_traceback(None))
             return
         self.scheduler.advance(sequence, chunk)
+        if sequence.is_blocked:
+            self._blocked.add(choice)
         generated = len(sequence.token_ids) - length
         drafted = chunk.start + len(chunk.token_ids) - length
         self.totals.generated_tokens += generated
-        if drafted > 0:
+        if drafted > 0 and generated:
             self.totals.drafted_tokens += drafted
             self.totals.accepted_tokens += generated - 1
         for response in responses:
@@ -325,6 +359,7 @@ class Engine:
     def _remove(self, choice: Choice) -> None:
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
+        self._blocked.discard(choice)
         unfinished = self._generations[choice.generation]
         unfinished.remove(choice)
         if not unfinished:

@@ -8,10 +8,11 @@ from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.snapshots import message_starts
 from attention_service.text.prompts import encode_prompt
 from attention_service.text.tokenizer import Tokenizer
-from moesplit.errors import InvalidRequest
+from moesplit.errors import Cancelled, InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
 
+CANCELLED = "the request was cancelled"
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_SALT_CHARACTERS = 1024
@@ -57,31 +58,41 @@ class Generation:
         outbox: Outbox,
         request_id: int = 0,
     ) -> None:
-        """Raises InvalidRequest."""
+        """It is quick, and leaves the rest to `prepare`. Raises InvalidRequest."""
         _check_options(request)
         self.request = request
         self.settings = settings
         self.outbox = outbox
         self.id = request_id
-        self.sampling = settings.sampling.overridden_by(request.sampling)
-        settings.tokenizer.check_ids(list(self.sampling.logit_bias))
-        self.prompt = encode_prompt(request.prompt, settings.tokenizer, settings.context_tokens)
-        self.message_starts = (
-            message_starts(self.prompt, settings.boundaries) if settings.boundaries else []
-        )
         self.choices = request.n or 1
-        self.grammar: Grammar | None = None
         self.is_cancelled = False
+        self.sampling = settings.sampling
+        self.prompt: list[int] = []
+        self.message_starts: list[int] = []
+        self.grammar: Grammar | None = None
 
     @property
     def needs_compiling(self) -> bool:
         wanted = self.request.constraint
         return bool(wanted.json_object or wanted.WhichOneof("kind") not in (None, "json_object"))
 
-    def compile(self) -> None:
-        """The part of the checks that can take seconds. Raises InvalidRequest."""
-        if self.needs_compiling and not self.is_cancelled:
-            self.grammar = self.settings.grammars.compiled(self.request.constraint)
+    def prepare(self) -> None:
+        """What can take seconds. Raises MoesplitError, which soon after a cancel is Cancelled."""
+        settings = self.settings
+        self._check_wanted()
+        self.sampling = settings.sampling.overridden_by(self.request.sampling)
+        settings.tokenizer.check_ids(list(self.sampling.logit_bias))
+        self.prompt = encode_prompt(
+            self.request.prompt, settings.tokenizer, settings.context_tokens, self._check_wanted
+        )
+        if settings.boundaries:
+            self.message_starts = message_starts(self.prompt, settings.boundaries)
+        if self.needs_compiling:
+            self.grammar = settings.grammars.compiled(self.request.constraint)
+
+    def _check_wanted(self) -> None:
+        if self.is_cancelled:
+            raise Cancelled(CANCELLED)
 
     def accepted(self) -> pb.GenerateResponse:
         return pb.GenerateResponse(usage=pb.Usage(prompt_tokens=len(self.prompt)))

@@ -102,6 +102,11 @@ class Fleet:
             return outage
         return f"the expert nodes are loading: {self.cold_experts()} experts are not in memory yet"
 
+    def is_awaited(self) -> bool:
+        """Whether a step is waiting for a node."""
+        links = [node.link for node in self.nodes]
+        return any(link and link.blocked_s for link in links)
+
     def descriptions(self) -> list[pb.DescribeResponse]:
         """Of the nodes that are in touch and accepted."""
         return list(filter(None, (node.description for node in self.nodes)))
@@ -117,7 +122,7 @@ class Fleet:
 
     def start(self) -> None:
         for name, work in ("membership", self._follow_membership), ("fleet", self._run):
-            threading.Thread(target=work, name=name, daemon=True).start()
+            process.vital_thread(name, work).start()
 
     def wake(self) -> None:
         """Has `on_change` called soon."""
@@ -263,6 +268,10 @@ class Fleet:
             log.info("every expert has a node")
             self._outage_is_logged = False
 
+        if not outage:  # without nodes, nothing can be said of their memory
+            self._log_memory()
+
+    def _log_memory(self) -> None:
         missing_bytes = self.split.missing_bytes
         if missing_bytes and missing_bytes != self._logged_missing_bytes:
             has_other_split = any(node.link and node.has_other_split for node in self.nodes)
@@ -271,4 +280,6 @@ class Fleet:
                 show_size(missing_bytes),
                 _OTHER_SPLIT if has_other_split else "",
             )
+        elif self._logged_missing_bytes and not missing_bytes:
+            log.info("no longer degraded: the nodes have memory for every expert")
         self._logged_missing_bytes = missing_bytes

@@ -1,5 +1,6 @@
 """The Exchange call to one node. The engine's thread uses it from native code (kernels/fleet/)."""
 
+import time
 from statistics import median
 
 from moesplit import _kernels
@@ -24,6 +25,16 @@ class Link(_kernels.Link):
         self.call = call
         if isinstance(call, ThinCall):
             self.use_stream(call.connection, call.stream)
+        self._data_bytes = 0
+        self._data_moved_at = 0.0
+
+    def stalled_s(self) -> float:
+        """How long it has kept the engine waiting without carrying data. One thread asks, often."""
+        now = time.monotonic()
+        if isinstance(self.call, ThinCall) and self.call.connection.data_bytes != self._data_bytes:
+            self._data_bytes = self.call.connection.data_bytes
+            self._data_moved_at = now
+        return min(self.blocked_s, now - self._data_moved_at)
 
     def has_hung_up(self) -> bool:
         return self.call.has_hung_up()

@@ -16,12 +16,14 @@ MAX_NODES = 256
 _MAX_FILE_BYTES = 1 << 20
 
 
-def _read_list(path: Path) -> list[Address]:
+def _read(path: Path) -> str:
+    return read_text(path, "replace", _MAX_FILE_BYTES)  # a comment may be in any encoding
+
+
+def _parse_list(path: Path, text: str) -> list[Address]:
     """Addresses, apart by lines, commas or spaces. A # starts a comment."""
-    # A comment may be in any encoding.
-    lines = read_text(path, "replace", _MAX_FILE_BYTES).splitlines()
     addresses: list[Address] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.splitlines(), 1):
         entries = line.partition("#")[0].replace(",", " ").split()
         if any("\N{REPLACEMENT CHARACTER}" in entry for entry in entries):
             raise MoesplitError(f"{path}, line {number}: it is not text in UTF-8")
@@ -55,7 +57,7 @@ class Membership:
         for source in sources:
             try:
                 if isinstance(source, str):
-                    self._last[source] = _read_list(Path(source[1:]))
+                    self._last[source] = self._reread(source)
             except MoesplitError:
                 if not process.is_restart():
                     raise
@@ -68,6 +70,16 @@ class Membership:
         known = [a for a in listed if isinstance(a, Address) and (a.is_ip or a.is_loopback)]
         return any(address.is_on_this_host() for address in known)
 
+    def _reread(self, source: str) -> list[Address]:
+        """A failed `command > FILE` leaves it blank. Comments alone are someone's doing."""
+        path = Path(source[1:])
+        text = _read(path)
+        addresses = _parse_list(path, text)
+        is_meant = bool(text.strip()) and len(self._sources) > 1
+        if self._last.get(source) and not (addresses or is_meant):
+            raise MoesplitError(f"{path} is empty of addresses")
+        return addresses
+
     def addresses(self) -> list[Address]:
         problems: dict[Address | str, str] = {}
 
@@ -76,7 +88,7 @@ class Membership:
                 return [source]
             try:
                 self._last[source] = (
-                    _read_list(Path(source[1:])) if isinstance(source, str) else _resolve(source)
+                    self._reread(source) if isinstance(source, str) else _resolve(source)
                 )
             except MoesplitError as error:
                 problems[source] = str(error)

@@ -17,6 +17,7 @@ from attention_service.fleet.link import Link, Timings
 from attention_service.fleet.node_state import TRANSITIONS, NodeState
 from attention_service.fleet.utilisation import Utilisation
 from moesplit.errors import MoesplitError, Unavailable
+from moesplit.host import process
 from moesplit.net import channels
 from moesplit.net.address import Address
 from moesplit.net.exchange_call import open_exchange
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT_S = 0.4
 ANSWER_TIMEOUT_S = 2.0
 _EAGER_HEARTBEAT_S = 0.05  # while it is loading, or before its first connection
-IDLE_TIMEOUT_S = 30.0  # for an exchange's reply, while the node says that it computes nothing
+IDLE_TIMEOUT_S = 30.0  # for an exchange's reply, while the node computes nothing and sends nothing
 EXCHANGE_TIMEOUT_S = 600.0  # for an exchange's reply, whatever the node says
 _FLOODED = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.CANCELLED  # refused, or evicted
 
@@ -89,7 +90,7 @@ class Node:
         self._channel = channels.channel(address, settings.security)
         self._wake = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._watch, name="node", daemon=True)
+        self._thread = process.vital_thread("node", self._watch)
 
     @property
     def problem(self) -> str | None:
@@ -267,8 +268,9 @@ class Node:
         self.utilisation.observe(reply)
 
     def _check_exchange(self, link: Link) -> None:
-        waited_s = link.waited_s
-        if min(waited_s, self.utilisation.idle_s) > IDLE_TIMEOUT_S or waited_s > EXCHANGE_TIMEOUT_S:
+        waited_s = link.blocked_s
+        idle_s = min(link.stalled_s(), self.utilisation.idle_s)
+        if idle_s > IDLE_TIMEOUT_S or waited_s > EXCHANGE_TIMEOUT_S:
             problem = f"left an exchange unanswered for {waited_s:.0f} s"
             self._drop_link(NodeState.RECONNECTING, problem)
 

@@ -65,11 +65,12 @@ class Decoder:
         hidden = loader.hidden
         vocabulary = len(checkpoint.get_list("tokenizer.ggml.tokens", str))
         ropes = ropes or [Rope.read(checkpoint, head_size(checkpoint))]
+        table = loader.tensor("token_embd.weight", vocabulary, hidden)
         head = "output" if loader.has("output.weight") else "token_embd"
         if logit_divisor != 1 and loader.has(f"{head}.bias"):
             raise checkpoint.unknown_tensor(f"{head}.bias")
         return cls(
-            Embeddings(loader.tensor("token_embd.weight", vocabulary, hidden), embedding_scale),
+            Embeddings(table, checkpoint.files[table.path], embedding_scale),
             [(loader.ops.load_vector(rope.frequencies), rope.magnitude) for rope in ropes],
             blocks,
             # The head is linear, so dividing its input saves a pass over the logits.

@@ -19,6 +19,7 @@ from attention_service.ops import (
 from moesplit._kernels import MAX_TOP_K
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
+from moesplit.weights.foreign_keys import refusal_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,15 @@ class Scoring:
             checkpoint.number("expert_weights_scale", 1.0),
             *groups,
         )
+
+    def check_against(self, checkpoint: Checkpoint) -> None:
+        """Most families have theirs fixed, so a file must not ask for another."""
+        prefix = f"{checkpoint.architecture}.expert"
+        functions = (0, 2) if self.sigmoid else (0, 1, 3)  # 3 is a softmax over the chosen
+        if checkpoint.count("expert_gating_func") not in functions:
+            raise checkpoint.error(refusal_of(f"{prefix}_gating_func"))
+        if checkpoint.get(f"{prefix}_weights_norm", bool, self.renormalize) != self.renormalize:
+            raise checkpoint.error(refusal_of(f"{prefix}_weights_norm"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +104,7 @@ class Router:
         groups = scoring.groups
         used = scoring.groups_used
         found = ExpertLayer.find(checkpoint, layer)
+        scoring.check_against(checkpoint)
         top_k = checkpoint.size("expert_used_count")
         loader.skip(found.names)
         experts = found.router.shape[0]

@@ -9,6 +9,7 @@ from attention_service.layers.basic import Linear
 from attention_service.ops import Loading, Norm
 from moesplit.arrays import Floats
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.foreign_keys import check_unread_keys
 from moesplit.weights.tensors import Tensor
 
 
@@ -77,6 +78,7 @@ class Loader:
     def refuse_leftovers(self) -> None:
         if self._unused:
             raise self.checkpoint.unknown_tensor(min(self._unused))
+        check_unread_keys(self.checkpoint)
 
 
 def _layer_of(name: str) -> int:

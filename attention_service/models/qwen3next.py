@@ -12,12 +12,24 @@ from attention_service.layers.loader import Loader
 
 def load(loader: Loader) -> Decoder:
     checkpoint = loader.checkpoint
+    architecture = checkpoint.architecture
+    # Only Ollama's files have these two keys.
+    tiled = checkpoint.get(
+        f"{architecture}.ssm.v_head_reordered", bool, architecture == "qwen35moe"
+    )
+    scoring = Scoring(renormalize=checkpoint.get(f"{architecture}.norm_top_k_prob", bool, True))
     blocks = [
         (
-            DeltaNet.load(loader, layer, tiled=checkpoint.architecture == "qwen35moe")
+            DeltaNet.load(loader, layer, tiled)
             if any(loader.has(f"blk.{layer}.ssm_{name}") for name in ("a", "out.weight"))
             else Attention.load(loader, layer, qk_norm="head", gated=True),
-            load_feed_forward(loader, layer, Scoring(), "post_attention_norm", gated_shared=True),
+            load_feed_forward(
+                loader,
+                layer,
+                scoring,
+                "post_attention_norm",
+                gated_shared=True,
+            ),
         )
         for layer in checkpoint.layers
     ]

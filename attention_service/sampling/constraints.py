@@ -5,6 +5,8 @@ Each class here is the end of a socket to a process of grammar_worker.py, which 
 
 import socket
 import threading
+import time
+from array import array
 from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -12,45 +14,45 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from attention_service.sampling.refusals import TOO_LARGE, TOO_SLOW, refusal_for
 from attention_service.text.tokenizer import Tokenizer
-from moesplit.errors import InvalidRequest, Overloaded, UnenforceableConstraint
-from moesplit.host.workers import Worker
+from moesplit.errors import InvalidRequest, Overloaded, Unavailable, UnenforceableConstraint
+from moesplit.host.workers import OVERWHELMED, PATIENCE_S, Worker
 from moesplit.text.json_grammar import JSON_WHITESPACE
 from moesplit.v1 import inference_pb2 as pb
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 MAX_GRAMMARS = 256
 _KEPT_GRAMMARS = 16
-_PATIENCE_S = 60  # beyond the workers' own limits, which count only their CPU time
 _WORKER = Path(__file__).with_name("grammar_worker.py")
-_SCHEMA_FAILURE = "failed to compile JSON schema: "
-_REMEDIES = {
-    "NoExtension": "no text can complete it",
-    "oneOf constraints are not": "the cases of a oneOf may overlap; use anyOf",
-}
+_LOST = "the process that enforces the constraint was lost; try again"
 
 
 def _forked(parent: Connection) -> Connection:
-    ours, theirs = Pipe()
-    requests = socket.fromfd(parent.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    with theirs, requests, suppress(OSError):  # a failure shows when it is to answer
-        socket.send_fds(requests, [b"."], [theirs.fileno()])
+    """It never waits. A parent that has died or frozen shows when the child is to answer."""
+    try:
+        ours, theirs = Pipe()
+        requests = socket.fromfd(parent.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    except OSError as error:
+        raise Overloaded(f"cannot enforce another constraint now: {error.strerror}") from None
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [theirs.fileno()])
+    with theirs, requests, suppress(OSError):
+        requests.sendmsg([b"."], [rights], socket.MSG_DONTWAIT)
     return ours
 
 
-def _answer(channel: Connection, form: str, if_silent: str) -> bytes:
-    answer: bytes | str = if_silent
+def _answer(channel: Connection, form: str, if_overwhelmed: str, wait_s: float) -> bytes:
+    """Raises UnenforceableConstraint for what would happen again, and otherwise Unavailable."""
+    answer: bytes | str | int | None = None
     with suppress(EOFError, OSError):
-        answer = channel.recv() if channel.poll(_PATIENCE_S) else if_silent
+        answer = channel.recv() if channel.poll(wait_s) else None
     if isinstance(answer, bytes):
         return answer
-    is_schema = form == "json_schema" or _SCHEMA_FAILURE in answer
-    lines = answer.splitlines()[: 1 if is_schema else 4]
-    form = "json_schema" if is_schema else form
-    reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
-    reason = reason.partition(_SCHEMA_FAILURE)[2] or reason
-    reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
-    raise UnenforceableConstraint(f"this {form} cannot be enforced: {reason}")
+    if isinstance(answer, str):
+        raise refusal_for(form, answer)
+    if answer in OVERWHELMED:
+        raise refusal_for(form, if_overwhelmed)
+    raise Unavailable(_LOST)
 
 
 class Grammar:
@@ -59,30 +61,36 @@ class Grammar:
     def __init__(self, channel: Connection, form: str, text: str) -> None:
         self.channel = channel
         self.form = form
-        self._text = text
         self.first: bytes | None = None  # the tokens that can start it
-        self.refusal: str | None = None
+        self.has_failed = False  # for no fault of its own, so the next request compiles it anew
+        self._text = text
+        self._refusal: str | None = None
         self._lock = threading.Lock()
 
     def compile(self) -> None:
-        """It can take seconds, the first time. Raises InvalidRequest."""
+        """It can take seconds, the first time. Raises MoesplitError."""
         with self._lock:
-            if self.first is None and self.refusal is None:
-                with suppress(OSError):
-                    self.channel.send((self.form, self._text, JSON_WHITESPACE))
-                try:
-                    self.first = _answer(
-                        self.channel, self.form, "it is too large, or nested too deeply"
-                    )
-                except UnenforceableConstraint as error:
-                    self.refusal = str(error)
-        if self.refusal:
-            raise UnenforceableConstraint(self.refusal)
+            if self.first is None and self._refusal is None and not self.has_failed:
+                self._compile()
+        if self._refusal:
+            raise UnenforceableConstraint(self._refusal)
+        if self.first is None:
+            raise Unavailable(_LOST)
 
     @property
     def is_lost(self) -> bool:
         """A compiled one says nothing more, so anything to read is the end of its process."""
-        return self.first is not None and self.channel.poll()
+        return self.has_failed or (self.first is not None and self.channel.poll())
+
+    def _compile(self) -> None:
+        with suppress(OSError):
+            self.channel.send((self.form, self._text, JSON_WHITESPACE))
+        try:
+            self.first = _answer(self.channel, self.form, TOO_LARGE, PATIENCE_S)
+        except UnenforceableConstraint as error:
+            self._refusal = str(error)
+        except Unavailable:
+            self.has_failed = True
 
 
 class Constraint:
@@ -92,16 +100,30 @@ class Constraint:
         self._grammar = grammar
         self._channel = _forked(grammar.channel)
         self._bits = grammar.first
+        self._give_up_at = 0.0
+
+    def is_ready(self, deadline: float) -> bool:
+        """Whether `allowed` has an answer, or an error, by then."""
+        now = time.monotonic()
+        if self._bits is not None or now >= self._give_up_at:
+            return True
+        return self._channel.poll(max(0, deadline - now))
 
     def allowed(self) -> bytes:
-        """A bit for each token. Raises InvalidRequest."""
+        """A bit for each token. Raises MoesplitError."""
         if self._bits is None:
-            self._bits = _answer(self._channel, self._grammar.form, "one token takes it too long")
+            wait_s = max(0, self._give_up_at - time.monotonic())
+            try:
+                self._bits = _answer(self._channel, self._grammar.form, TOO_SLOW, wait_s)
+            except Unavailable:
+                self._grammar.has_failed = True
+                raise
         return self._bits
 
     def accept(self, token: int) -> None:
         """The next answer is worked out while the next step runs."""
         self._bits = None
+        self._give_up_at = time.monotonic() + PATIENCE_S
         with suppress(OSError):
             self._channel.send(token)
 
@@ -136,7 +158,12 @@ class Grammars:
                 grammar = self._known[key] = Grammar(_forked(self._running_root()), *key)
             if grammar not in self._recent:
                 self._recent.append(grammar)
-        grammar.compile()
+        try:
+            grammar.compile()
+        except Unavailable:
+            with self._lock:
+                self._root = None  # it may be frozen. If not, it ends after its last grammar
+            raise
         return grammar
 
     def _running_root(self) -> Connection:

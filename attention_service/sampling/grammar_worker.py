@@ -14,18 +14,22 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 
-COMPILE_S, TOKEN_S = 5, 1  # of CPU time
+COMPILE_S = 5  # of CPU time
+TOKEN_S = 1
+_REAP_S = 0.2
 _MEMORY_BYTES = 2 << 30
 # Looking ahead for text that leaves no choice never ends in some grammars, and needs the tokenizer.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
-Answer: TypeAlias = bytes | str  # a bit for each allowed token, or why there are none
+# A bit for each allowed token, or why there are none. Or the exit status of the process that was to
+# answer, which its parent sends in its place.
+Answer: TypeAlias = bytes | str | int
 
 
 def _lark(form: str, text: str, whitespace: str) -> str:
@@ -46,19 +50,49 @@ def _allowed(matcher: LLMatcher) -> Answer:
     return matcher.get_error() or "; ".join(matcher.get_grammar_warnings()) or bits
 
 
+def _report_ends(children: dict[int, Connection]) -> None:
+    while children:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        with children.pop(pid) as channel, suppress(OSError):
+            channel.send(os.waitstatus_to_exitcode(status))
+
+
+def _run_child(serve: Callable[[Connection], None], channel: Connection) -> NoReturn:
+    status = 1
+    try:
+        with suppress(EOFError, OSError):
+            serve(channel)
+        status = 0
+    finally:
+        os._exit(status)
+
+
 def _fork_on_request(channel: Connection, serve: Callable[[Connection], None]) -> None:
-    with socket.socket(fileno=os.dup(channel.fileno())) as requests:
-        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-            with Connection(descriptors[0]) as own, suppress(OSError):
-                if not os.fork():
-                    try:
-                        requests.close()
-                        channel.close()
-                        serve(own)
-                    finally:
-                        os._exit(0)
-    with suppress(ChildProcessError):
-        os.wait()  # for all of them, since SIGCHLD is ignored
+    children: dict[int, Connection] = {}
+    requests = socket.socket(fileno=os.dup(channel.fileno()))
+    listening = [requests]
+    while listening or children:
+        _report_ends(children)
+        if not wait(listening, _REAP_S if children or not listening else None):
+            continue
+        descriptors = socket.recv_fds(requests, 1, 1)[1]
+        if not descriptors:
+            listening.clear()
+            continue
+        own = Connection(descriptors[0])
+        try:
+            pid = os.fork()
+        except OSError:
+            own.close()
+            continue
+        if not pid:
+            requests.close()
+            for inherited in (channel, *children.values()):
+                inherited.close()
+            _run_child(serve, own)
+        children[pid] = own
 
 
 def _serve_grammar(vocabulary: LLTokenizer, channel: Connection) -> None:
@@ -94,7 +128,6 @@ def _main() -> None:
     for limit, value in ((resource.RLIMIT_AS, _MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError, OSError):  # it is lower already
             resource.setrlimit(limit, (value, value))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requests may still be draining
     channel = Connection(sys.stdin.fileno())
     tokens, specials, ends = channel.recv()

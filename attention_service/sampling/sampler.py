@@ -13,6 +13,10 @@ from moesplit.errors import MoesplitError
 _DAMAGED = "the model's output is not a number; its file may be damaged"
 
 
+class DamagedOutput(MoesplitError):
+    pass
+
+
 class _Penalties:
     """What is done to each token's logit, in the arrays that the kernel takes."""
 
@@ -72,7 +76,7 @@ class Sampler:
         try:
             token = work.draw(*self._truncation, self._random.random(), self._random.random())
         except ValueError:
-            raise MoesplitError(_DAMAGED) from None
+            raise DamagedOutput(_DAMAGED) from None
         penalties.count(token)
         return token
 
@@ -89,5 +93,5 @@ def score(work: Logits, row: Floats, token: int, candidates: int) -> Score:
         total = work.log_total()
         ids = work.likeliest(candidates)
     except ValueError:
-        raise MoesplitError(_DAMAGED) from None
+        raise DamagedOutput(_DAMAGED) from None
     return Score(float(row[token]) - total, [(i, float(row[i]) - total) for i in ids])

@@ -69,7 +69,7 @@ class Scheduler:
         self._preempt()
         self._admit()
         decoding = self._decoding()
-        prefilling = [s for s in self._running if not s.is_decoding]
+        prefilling = [s for s in self._running if not (s.is_decoding or s.is_blocked)]
         for sequence in decoding:
             self._cover(sequence, len(sequence.token_ids))
         room = self._limits.step_tokens - sum(s.pending for s in decoding)
@@ -92,7 +92,7 @@ class Scheduler:
             self.preemptions += 1
 
     def _decoding(self) -> list[Sequence]:
-        decoding = [s for s in self._running if s.is_decoding]
+        decoding = [s for s in self._running if s.is_decoding and not s.is_blocked]
         if sum(s.pending for s in decoding) <= self._limits.step_tokens:
             return decoding
         for sequence in decoding:

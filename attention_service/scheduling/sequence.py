@@ -25,6 +25,7 @@ class Sequence:
     cached: int | None = None  # how many were there when it first ran
     pages: list[Page] = field(default_factory=list)
     page_ids: list[int] = field(default_factory=list)  # the same, ready for a step's table
+    is_blocked: bool = False  # it keeps its place, but is left out of the steps
     was_dropped: bool = False  # it has lost a step to others' cancellations
     # While it waits: a running sequence with the same start, and how long that start is.
     leader: "tuple[Sequence, int] | None" = None

@@ -21,7 +21,7 @@ def _spellings(checkpoint: Checkpoint) -> tuple[str, ...]:
     if checkpoint.get("tokenizer.ggml.model", str) == "gemma4":
         return GEMMA_ENDS
     pre = checkpoint.get("tokenizer.ggml.pre", str, "")
-    is_glm = checkpoint.architecture in ("glm4moe", "glm-dsa") or pre == "glm4"
+    is_glm = checkpoint.architecture in ("glm4moe", "glm-dsa") or pre in ("glm4", "glm5")
     return _SPELLINGS + _GLM_SPELLINGS * is_glm
 
 
@@ -29,6 +29,7 @@ def end_tokens(checkpoint: Checkpoint, special_ids: Mapping[str, int], count: in
     architecture = checkpoint.architecture
     ends = {special_ids.get(text, -1) for text in _spellings(checkpoint)}
     ends |= {checkpoint.get(f"tokenizer.ggml.{r}_token_id", int, -1) for r in ("eos", "eot", "eom")}
+    ends.update(checkpoint.get_list("tokenizer.ggml.eos_token_ids", int, []))  # Ollama's
     ends.add(_IDS.get(architecture, -1))
     if architecture == "gpt-oss":  # this one closes a message, of which a turn has several
         ends.discard(special_ids.get("<|end|>", -1))

@@ -1,7 +1,7 @@
 """The ways that GGUF vocabularies cut plain text into tokens, built on `tokenizers`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import tokenizers
@@ -17,6 +17,7 @@ from moesplit.weights.checkpoint import Checkpoint
 KEY = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _GEMMA_CONTROLS = {*GEMMA_MARKUP, *GEMMA_ENDS, "<|turn>", "<|think|>", "<|tool>", "<tool|>"}
+WORD_END = re.compile(r"[A-Za-z](?=[ \n])")
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -26,6 +27,7 @@ class Subwords:
     spell: Callable[[str], bytes]  # a normal or a byte token
     adds_space: bool  # its text is to start with one
     adds_bos: bool
+    ends_at_words: bool = True  # no token goes on past a WORD_END
 
 
 def token_types(checkpoint: Checkpoint, tokens: list[str]) -> list[int]:
@@ -91,11 +93,17 @@ def _piece_encoder(ids: dict[str, int], merges: list[tuple[str, str]]) -> tokeni
     return encoder
 
 
+def _ends_at_words(tokens: Iterable[str]) -> bool:
+    return not any(WORD_END.search(token.replace(_SPACE, " ")) for token in tokens)
+
+
 def _character_pairs(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Subwords:
     """Gemma 4's: SentencePiece's tokens, with listed merges. Early files omit its BOS."""
     ids = _piece_ids(checkpoint, tokens, types)
     encoder = _piece_encoder(ids, _listed_merges(checkpoint, tokens, ids))
-    return Subwords(encoder, _spell_piece, adds_space=False, adds_bos=True)
+    return Subwords(
+        encoder, _spell_piece, adds_space=False, adds_bos=True, ends_at_words=_ends_at_words(ids)
+    )
 
 
 def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Subwords:
@@ -115,7 +123,7 @@ def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) 
     encoder = _piece_encoder(ids, [(left, right) for _, _, left, right in ranked])
     adds_space = checkpoint.get(f"{KEY}.add_space_prefix", bool, True)
     adds_bos = checkpoint.get(f"{KEY}.add_bos_token", bool, True)
-    return Subwords(encoder, _spell_piece, adds_space, adds_bos)
+    return Subwords(encoder, _spell_piece, adds_space, adds_bos, _ends_at_words(ids))
 
 
 def _spell_piece(text: str) -> bytes:

@@ -1,13 +1,14 @@
 """The model's tokenizer, built from its GGUF metadata."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gguf import TokenType
 
 from attention_service.text.end_tokens import end_tokens
+from attention_service.text.slices import SLICE_CHARACTERS, encode_slices
 from attention_service.text.subwords import KEY, build_subwords, token_types
 from moesplit.errors import InvalidRequest
-from moesplit.text.special_tokens import any_of
+from moesplit.text.special_tokens import any_of, split_at
 from moesplit.v1.inference_pb2 import Piece
 from moesplit.weights.checkpoint import Checkpoint
 
@@ -45,47 +46,58 @@ class Tokenizer:
             raise InvalidRequest(f"token id {largest} is out of range (0-{len(self) - 1} exist)")
 
     def encode(self, pieces: Sequence[Piece], add_bos: bool = False) -> list[int]:
-        ids: list[int] = []
+        return [token for ids in self.encode_slices(pieces, add_bos) for token in ids]
+
+    def encode_slices(
+        self, pieces: Sequence[Piece], add_bos: bool, check: Callable[[], None] = lambda: None
+    ) -> Iterator[Sequence[int]]:
+        """A few thousand ids at a time. `check` is called often, and may raise to stop the work."""
+        slices = filter(None, self._slices(pieces, check))
+        first = next(slices, [])
+        wanted = add_bos and self._subwords.adds_bos and not (pieces and pieces[0].HasField("ids"))
+        if wanted and self.bos_id is not None and first[:1] != [self.bos_id]:
+            yield [self.bos_id]
+        yield first
+        yield from slices
+
+    def _slices(self, pieces: Sequence[Piece], check: Callable[[], None]) -> Iterator[list[int]]:
+        is_start = True
         run: list[str] = []  # text since the last token that was given outright
         for item in self._flatten(pieces):
+            check()
             if isinstance(item, str):
                 run.append(item)
-            else:
-                ids += self._encode_text("".join(run), not ids)
-                ids += item
-                run.clear()
-        ids += self._encode_text("".join(run), not ids)
-        wanted = add_bos and self._subwords.adds_bos and not (pieces and pieces[0].HasField("ids"))
-        if wanted and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
-        return ids
+                continue
+            yield from self._encode_text("".join(run), is_start, check)
+            yield item
+            is_start = is_start and not (item or any(run))
+            run.clear()
+        yield from self._encode_text("".join(run), is_start, check)
 
-    def _flatten(self, pieces: Sequence[Piece]) -> Iterator[str | Sequence[int]]:
+    def _flatten(self, pieces: Sequence[Piece]) -> Iterator[str | list[int]]:
         for piece in pieces:
             if piece.HasField("ids"):
-                self.check_ids(piece.ids.ids)
-                yield piece.ids.ids
+                for start in range(0, len(piece.ids.ids) or 1, SLICE_CHARACTERS):
+                    ids = piece.ids.ids[start : start + SLICE_CHARACTERS]
+                    self.check_ids(ids)
+                    yield ids
             elif piece.HasField("markup"):
-                for index, part in enumerate(self._controls.split(piece.markup)):
+                for index, part in enumerate(split_at(self._controls, piece.markup)):
                     yield [self.control_ids[part]] if index % 2 else part
             else:
                 yield piece.text
 
-    def _encode_text(self, text: str, is_start: bool) -> list[int]:
-        if not text:
-            return []
-        parts = self._added.split(text)
-        if self._subwords.adds_space:  # after a special token, one that is there will do
-            parts[::2] = [
-                part if not part or (part[0] == " " and (index or not is_start)) else f" {part}"
-                for index, part in enumerate(parts[::2])
-            ]
-        # The batch call is the one that releases the GIL.
-        encodings = self._subwords.encoder.encode_batch_fast(parts[::2], add_special_tokens=False)
-        ids: list[int] = encodings[0].ids
-        for added, encoding in zip(parts[1::2], encodings[1:], strict=True):
-            ids += [self._added_ids[added], *encoding.ids]
-        return ids
+    def _encode_text(
+        self, text: str, is_start: bool, check: Callable[[], None]
+    ) -> Iterator[list[int]]:
+        for index, part in enumerate(split_at(self._added, text)):
+            if index % 2:
+                yield [self._added_ids[part]]
+            elif part:
+                # After a special token, a space that is there will do.
+                has_space = part[0] == " " and (index or not is_start)
+                lead = " " if self._subwords.adds_space and not has_space else ""
+                yield from encode_slices(self._subwords, lead + part, check)
 
     def is_control(self, token: int) -> bool:
         return self._types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)

@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, Literal, NotRequired
@@ -319,9 +320,9 @@ class _Writer:
 async def reply(balancer: Balancer, request: ChatRequest) -> Reply:
     candidates = request.top_logprobs if request.logprobs or request.top_logprobs else None
     options = request.to_request(request.max_completion_tokens or request.max_tokens, candidates)
-    running = await answer(
-        balancer, request.to_conversation(request.response_format.to_schema()), options
-    )
+    schema = request.response_format.to_schema()
+    conversation = await asyncio.to_thread(request.to_conversation, schema)
+    running = await answer(balancer, conversation, options)
     writer = _Writer(request, running, candidates is not None)
     return Reply(
         running.started, writer.events, writer.whole, writer.keep_alive, errors.openai_body, False

@@ -1,5 +1,6 @@
 """OpenAI's raw completions. A prompt is its author's own markup, so control tokens in it count."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
@@ -22,7 +23,7 @@ from gateway.dialects.openai import (
 )
 from gateway.upstream.answering import GRAMMAR_CONFLICT, Started, start
 from gateway.upstream.balancer import Balancer
-from gateway.upstream.client import Session
+from gateway.upstream.client import Session, with_ids
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
@@ -179,8 +180,9 @@ class _Writer:
         return piece
 
 
-async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
-    prompts = request.prompts
+def _requests(
+    request: CompletionRequest, prompts: list[str | list[int]]
+) -> list[pb.GenerateRequest]:
     options = request.to_request(request.max_tokens or 1, request.logprobs)
     if len(prompts) * request.n > _MAX_COMPLETIONS:
         raise InvalidRequest(f"prompts times n can be at most {_MAX_COMPLETIONS}")
@@ -200,10 +202,16 @@ async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
         piece = (
             pb.Piece(markup=prompt)
             if isinstance(prompt, str)
-            else pb.Piece(ids=pb.TokenIds(ids=prompt))
+            else pb.Piece(ids=with_ids(pb.TokenIds(), prompt))
         )
         requests.append(pb.GenerateRequest(prompt=[piece]))
         requests[-1].MergeFrom(options)
+    return requests
+
+
+async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
+    prompts = await asyncio.to_thread(lambda: request.prompts)
+    requests = await asyncio.to_thread(_requests, request, prompts)
 
     async def attempt(session: Session) -> tuple[list[str], Started]:
         echoes = [

@@ -1,5 +1,6 @@
 """The reply of Anthropic's Messages, whole and as events."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal, NotRequired
@@ -162,7 +163,7 @@ class _Writer:
 async def reply(balancer: Balancer, request: MessagesRequest) -> Reply:
     running = await answer(
         balancer,
-        request.to_conversation(),
+        await asyncio.to_thread(request.to_conversation),
         request.to_proto(request.max_tokens, request.stop_sequences),
     )
     writer = _Writer(running)

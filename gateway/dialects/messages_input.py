@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gateway.conversation import (
     Call,
@@ -41,6 +41,12 @@ _NO_CONTENT = (
 class Source(Body):
     type: str = ""
     data: str = ""
+
+    @model_validator(mode="after")
+    def _without_media(self) -> Self:
+        if self.type != "text":
+            self.data = ""  # an image's megabytes
+        return self
 
 
 class Passage(ContentPart):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -53,7 +54,7 @@ class TokenizeRequest(RootModel[RawPrompt | ChatPrompt]):
 
 
 class Tokens(TypedDict):
-    tokens: list[int]
+    tokens: Sequence[int]
     count: int
     max_model_len: int
 
@@ -100,7 +101,7 @@ async def model(balancer: Balancer, name: str) -> Model:
     return only
 
 
-async def _ids_of(session: Session, conversation: Conversation) -> list[int]:
+async def _ids_of(session: Session, conversation: Conversation) -> Sequence[int]:
     return await session.tokenize(
         (await asyncio.to_thread(session.template.render, conversation)).pieces, True
     )
@@ -112,7 +113,8 @@ async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
         if isinstance(body, RawPrompt):
             ids = await session.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
         else:
-            conversation = replace(body.to_conversation(), opens_answer=body.add_generation_prompt)
+            conversation = await asyncio.to_thread(body.to_conversation)
+            conversation = replace(conversation, opens_answer=body.add_generation_prompt)
             ids = await _ids_of(session, conversation)
         return {"tokens": ids, "count": len(ids), "max_model_len": session.info.context_tokens}
 
@@ -124,7 +126,7 @@ async def detokenize(balancer: Balancer, request: DetokenizeRequest) -> Detokeni
 
 
 async def count_tokens(balancer: Balancer, request: CountRequest) -> TokenCount:
-    conversation = request.to_conversation()
+    conversation = await asyncio.to_thread(request.to_conversation)
     return {
         "input_tokens": len(await balancer.attempt(lambda session: _ids_of(session, conversation)))
     }

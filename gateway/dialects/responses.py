@@ -1,5 +1,6 @@
 """The reply of OpenAI's Responses."""
 
+import asyncio
 import itertools
 import json
 import time
@@ -191,7 +192,9 @@ async def _failing(error: Exception) -> AsyncIterator[AnswerUpdate | None]:
 async def reply(balancer: Balancer, request: ResponsesRequest) -> Reply:
     try:
         running = await answer(
-            balancer, request.to_conversation(), request.to_proto(request.max_output_tokens)
+            balancer,
+            await asyncio.to_thread(request.to_conversation),
+            request.to_proto(request.max_output_tokens),
         )
         started = running.started
         updates = running.updates

@@ -7,17 +7,17 @@ given, as Kimi's do. They are copies.
 import json
 import resource
 import signal
-import sys
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
+
+from moesplit.host.workers import answer_with
 
 _CPU_S = 3
 _MEMORY_BYTES = 1 << 30
@@ -76,7 +76,4 @@ def _render(source: str, variables: dict[str, Any] | None) -> tuple[bool, str]:
 if __name__ == "__main__":
     with suppress(ValueError, OSError):  # it is lower already
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    channel = Connection(sys.stdin.fileno())
-    with suppress(EOFError, OSError):
-        while True:
-            channel.send(_render(*channel.recv()))
+    answer_with(_render)

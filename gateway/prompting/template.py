@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from gateway.conversation import Call, Conversation, Json, Message, Tool
+from gateway.json_shape import check_arguments
 from gateway.prompting import sandbox
 from gateway.prompting.capabilities import TemplateCapabilities, probe_capabilities
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
 from gateway.tool_formats import recognise
 from gateway.tool_formats.readers import CHANNEL, MESSAGE, Stage
 from moesplit.errors import InvalidRequest
-from moesplit.text.special_tokens import any_of, unfinished
+from moesplit.text.special_tokens import any_of, split_at, unfinished
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ class _ControlTokenEscaper:
     def hide(self, value: Any) -> Any:
         match value:
             case str():
-                return self._pattern.sub(self._word, value)
+                parts = enumerate(split_at(self._pattern, value))
+                return "".join(self._word(part) if index % 2 else part for index, part in parts)
             case list() | tuple():
                 return type(value)(map(self.hide, value))
             case dict():
@@ -62,11 +64,11 @@ class _ControlTokenEscaper:
             if part
         ]
 
-    def _word(self, match: re.Match[str]) -> str:
+    def _word(self, spelling: str) -> str:
         if self._count == _MAX_SPELLINGS:
             raise InvalidRequest(f"the messages spell more than {_MAX_SPELLINGS} control tokens")
         self._count += 1
-        return f"{self._secret}{self._numbers.setdefault(match[0], len(self._numbers))}z"
+        return f"{self._secret}{self._numbers.setdefault(spelling, len(self._numbers))}z"
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +119,7 @@ class ChatTemplate:
             raise InvalidRequest(
                 "this model has no chat template; use /v1/completions, or --chat-template"
             )
+        check_arguments(call.arguments for each in conversation.messages for call in each.calls)
         escaper = _ControlTokenEscaper(self._suspects)
         messages = escaper.hide(conversation.messages)
         tools = escaper.hide(conversation.tools)

@@ -1,10 +1,12 @@
 """The ASGI application."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
@@ -12,12 +14,13 @@ from gateway import errors
 from gateway.conversation import Json
 from gateway.rest import openapi
 from gateway.rest.access import Access
-from gateway.rest.bodies import read_body
+from gateway.rest.bodies import Upload
 from gateway.rest.openapi_page import page
-from gateway.rest.replies import respond, while_connected
+from gateway.rest.replies import json_response, respond, while_connected
 from gateway.rest.routes import GENERATIONS, ROUTES, Route
 from gateway.status_page.files import FILES, endpoint
 from gateway.upstream.balancer import Balancer
+from gateway.upstream.client import STOPPING
 
 
 def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable[Response]]:
@@ -25,11 +28,15 @@ def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable
         if route.body is None:
             result = await route.handle(balancer, **request.path_params)
             return result if isinstance(result, Response) else JSONResponse(result)
-        body = await read_body(request, route.body)
-        # A reply waits to be accepted, so that a refusal gets its own status even in a stream.
-        result = await while_connected(request, route.handle(balancer, body))
+        if balancer.is_draining:
+            raise HTTPException(503, STOPPING, {"Connection": "close"})
+        with closing(Upload(request)) as upload:
+            await upload.receive()
+            body = await while_connected(request, upload.parse(route.body, balancer))
+            # A reply waits to be accepted, so that a refusal gets its own status even in a stream.
+            result = await while_connected(request, route.handle(balancer, body))
         if not route.streams:
-            return JSONResponse(result)
+            return await json_response(result)
         return await respond(request, result, getattr(body, "stream", False))
 
     async def counted(request: Request) -> Response:

@@ -2,74 +2,118 @@
 
 import asyncio
 import codecs
-import math
-import re
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import cast
 
-from pydantic import BaseModel
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from moesplit.errors import InvalidRequest
+from gateway.json_shape import Shape, mend_surrogates
+from gateway.rest import parsing
+from gateway.rest.parsing import B
+from gateway.upstream.balancer import Balancer
+from moesplit.errors import Overloaded
+from moesplit.host.workers import Overwhelmed, WorkerPool
+from moesplit.net.connection_limiter import MAX_CONNECTIONS, ConnectionLimiter, Permit, Priority
 
 MAX_BODY_BYTES = 32 << 20
-MAX_DEPTH = 128
-MAX_VALUES = 1 << 21
-_SMALL_BYTES = 1 << 16  # parsed without a thread
-_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
-_INFINITIES = (math.inf, -math.inf)  # as 1e999 is read
-_TOO_DEEP = f"the body is nested more than {MAX_DEPTH} deep"
+MAX_HELD_BYTES = 256 << 20  # by the requests that an attention service has not accepted yet
+SILENCE_S = 30.0  # within an upload
+UPLOAD_S = 600.0
+_CONTAINER_BYTES = 1 << 10  # parsed and validated
+_SMALL_BYTES = 1 << 13  # parsed without a thread
+_LARGE_BYTES = 1 << 20  # parsed in a process, one at a time
 
-B = TypeVar("B", bound=BaseModel)
-
-
-def _decoded(body: bytes) -> Any:
-    try:
-        return from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        # JavaScript cuts strings between the halves of a character, and then sends one half.
-        mended = _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
-        if mended != body:
-            return _decoded(mended)
-        # pydantic's parser has one error type, and no codes.
-        raise InvalidRequest(
-            _TOO_DEEP if "recursion" in str(error) else f"Invalid JSON: {error}"
-        ) from None
+_HELD = ConnectionLimiter(2 * MAX_CONNECTIONS, MAX_HELD_BYTES)
+_PARSER = WorkerPool(Path(parsing.__file__), 1)
+_LARGE_BODIES = ThreadPoolExecutor(1, "parser")
+_CLOSE = {"Connection": "close"}
+_NO_ROOM = f"other requests' bodies take the {MAX_HELD_BYTES >> 20} MiB for them; try again soon"
 
 
-def _parsed(body: bytes, kind: type[B]) -> B:
-    if sum(map(body.count, b",[{")) > MAX_VALUES:
-        raise HTTPException(413, f"a request can have at most {MAX_VALUES} commas and brackets")
-    value = _decoded(body)
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-            if isinstance(item, dict | list) or item in _INFINITIES
-        ]
-        if any(isinstance(item, float) for item in level):
-            raise InvalidRequest("Invalid JSON: a number is out of range")
-        if not level:
-            return kind.model_validate(value)
-    raise InvalidRequest(_TOO_DEEP)
+def _checked_shape(body: bytearray) -> Shape:
+    shape = Shape()
+    shape.add(body)
+    if excess := shape.excess():
+        raise HTTPException(413, f"a request can have at most {excess}")
+    mend_surrogates(body)
+    return shape
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
-    too_large = HTTPException(413, f"a request can have at most {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    chunks = bytearray()
-    async for chunk in request.stream():
-        chunks += chunk
-        if len(chunks) > MAX_BODY_BYTES:
-            raise too_large
-    body = bytes(chunks).removeprefix(codecs.BOM_UTF8)
-    return (
-        _parsed(body, kind)
-        if len(body) < _SMALL_BYTES
-        else await asyncio.to_thread(_parsed, body, kind)
-    )
+class Upload:
+    """When memory runs out, the upload that has been silent for longest is ended."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._body = bytearray()
+        self._timeout: asyncio.Timeout | None = None
+        self._is_evicted = False
+        self._permit: Permit = _HELD.acquire(self._evict)
+
+    def close(self) -> None:
+        self._permit.release()
+        self._body = bytearray()
+
+    async def receive(self) -> None:
+        self._check_size(int(self._request.headers.get("content-length", 0)))
+        now = asyncio.get_running_loop().time
+        deadline = now() + UPLOAD_S
+        try:
+            async with asyncio.timeout(SILENCE_S) as self._timeout:
+                async for chunk in self._request.stream():
+                    self._check_size(len(self._body) + len(chunk))
+                    self._charge(len(chunk))
+                    self._body += chunk
+                    self._permit.touch(Priority.AUTHENTICATED)
+                    self._timeout.reschedule(min(now() + SILENCE_S, deadline))
+        except TimeoutError:
+            if self._is_evicted:
+                raise HTTPException(429, _NO_ROOM, _CLOSE) from None
+            limits = f"may pause for {SILENCE_S:.0f} s, and take {UPLOAD_S:.0f} s"
+            raise HTTPException(408, f"the body is not whole; an upload {limits}", _CLOSE) from None
+        finally:
+            self._timeout = None
+        if self._body.startswith(codecs.BOM_UTF8):
+            del self._body[: len(codecs.BOM_UTF8)]
+
+    async def parse(self, kind: type[B], balancer: Balancer) -> B:
+        body = self._body
+        if len(body) < _SMALL_BYTES:
+            _checked_shape(body)
+            return parsing.parse(body, kind)
+        run = asyncio.get_running_loop().run_in_executor
+        self._permit.priority = Priority.ACTIVE  # so that no upload evicts it
+        threads = _LARGE_BODIES if len(body) > _LARGE_BYTES else None
+        shape = await run(threads, _checked_shape, body)
+        self._charge(shape.containers * _CONTAINER_BYTES)
+        if not threads:
+            return await run(threads, parsing.parse, body, kind)
+        context_tokens = (await balancer.session()).info.context_tokens
+        try:
+            parsed = await run(threads, _PARSER.ask, body, kind, context_tokens)
+        except Overwhelmed as error:
+            raise HTTPException(413, f"the body cannot be read: {error}") from None
+        body.clear()
+        if isinstance(parsed, Exception):
+            raise parsed
+        return cast(B, parsed)
+
+    def _check_size(self, nbytes: int) -> None:
+        if nbytes > MAX_BODY_BYTES:
+            raise HTTPException(413, f"a request can have at most {MAX_BODY_BYTES >> 20} MiB")
+
+    def _charge(self, nbytes: int) -> None:
+        """It can evict only uploads that are not whole yet."""
+        priority = self._permit.priority
+        self._permit.priority = Priority.AUTHENTICATED
+        try:
+            self._permit.charge(nbytes)
+        except ConnectionAbortedError:
+            raise Overloaded(_NO_ROOM) from None
+        self._permit.priority = priority
+
+    def _evict(self) -> None:
+        self._is_evicted = True
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(0)

@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.conversation import Json
@@ -15,6 +15,9 @@ from moesplit.errors import MoesplitError
 
 # In ASCII, because some clients also break lines at U+2028 and U+0085.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+_encode_text = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
+_NUMBERS_AT_ONCE = 1 << 15
 
 T = TypeVar("T")
 
@@ -39,11 +42,31 @@ async def _cancel(reply: Reply) -> None:
         await reply.started.arrivals.aclose()
 
 
+def _pieces(value: Json) -> Iterator[str]:
+    """As `json.dumps` would write it, but long lists in slices, so that others get the GIL."""
+    for index, (key, item) in enumerate(value.items()):
+        yield f"{',' if index else '{'}{_encode_text(key)}:"
+        if isinstance(item, str) or not isinstance(item, Sequence):
+            yield _encode_text(item)
+            continue
+        yield "["
+        step = _NUMBERS_AT_ONCE if item and isinstance(item[0], int) else 1
+        for start in range(0, len(item), step):
+            yield ("," if start else "") + _encode_text(item[start : start + step])[1:-1]
+        yield "]"
+    yield "}"
+
+
+async def json_response(value: Json) -> Response:
+    body = await asyncio.to_thread(lambda: b"".join(map(str.encode, _pieces(value))))
+    return Response(body, media_type="application/json")
+
+
 async def respond(request: Request, reply: Reply, as_stream: bool) -> Response:
     if as_stream:
         return _EventStream(reply)
     try:
-        return JSONResponse(await while_connected(request, reply.whole()))
+        return await json_response(await while_connected(request, reply.whole()))
     finally:
         await _cancel(reply)
 

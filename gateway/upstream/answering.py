@@ -58,15 +58,21 @@ class Answer:
     updates: AsyncIterator[AnswerUpdate | None]  # None stands for a keep-alive
 
 
+def _with_prompt(options: pb.GenerateRequest, prompt: Prompt) -> pb.GenerateRequest:
+    request = pb.GenerateRequest()
+    request.CopyFrom(options)
+    for piece in prompt.pieces:  # one by one, so that other threads get the GIL
+        request.prompt.append(piece)
+    return request
+
+
 async def answer(
     balancer: Balancer, conversation: Conversation, options: pb.GenerateRequest
 ) -> Answer:
     async def attempt(session: Session) -> Answer:
         template = session.template
-        request = pb.GenerateRequest()
         prompt = await asyncio.to_thread(template.render, conversation)
-        request.CopyFrom(options)
-        request.prompt.extend(prompt.pieces)
+        request = await asyncio.to_thread(_with_prompt, options, prompt)
 
         async def enforced(loose: bool) -> Started:
             arguments = conversation, template.form, template.control_ids, prompt.stage, loose

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from gateway.upstream.client import Session, Upstream
+from gateway.upstream.client import STOPPING, Session, Upstream
 from moesplit.errors import Overloaded, Unavailable
 
 _CHECK_S = 1.0
@@ -18,6 +18,7 @@ T = TypeVar("T")
 class Balancer:
     def __init__(self, upstreams: Sequence[Upstream]) -> None:
         self.upstreams = upstreams
+        self.is_draining = False  # it takes no new requests
         self._watchers = [asyncio.create_task(self._watch(upstream)) for upstream in upstreams]
 
     async def attempt(self, work: Callable[[Session], Awaitable[T]], key: str = "") -> T:
@@ -47,6 +48,8 @@ class Balancer:
 
     async def problem(self) -> str | None:
         """Why no service is ready. One that is slow to answer is judged by its last answer."""
+        if self.is_draining:
+            return STOPPING
         await asyncio.wait([each.check() for each in self.upstreams], timeout=_HEALTH_WAIT_S)
         problems = [upstream.problem or "" for upstream in self.upstreams]
         return "; ".join(dict.fromkeys(problems)) if all(problems) else None

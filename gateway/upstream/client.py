@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -24,11 +24,32 @@ _TIMEOUT_S = 3.0
 _CALL_TIMEOUT_S = 60.0
 _MAX_UNREAD = 1 << 16
 _MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES * 15 // 16
+_IDS_AT_ONCE = 1 << 16
+STOPPING = "the gateway is stopping"
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 # A response with the index of its request. None is a keep-alive, for a silent connection.
 Arrival: TypeAlias = tuple[int, pb.GenerateResponse] | None
 _Inbox: TypeAlias = asyncio.Queue[Arrival | MoesplitError]
+HasIds = TypeVar("HasIds", pb.TokenIds, pb.DetokenizeRequest)
+
+
+def with_ids(message: HasIds, ids: Sequence[int]) -> HasIds:
+    """In slices, so that other threads get the GIL."""
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        message.ids.extend(ids[start : start + _IDS_AT_ONCE])
+    return message
+
+
+def _start_message(
+    ids: list[int], requests: Sequence[pb.GenerateRequest]
+) -> pb.GenerateManyRequest:
+    if sum(request.ByteSize() for request in requests) > _MAX_MESSAGE_BYTES:
+        raise InvalidRequest(f"the prompts come to more than {_MAX_MESSAGE_BYTES >> 20} MiB")
+    message = pb.GenerateManyRequest()
+    for request_id, request in zip(ids, requests, strict=True):
+        message.start.add(id=request_id).request.CopyFrom(request)
+    return message
 
 
 class Session:
@@ -46,17 +67,11 @@ class Session:
 
     async def generate(self, requests: Sequence[pb.GenerateRequest]) -> AsyncGenerator[Arrival]:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
-        if self.lost:
-            raise Unavailable(str(self.lost))
         ids = [next(self._ids) for _ in requests]
         inbox = _Inbox()
-        starts = [
-            pb.GenerateManyRequest.Start(id=i, request=r)
-            for i, r in zip(ids, requests, strict=True)
-        ]
-        message = pb.GenerateManyRequest(start=starts)
-        if message.ByteSize() > _MAX_MESSAGE_BYTES:
-            raise InvalidRequest(f"the prompts come to more than {_MAX_MESSAGE_BYTES >> 20} MiB")
+        message = await asyncio.to_thread(_start_message, ids, requests)
+        if self.lost:
+            raise Unavailable(str(self.lost))
         self._inboxes |= {request_id: (index, inbox) for index, request_id in enumerate(ids)}
         self._outgoing.put_nowait(message)
         unaccepted = set(range(len(ids)))
@@ -82,17 +97,17 @@ class Session:
             if unfinished:
                 self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=ids))
 
-    async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> list[int]:
+    async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> Sequence[int]:
         request = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos)
         upstream = self._upstream
         with upstream.asking():
             reply = await upstream.stub.Tokenize(
                 request, timeout=_CALL_TIMEOUT_S, metadata=upstream.metadata
             )
-        return list(reply.ids)
+        return reply.ids  # as a list, they would take ten times as much
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(ids=ids)
+        request = await asyncio.to_thread(with_ids, pb.DetokenizeRequest(), ids)
         upstream = self._upstream
         with upstream.asking():
             reply = await upstream.stub.Detokenize(
@@ -101,10 +116,11 @@ class Session:
         return str(reply.text)
 
     def lose(self, cause: str) -> None:
+        self.end(f"the attention service at {self._upstream.address} was lost ({cause})")
+
+    def end(self, problem: str) -> None:
         if not self.lost:
-            self.lost = Unavailable(
-                f"the attention service at {self._upstream.address} was lost ({cause})"
-            )
+            self.lost = Unavailable(problem)
             self._outgoing.put_nowait(None)
             for _, inbox in self._inboxes.values():
                 inbox.put_nowait(Unavailable(str(self.lost)))
@@ -206,6 +222,8 @@ class Upstream:
 
     async def close(self) -> None:
         self._closed = True
+        if self._session:
+            self._session.end(STOPPING)
         await self._channel.close()
 
     @contextmanager
@@ -214,10 +232,10 @@ class Upstream:
             yield
         except grpc.RpcError as error:
             cause = channels.translate(error, self.address)
-            if isinstance(cause, InvalidRequest):
+            if isinstance(cause, InvalidRequest | Overloaded):
                 raise cause from None
             raise Unavailable(f"the attention service is not ready: {cause}") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):  # what a closed channel gives
             if not self._closed:
                 raise
-            raise Unavailable("the gateway is stopping") from None
+            raise Unavailable(STOPPING) from None

@@ -13,6 +13,20 @@ constexpr size_t kSamples = 256;
 // A reply that is read faster than this was there already, so its time says nothing of the hop.
 constexpr int64_t kPromptNs = 10'000;
 
+// Holds a time for as long as it lives, and leaves 0.
+class Since {
+ public:
+  Since(std::atomic<int64_t>& since_ns, int64_t now_ns) : since_ns_(since_ns) {
+    since_ns_.store(now_ns, std::memory_order_relaxed);
+  }
+  ~Since() { since_ns_.store(0, std::memory_order_relaxed); }
+
+ private:
+  std::atomic<int64_t>& since_ns_;
+};
+
+double SecondsSince(int64_t since_ns) { return since_ns == 0 ? 0 : (NowNs() - since_ns) / 1e9; }
+
 }  // namespace
 
 void Timings::Record(int64_t node_ns, int64_t whole_ns, bool waited) {
@@ -36,6 +50,7 @@ Link::Ticket Link::Send(const ExpertRequest& request) {
   const Ticket ticket = sent_++;
   wanted_.push_back({ticket, NowNs(), std::nullopt});
   PublishWait();
+  const Since blocked(blocked_since_ns_, wanted_.back().sent_at_ns);
   std::lock_guard lock(in_use_);
   try {
     if (!broken_) SendMessage(Encoded(request).parts());
@@ -54,6 +69,7 @@ std::optional<ExchangeResponse> Link::Receive(Ticket ticket, size_t sum_bytes) {
   std::optional<ExchangeResponse> response;
   Request& request = *Find(ticket);
   const int64_t asked_at_ns = NowNs();
+  const Since blocked(blocked_since_ns_, asked_at_ns);
   std::lock_guard lock(in_use_);
   try {
     if (!broken_) response = DecodeResponse(ReplyTo(request), sum_bytes);
@@ -106,10 +122,9 @@ void Link::PublishWait() {
   owed_since_ns_.store(owed == wanted_.end() ? 0 : owed->sent_at_ns, std::memory_order_relaxed);
 }
 
-double Link::WaitedSeconds() const {
-  const int64_t since_ns = owed_since_ns_;
-  return since_ns == 0 ? 0 : (NowNs() - since_ns) / 1e9;
-}
+double Link::WaitedSeconds() const { return SecondsSince(owed_since_ns_); }
+
+double Link::BlockedSeconds() const { return SecondsSince(blocked_since_ns_); }
 
 std::optional<std::string> Link::problem() const {
   std::lock_guard lock(problem_mutex_);

@@ -47,7 +47,7 @@ class Link {
   // The reply is no longer wanted.
   void Abandon(Ticket ticket);
 
-  // Any thread may call these four.
+  // Any thread may call these five.
   std::optional<std::string> problem() const;
   // Only the first problem is kept.
   void Break(const std::string& problem);
@@ -55,6 +55,9 @@ class Link {
   void AwaitUnused();
   // For how long the oldest reply that is wanted has been owed, or 0.
   double WaitedSeconds() const;
+  // For how long the engine's thread has been inside Send or Receive, or 0. Only that is the node's
+  // doing: a reply may be owed for longer, and lie unread behind another node's.
+  double BlockedSeconds() const;
 
   const bool compact;
   double pace = 1;  // how much faster than its weight says it has lately been
@@ -80,7 +83,7 @@ class Link {
   Ticket sent_ = 0, received_ = 0;
   int64_t sent_by_ns_ = 0;  // when the last Send returned
   std::vector<std::byte> early_reply_;
-  std::atomic<int64_t> owed_since_ns_ = 0;
+  std::atomic<int64_t> owed_since_ns_ = 0, blocked_since_ns_ = 0;
   std::mutex in_use_;  // so that the socket is not closed under the engine
   mutable std::mutex problem_mutex_;
   std::string problem_;

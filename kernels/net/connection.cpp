@@ -171,6 +171,7 @@ void Connection::SendMessage(Stream& stream, std::span<const ByteSpan> parts) {
     send_window -= allowed;
     stream.send_window -= allowed;
     left -= allowed;
+    data_bytes_.fetch_add(allowed, std::memory_order_relaxed);
     Write({frame, count});
   }
   sent_at_ns_.store(NowNs(), std::memory_order_relaxed);
@@ -254,7 +255,8 @@ void Connection::Parse(size_t received) {
   while (static_cast<size_t>(end - at) >= kHeadBytes) {
     const size_t length = ReadBigEndian(at, 3);
     if (length > kFrameBytes) {
-      throw ProtocolError("the peer does not speak HTTP/2, or its frame is too long");
+      throw ProtocolError("the peer does not speak HTTP/2, or its frame is too long",
+                          ProtocolError::kFrameSize);
     }
     const size_t arrived = std::min<size_t>(length, end - at - kHeadBytes);
     const Frame frame = {static_cast<int>(at[3]),
@@ -281,8 +283,7 @@ void Connection::Handle(const Frame& frame) {
     OnFrame({frame.kind, frame.flags, frame.stream_id, Unpadded(frame)});
   } else if (frame.kind != kData || in_header_block) {
     OnFrame(frame);
-  } else if (Accept(frame.stream_id, frame.payload.size())) {
-    const ByteSpan data = Unpadded(frame);
+  } else if (const ByteSpan data = Unpadded(frame); Accept(frame.stream_id, frame.payload.size())) {
     stream_->owed += frame.payload.size() - data.size();
     Append(*stream_, data);
     stream_->ended = frame.flags & kEndStream;
@@ -291,12 +292,18 @@ void Connection::Handle(const Frame& frame) {
 
 // Counts a DATA frame against the windows, and says whether it is for the selected stream.
 bool Connection::Accept(uint32_t stream_id, size_t frame_bytes) {
+  if (stream_id % 2 == 0 || stream_id > last_stream_id) {
+    throw ProtocolError("DATA came for a stream that was never opened");
+  }
+  data_bytes_.fetch_add(frame_bytes, std::memory_order_relaxed);
   owed_ += frame_bytes;
   if (owed_ >= kCreditBytes) GiveBack(0, std::exchange(owed_, 0));
-  if (!stream_ || stream_->id != stream_id || stream_->ended) return false;
+  if (!stream_ || stream_->id != stream_id) return false;
+  if (stream_->ended)
+    throw ProtocolError("DATA came after the stream's end", ProtocolError::kStreamClosed);
   stream_->window_used += frame_bytes;
   if (stream_->window_used > own_window()) {
-    throw ProtocolError("the peer overran its flow-control window");
+    throw ProtocolError("the peer overran its flow-control window", ProtocolError::kFlowControl);
   }
   return true;
 }

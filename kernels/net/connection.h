@@ -75,11 +75,14 @@ class Connection {
 
   // Since the last message was sent. Any thread may ask.
   double IdleSeconds() const;
+  // Of DATA frames, in both directions. Any thread may ask.
+  int64_t data_bytes() const { return data_bytes_; }
 
   // The peer's control frames change these.
   int64_t send_window = 65535;
   size_t peer_frame_bytes = 16384;
   bool in_header_block = false;  // DATA is then out of order, and goes to OnFrame as well
+  uint32_t last_stream_id = 0;   // later streams are idle
 
  protected:
   // For any frame but DATA. A padded HEADERS frame comes without its padding.
@@ -118,7 +121,7 @@ class Connection {
   std::string queued_;
   int queued_frames_ = 0;
   bool torn_ = false;  // a write stopped part of the way, and `queued_` starts with the remainder
-  std::atomic<int64_t> sent_at_ns_;
+  std::atomic<int64_t> sent_at_ns_, data_bytes_ = 0;
 };
 
 }  // namespace moesplit

@@ -12,7 +12,12 @@ struct NetworkError : std::runtime_error {
 
 // The peer broke the rules of HTTP/2.
 struct ProtocolError : NetworkError {
-  using NetworkError::NetworkError;
+  enum Code { kProtocol = 1, kFlowControl = 3, kStreamClosed = 5, kFrameSize = 6 };
+
+  explicit ProtocolError(const std::string& message, Code kind = kProtocol)
+      : NetworkError(message), code(kind) {}
+
+  Code code;  // for the GOAWAY frame
 };
 
 struct DeadlinePassed : NetworkError {

@@ -98,6 +98,7 @@ void BindLinks(nb::module_& module) {
                      return problem ? nb::object(Decoded(*problem)) : nb::none();
                    })
       .def_prop_ro("waited_s", &Link::WaitedSeconds)
+      .def_prop_ro("blocked_s", &Link::BlockedSeconds)
       .def("mark_broken", &Link::Break)
       .def("await_unused", &Link::AwaitUnused, WithoutGil());
   nb::class_<PyLink, Link>(module, "Link")

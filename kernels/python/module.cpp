@@ -127,6 +127,7 @@ void BindExperts(nb::module_& module) {
           WithoutGil())
       .def("load", &ExpertLayer::Load, WithoutGil())
       .def("evict", &ExpertLayer::Evict, WithoutGil())
+      .def("matches_file", &ExpertLayer::MatchesFile, WithoutGil())
       .def("share", &ExpertLayer::Share, WithoutGil())
       .def_prop_ro("shared_bytes", &ExpertLayer::SharedBytes)
       .def("read", [](const ExpertLayer& self, const std::vector<int>& experts, int threads,
@@ -155,7 +156,7 @@ void BindExperts(nb::module_& module) {
                               {strip, strips}},
                              o.bytes());
            })
-      .def("distrust_files", [](Experts& self) { self.files_changed = true; })
+      .def("distrust_files", [](Experts& self, bool changed) { self.files_changed = changed; })
       .def("token_counts", &Experts::TokenCounts)
       .def_prop_ro("running", [](const Experts& self) { return self.counters().running.load(); })
       .def_prop_ro("exchanges",

@@ -103,7 +103,7 @@ void TranslateErrors(const std::exception_ptr& thrown, void*) {
   } catch (const PythonNetworkError& error) {
     error.original.restore();
   } catch (const ProtocolError& error) {
-    raise("ProtocolError", error.what());
+    raise("ProtocolError", error.what(), static_cast<int>(error.code));
   } catch (const CallError& error) {
     raise("CallError", static_cast<int>(error.status), error.what());
   } catch (const DeadlinePassed& error) {
@@ -138,6 +138,8 @@ void BindConnection(nb::module_& module) {
       .def_rw("send_window", &PyConnection::send_window)
       .def_rw("peer_frame_bytes", &PyConnection::peer_frame_bytes)
       .def_rw("in_header_block", &PyConnection::in_header_block)
+      .def_rw("last_stream_id", &PyConnection::last_stream_id)
+      .def_prop_ro("data_bytes", &PyConnection::data_bytes)
       .def_prop_ro("own_window", &PyConnection::own_window)
       .def("idle_s", &PyConnection::IdleSeconds)
       .def("select", &PyConnection::Select)

@@ -216,6 +216,13 @@ void ExpertLayer::Evict(int expert) {
   Fit(shelf, shelf.experts.size());
 }
 
+bool ExpertLayer::MatchesFile(int expert) const {
+  std::vector<std::byte> slice(Bytes(expert, strip_));
+  if (places_[expert] == nullptr) return true;
+  if (!ReadSlices({expert}, strip_, 1, slice.data(), 0)) throw std::runtime_error(kUnreadable);
+  return std::memcmp(slice.data(), places_[expert], slice.size()) == 0;
+}
+
 void ExpertLayer::Share(int file, int64_t offset) {
   if (shared_) return;
   shared_.emplace(file, offset, SharedBytes());

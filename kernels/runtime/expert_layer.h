@@ -58,12 +58,14 @@ class ExpertLayer {
   // The memory that an expert takes when it is resident.
   size_t Bytes(int expert, Strip strip) const;
 
-  // These four take the Cpu's lock only briefly, and are for one thread at a time.
+  // These five take the Cpu's lock only briefly, and are for one thread at a time.
   // Evicts every expert, and has later loads take this strip.
   void Reset(Strip strip);
   // Reads on threads of its own. Throws std::runtime_error if the file cannot be read.
   void Load(const std::vector<int>& experts);
   void Evict(int expert);
+  // Whether the file still holds what is resident of an expert. Throws as Load does.
+  bool MatchesFile(int expert) const;
   // Moves the resident experts to a memory file, where later loads go too. They take SharedBytes of
   // it, from `offset` on. A second call does nothing.
   void Share(int file, int64_t offset);

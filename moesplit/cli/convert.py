@@ -5,8 +5,9 @@ from pathlib import Path
 from moesplit.config.tools import ConvertConfig
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
+from moesplit.hub.names import HubName
 from moesplit.hub.repository import Repository
-from moesplit.hub.resolve import local_path
+from moesplit.hub.resolve import locate
 from moesplit.hub.safetensors_download import download_checkpoint
 
 
@@ -17,12 +18,14 @@ def run(config: ConvertConfig) -> None:
         raise MoesplitError(f"OUT must be a .gguf file in a folder that exists, not {config.out!r}")
     if target.exists():
         raise MoesplitError(f"{target} exists already; remove it, or choose another name")
-    folder = local_path(source)
-    if folder is None:
-        if ":" in source:
+    folder = locate(source)
+    title = Path(source).resolve().name
+    if isinstance(folder, HubName):
+        if folder.quant:
             raise MoesplitError("SOURCE takes no quantisation; choose one with --type")
-        folder = download_checkpoint(Repository.open(source), config.type, target.parent, False)
+        title = folder.repository.partition("/")[2]
+        folder = download_checkpoint(Repository.open(folder), config.type, target.parent, False)
     if not folder.is_dir():
         raise MoesplitError(f"{folder} is a file; give the folder of a safetensors checkpoint")
-    convert(folder, target, config.type, Path(source).resolve().name)
+    convert(folder, target, config.type, title)
     print(target)

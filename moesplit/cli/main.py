@@ -1,8 +1,8 @@
 """The `moesplit` command."""
 
 import argparse
-import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
@@ -67,23 +67,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _fail(name: str, problem: str) -> int:
+    with suppress(OSError):
+        print(f"moesplit {name}: error: {process.printable(problem)}", file=sys.stderr)
+    return 1
+
+
 def main() -> int:
     given = vars(_parser().parse_args())
     name = given["command"]
     command = COMMANDS[name]
     try:
-        with process.prepared(name):
+        with process.prepared(name, command.is_service):
             config: object = build(command.config_type, given)
             import_module(command.module).run(config)
+            if not command.is_service:  # whose output is its result
+                print(end="", flush=True)
     except MoesplitError as error:
-        print(f"moesplit {name}: error: {process.printable(str(error))}", file=sys.stderr)
-        return 1
+        return _fail(name, str(error))
     except MemoryError:
-        print(f"moesplit {name}: error: there is not enough memory", file=sys.stderr)
-        return 1
+        return _fail(name, "there is not enough memory")
     except KeyboardInterrupt:
         return 0 if command.is_service else 130
-    except BrokenPipeError:  # whoever read our output has left, so Python must not flush to it
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # whoever read our output has left
         return 1
+    except OSError as error:  # such as a full disk
+        return _fail(name, str(error))
+    finally:
+        process.drop_unwritten_output()
     return 0

@@ -1,6 +1,7 @@
 """`moesplit serve`."""
 
 import json
+import logging
 import shlex
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from moesplit.config.services import ServeConfig
 from moesplit.config.tools import ChatConfig
 from moesplit.hub.resolve import resolve_model
 from moesplit.text.text_files import read_text
+
+log = logging.getLogger(__name__)
 
 
 def _greeting(supervisor: Supervisor, has_key: bool) -> str:
@@ -31,5 +34,8 @@ def run(config: ServeConfig) -> None:
     if config.http.chat_template:  # so that a wrong path is found before a long download
         read_text(Path(config.http.chat_template))
     with supervisor.running(resolve_model(config.model, config.holds_all_experts)):
-        print(_greeting(supervisor, has_key=bool(config.http.api_key)), flush=True)
+        try:
+            print(_greeting(supervisor, has_key=bool(config.http.api_key)), flush=True)
+        except OSError as error:
+            log.warning("ready at http://%s, but cannot print: %s", supervisor.http, error.strerror)
         supervisor.watch()

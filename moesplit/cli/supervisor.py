@@ -5,26 +5,29 @@ import logging
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
+from moesplit.cli.child import Child
 from moesplit.cli.local_nodes import local_nodes
+from moesplit.cli.model_watch import ModelWatch
 from moesplit.config.flag import environment_for
 from moesplit.config.parse import LOCAL
 from moesplit.config.services import AttentionConfig, ExpertConfig, GatewayConfig, ServeConfig
 from moesplit.errors import MoesplitError
 from moesplit.host import process
+from moesplit.host.process import Condition
 from moesplit.net.address import LOOPBACK, Address
 
 log = logging.getLogger(__name__)
 
 _RESTARTS, _RESTART_WINDOW_S = 5, 60.0  # a child that dies more often than this is given up
 _STOP_TIMEOUT_S = 5.0
+_LAST_STEP_S = 2.0  # beyond --drain-wait, for the errors of unfinished requests to reach clients
 
 
 def _reachable(address: Address) -> Address:
@@ -39,34 +42,6 @@ def _grpc_host(config: ServeConfig) -> str:
     return LOOPBACK if config.http.api_key and not is_guarded else config.http.host
 
 
-@dataclass(slots=True)
-class _Child:
-    arguments: list[str]
-    environment: dict[str, str]
-    process: subprocess.Popen[bytes] = field(init=False)
-    is_ready: bool = False
-    deaths: list[float] = field(default_factory=list)
-
-    def start(self) -> None:
-        self.is_ready = False
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "moesplit", *self.arguments],
-            env=self.environment,
-            stdin=subprocess.PIPE,
-            process_group=0,  # Ctrl-C reaches only the supervisor, which stops them in order
-        )
-
-    def end(self) -> str | None:
-        """How it ended, if it has."""
-        status = self.process.poll()
-        if status is None:
-            return None
-        if status == -signal.SIGKILL:
-            return f"the {self.arguments[0]} service was killed, perhaps for lack of memory"
-        cause = f"on {signal.strsignal(-status)!r}" if status < 0 else f"with status {status}"
-        return f"the {self.arguments[0]} service ended {cause}"
-
-
 class Supervisor:
     def __init__(self, config: ServeConfig) -> None:
         """Checks the addresses, so that a port in use is found before a long download."""
@@ -78,7 +53,8 @@ class Supervisor:
             self._grpc = grpc.bound_to(second)
         self.http = _reachable(self._http)
         self.grpc = _reachable(self._grpc)
-        self._children: list[_Child] = []
+        self._children: list[Child] = []
+        self._model: ModelWatch | None = None
 
     @contextmanager
     def running(self, model: Path) -> Iterator[Address]:
@@ -86,6 +62,7 @@ class Supervisor:
         folder = tempfile.mkdtemp(prefix="moesplit-")
         private = Address(path=process.supervisor_socket(folder) or "")
         try:
+            self._model = ModelWatch(model)
             self._start_all(folder, model, private)
             while not self._is_healthy():
                 for child in self._children:
@@ -101,35 +78,59 @@ class Supervisor:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def watch(self) -> None:
-        """Restarts children that end. After SIGTERM, returns once the requests have drained."""
+        """Restarts the children that need it. After SIGTERM, returns once requests have drained."""
         stopping: list[bool] = []
-        process.drain_on_sigterm(lambda: stopping.append(True))
+        process.drain_on_sigterm(lambda: stopping.append(True), wait_s=None)
         while not stopping:
             if not all(child.is_ready for child in self._children) and self._is_healthy():
                 self._mark_ready()
             for child in self._children:
                 if end := child.end():
                     self._restart(child, end)
+            self._follow_model()
             time.sleep(0.1)
-        attention = next(
-            child.process for child in self._children if child.arguments[0] == "attention"
-        )
-        attention.send_signal(process.SUPERVISOR_SIGTERM)
-        attention.wait()
+        self._drain()
+
+    def _drain(self) -> None:
+        """The gateway is last, since it passes on what the attention service has still to say."""
+        deadline = time.monotonic() + self._config.operations.drain_wait + _LAST_STEP_S
+        for name in ("attention", "gateway"):
+            child = next(child for child in self._children if child.name == name)
+            child.process.send_signal(process.SUPERVISOR_SIGTERM)
+            while not child.end() and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def _mark_ready(self) -> None:
         for child in self._children:
             child.is_ready = True
 
-    def _restart(self, child: _Child, end: str) -> None:
+    def _restart(self, child: Child, end: str) -> None:
+        assert self._model
         now = time.monotonic()
         child.deaths = [*(at for at in child.deaths if at > now - _RESTART_WINDOW_S), now]
         if len(child.deaths) > _RESTARTS:
             raise MoesplitError(f"{end}, and has been restarted {_RESTARTS} times within a minute")
         log.warning("%s; starting it again", end)
-        child.process.communicate()
-        child.environment[process.RESTART_VARIABLE] = "1"
-        child.start()
+        if child.name != "gateway" and self._model.is_replaced():
+            self._reload_model()  # or it would have other weights than the rest
+        else:
+            child.restart()
+
+    def _follow_model(self) -> None:
+        assert self._model
+        has_changed = any(child.condition is Condition.FILE_CHANGED for child in self._children)
+        if has_changed and self._model.is_ready():
+            self._reload_model()
+
+    def _reload_model(self) -> None:
+        assert self._model
+        log.warning("%s has changed, so every service that reads it starts again", self._model.path)
+        self._model = ModelWatch(self._model.path)
+        readers = [child for child in self._children if child.name != "gateway"]
+        for child in readers:
+            child.kill()
+        for child in readers:
+            child.restart()
 
     def _start_all(self, folder: str, model: Path, private: Address) -> None:
         config = self._config
@@ -155,6 +156,7 @@ class Supervisor:
         gateway = GatewayConfig(
             attention=(private,),
             http=replace(config.http, port=self._http.port),
+            drain_wait=config.operations.drain_wait,
             credentials=config.credentials,
         )
         self._start(folder, ["gateway"], gateway)
@@ -166,8 +168,7 @@ class Supervisor:
         config: ExpertConfig | AttentionConfig | GatewayConfig,
     ) -> None:
         # Variables, unlike arguments, keep the secrets out of the list of processes.
-        child = _Child(arguments, environment_for(config) | {process.SUPERVISOR_VARIABLE: folder})
-        child.start()
+        child = Child(arguments, environment_for(config) | {process.SUPERVISOR_VARIABLE: folder})
         self._children.append(child)
 
     def _is_healthy(self) -> bool:
@@ -179,18 +180,17 @@ class Supervisor:
                 return False
 
     def _stop_children(self) -> None:
-        children = [child.process for child in self._children]
         try:
-            for each in reversed(self._children):
+            for child in reversed(self._children):
                 # One that is ready would drain on the second. One that is still importing would
                 # print a traceback on SIGINT.
-                stop = signal.SIGINT if each.is_ready else process.SUPERVISOR_SIGTERM
-                each.process.send_signal(stop)
+                has_started = child.is_ready or child.condition is not Condition.STARTING
+                stop = signal.SIGINT if has_started else process.SUPERVISOR_SIGTERM
+                child.process.send_signal(stop)
             deadline = time.monotonic() + _STOP_TIMEOUT_S
-            for child in children:
+            for child in self._children:
                 with suppress(subprocess.TimeoutExpired):
-                    child.wait(max(0, deadline - time.monotonic()))
+                    child.process.wait(max(0, deadline - time.monotonic()))
         finally:
-            for child in children:
+            for child in self._children:
                 child.kill()
-                child.communicate()

@@ -27,8 +27,12 @@ def threads_flag() -> Any:
     return flag("N", parse.whole(1, 1024), "by default one for each usable physical core")
 
 
+def drain_wait_flag() -> Any:
+    return flag("S", parse.seconds, "the most seconds from SIGTERM to stopping", "25")
+
+
 def api_key_flag() -> Any:
-    return flag("KEY", parse.not_empty, "of the HTTP API; a server takes several, with commas")
+    return flag("KEY", parse.api_keys, "of the HTTP API; a server takes several, with commas")
 
 
 def own_experts_flag() -> Any:
@@ -205,7 +209,7 @@ class OperationsConfig:
     metrics_listen: Address | None = flag(
         "ADDR", Address.parse, "a plain HTTP port for /health and /metrics"
     )
-    drain_wait: float = flag("S", parse.seconds, "the most seconds from SIGTERM to stopping", "25")
+    drain_wait: float = drain_wait_flag()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -13,6 +13,10 @@ from moesplit.sizes import parse_size
 
 LOCAL = "local"  # in `serve --experts`, a node on this machine
 AUTO = "auto"
+_HIDDEN = {
+    "\ufeff": "a byte order mark (BOM)",
+    **dict.fromkeys("\r\n", "a line break, rather than a comma,"),
+}
 
 
 def whole(low: int, high: int) -> Callable[[str], int]:
@@ -92,6 +96,22 @@ def not_empty(text: str) -> str:
     return text.strip()
 
 
+def _visible(text: str) -> str:
+    """For what is compared with a header, and so would silently never match."""
+    hidden = next((character for character in text if not character.isprintable()), None)
+    if hidden:
+        name = _HIDDEN.get(hidden, f"the invisible character U+{ord(hidden):04X}")
+        raise MoesplitError(f"it has {name} in it")
+    return text
+
+
+def api_keys(text: str) -> str:
+    """Several have commas between them. The message never shows one."""
+    keys = [_visible(key.strip()) for key in text.split(",")]
+    not_empty("".join(keys))
+    return text.strip()
+
+
 def host(text: str) -> str:
     return not_empty(text.strip("[] "))
 
@@ -120,7 +140,7 @@ def list_of(parse_item: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]
     return parsed
 
 
-web_names = list_of(lambda text: text.strip().rstrip("/").lower())
+web_names = list_of(lambda text: _visible(text.strip()).rstrip("/").lower())
 
 
 def layers(text: str) -> range:

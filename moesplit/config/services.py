@@ -16,6 +16,7 @@ from moesplit.config.groups import (
     OperationsConfig,
     SamplingConfig,
     ServerCredentials,
+    drain_wait_flag,
     model_argument,
     own_experts_flag,
     threads_flag,
@@ -81,6 +82,7 @@ class GatewayConfig:
         "ADDR,…", parse.list_of(Address.parse), "the attention services", required=True
     )
     http: HttpConfig = HttpConfig()
+    drain_wait: float = drain_wait_flag()
     credentials: ClientCredentials = ClientCredentials()
 
 

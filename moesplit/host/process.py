@@ -6,11 +6,16 @@ import re
 import resource
 import shutil
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from enum import IntEnum
 
-# Set by a supervisor to its folder of sockets. The child's standard input is then a pipe from it.
+log = logging.getLogger(__name__)
+
+# Set by a supervisor to its folder of sockets. The child's standard input is then a socket to it,
+# on which the child answers every byte with its Condition.
 SUPERVISOR_VARIABLE = "_MOESPLIT_SUPERVISOR"
 RESTART_VARIABLE = "_MOESPLIT_RESTART"
 # A supervisor's word for SIGTERM. Its children never take the real one, which systemd sends to all
@@ -18,6 +23,40 @@ RESTART_VARIABLE = "_MOESPLIT_RESTART"
 SUPERVISOR_SIGTERM = signal.SIGUSR1
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STOP_S = 5.0  # after draining, for a service to end by itself
+
+
+class Condition(IntEnum):
+    STARTING = 0
+    RUNNING = 1
+    # Only a restart mends these.
+    STUCK = 2
+    FILE_CHANGED = 3
+
+
+_condition = Condition.STARTING
+_is_service = False
+
+
+def report(condition: Condition) -> None:
+    """For the supervisor, if there is one."""
+    global _condition
+    _condition = condition
+
+
+def vital_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    """A failure in it ends a service, which would otherwise go on looking healthy."""
+
+    def run() -> None:
+        try:
+            work()
+        except Exception:
+            if not _is_service:
+                raise
+            log.exception("stopping, since the %s thread has failed", name)
+            os._exit(1)
+
+    return threading.Thread(target=run, name=name, daemon=True)
 
 
 def printable(text: str) -> str:
@@ -26,9 +65,13 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def prepared(name: str) -> Iterator[None]:
+def prepared(name: str, is_service: bool) -> Iterator[None]:
     """Within the block, a signal to stop is a KeyboardInterrupt. Later, it ends the process."""
+    global _is_service
+    _is_service = is_service
     try:
+        if is_service:  # a terminal that closes sends it, and so does logrotate
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         _prepare(name)
         yield
     finally:  # nothing would catch the exception
@@ -70,19 +113,46 @@ def is_restart() -> bool:
     return RESTART_VARIABLE in os.environ
 
 
-def drain_on_sigterm(start_draining: Callable[[], None]) -> None:
-    """A second SIGTERM, like SIGINT, stops the process at once."""
+def drain_on_sigterm(
+    start_draining: Callable[[], None],
+    wait_s: float | None,
+    stop: Callable[..., object] = signal.default_int_handler,
+) -> None:
+    """From now on the service counts as running. A second SIGTERM calls `stop`.
+
+    Soon after `wait_s` the process ends, whatever it is stuck in.
+    """
     order = SUPERVISOR_SIGTERM if os.environ.get(SUPERVISOR_VARIABLE) else signal.SIGTERM
 
+    def give_up() -> None:
+        log.error("stopping by force, since --drain-wait has passed")
+        os._exit(1)
+
     def handle(*_: object) -> None:
-        signal.signal(order, signal.default_int_handler)
+        signal.signal(order, stop)
+        if wait_s is not None:
+            timer = threading.Timer(wait_s + _STOP_S, give_up)
+            timer.daemon = True
+            timer.start()
         start_draining()
 
     signal.signal(order, handle)
+    report(Condition.RUNNING)
+
+
+def drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and fail with a status and a message of its own."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _follow_supervisor(folder: str) -> None:
-    """The pipe closes however the supervisor dies, even by SIGKILL."""
-    os.read(0, 1)
+    """The socket closes however the supervisor dies, even by SIGKILL."""
+    with suppress(OSError):
+        while os.read(0, 1024):
+            os.write(0, bytes([_condition]))
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from moesplit.errors import MoesplitError, Unavailable
+from moesplit.errors import MoesplitError
+from moesplit.hub.downloads import downloaded_files
+from moesplit.hub.names import HubName
 from moesplit.hub.remote_headers import remote_headers
-from moesplit.hub.repository import DownloadRequirements, Repository, downloaded_files
+from moesplit.hub.repository import DownloadRequirements, NoRanges, Repository
 from moesplit.sizes import show_size
-from moesplit.text.pre_tokenizers import pre_tokenizer_of
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.gguf_names import how_to_join, models_among, part_names, tag_of
@@ -39,17 +40,29 @@ def _matches(models: dict[str, list[str]], quant: str, loosely: bool = True) -> 
     return exact or [label for label in models if loosely and ending.search(label.lower())]
 
 
-def find_downloaded(name: str, quant: str, loosely: bool) -> Path | None:
-    """The first part, if an earlier download of just this model is whole.
+def _has_layers(first: Path, layers: range) -> bool:
+    try:
+        checkpoint = Checkpoint.open_supported(first, lazily=True)
+        for index in set(layers) & set(checkpoint.moe_layers):
+            ExpertLayer.find(checkpoint, index)
+    except MoesplitError:
+        return False
+    return True
+
+
+def find_downloaded(name: HubName, loosely: bool, layers: range | None = None) -> Path | None:
+    """The first part, if an earlier download of just this model is whole, or has these layers.
 
     A loose match among the few that are here might not be the repository's best one.
     """
     files = downloaded_files(name)
     models = _labelled(files)
-    labels = _matches(models, quant, loosely) if quant else list(models) * loosely
-    if len(labels) != 1 or not (first := files.get(models[labels[0]][0])):
+    labels = _matches(models, name.quant, loosely) if name.quant else list(models) * loosely
+    first = files.get(models[labels[0]][0]) if len(labels) == 1 else None
+    if first is None:
         return None
-    return first if all(first.with_name(part).exists() for part in part_names(first.name)) else None
+    is_whole = all(first.with_name(part).exists() for part in part_names(first.name))
+    return first if is_whole or (layers and _has_layers(first, layers)) else None
 
 
 def _choices(repository: Repository) -> str:
@@ -61,7 +74,8 @@ def _choices(repository: Repository) -> str:
     return f"one of these as {repository.name}:QUANT: {listing}"
 
 
-def choose_files(repository: Repository, quant: str) -> list[str]:
+def choose_files(repository: Repository) -> list[str]:
+    quant = repository.name.quant
     models = _labelled(repository.sizes)
     joining = how_to_join(repository.sizes)
     labels = _matches(models, quant) if quant else list(models)
@@ -74,12 +88,20 @@ def choose_files(repository: Repository, quant: str) -> list[str]:
 
 def _needed_files(repository: Repository, files: list[str], layers: range | None) -> list[str]:
     """Refuses from the headers what would be refused after the download."""
+    # The whole of a model's arithmetic is known there. It is slow to import, and seldom needed.
+    from attention_service.preflight import check_servable
+
     try:
         with remote_headers(repository, files) as path:
             checkpoint = Checkpoint.open_supported(path)
-            pre_tokenizer_of(checkpoint)
+            check_servable(checkpoint)
             found = [ExpertLayer.find(checkpoint, i) for i in checkpoint.moe_layers]
-    except Unavailable as error:
+    except NoRanges as error:
+        if layers is not None and len(files) > 1:
+            raise MoesplitError(
+                f"cannot find which parts of {repository.name} have these --layers, since {error}. "
+                f"Download it by hand, or all {show_size(repository.size(files))} without --layers"
+            ) from None
         log.warning("cannot check the model before downloading it: %s", error)
         return files
     experts = sum(t.data.size for layer in found for t in layer.matrices)
@@ -101,9 +123,9 @@ def _needed_files(repository: Repository, files: list[str], layers: range | None
 
 
 def download_quantization(
-    repository: Repository, quant: str, holds_experts: bool, layers: range | None
+    repository: Repository, holds_experts: bool, layers: range | None
 ) -> Path:
-    files = _needed_files(repository, choose_files(repository, quant), layers)
+    files = _needed_files(repository, choose_files(repository), layers)
     advice = (
         "Make room, put the experts on other machines with --experts, serve some of them from disk "
         f"with --memory, or name {_choices(repository)}"

@@ -2,44 +2,26 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from moesplit.errors import MoesplitError, Unavailable
+from moesplit.errors import MoesplitError
 from moesplit.host import system
+from moesplit.hub.calls import ATTEMPTS, call_hub
+from moesplit.hub.downloads import downloaded_files, remember_commit
+from moesplit.hub.names import HubName
 from moesplit.sizes import show_size
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError:
-        cause = "it is gated; accept its terms on Hugging Face, and run `hf auth login`"
-        raise MoesplitError(f"cannot download {name}: {cause}") from None
-    except errors.RepositoryNotFoundError:
-        cause = "there is no such file, folder or public repository"
-        raise MoesplitError(f"cannot download {name}: {cause}") from None
-    except Exception as error:  # the hub's client raises those of several HTTP libraries
-        raise Unavailable(f"cannot download {name}: {' '.join(str(error).split())[:300]}") from None
-
-
-def downloaded_files(name: str) -> dict[str, Path]:
-    """What earlier downloads left in Hugging Face's cache, the newest of each file."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    files: dict[str, Path] = {}
-    with suppress(OSError):
-        for snapshot in sorted(snapshots.iterdir(), key=lambda folder: folder.stat().st_mtime_ns):
-            files |= {str(f.relative_to(snapshot)): f for f in snapshot.rglob("*") if f.is_file()}
-    return files
+class NoRanges(MoesplitError):
+    """The server gives only whole files."""
 
 
 def _existing(path: Path) -> Path:
@@ -57,20 +39,23 @@ class DownloadRequirements:
 
 @dataclass(frozen=True, slots=True)
 class Repository:
-    name: str
-    revision: str | None  # so that a commit during a download does not scatter its files
+    name: HubName
+    commit: str  # so that another during a download does not scatter its files
     sizes: dict[str, int]  # by path
 
     @classmethod
-    def open(cls, name: str) -> "Repository":
-        with _explained(name):
-            revision = huggingface_hub.model_info(name).sha
-            entries = list(huggingface_hub.list_repo_tree(name, recursive=True, revision=revision))
-        return cls(
-            name,
-            revision,
-            {e.path: e.size for e in entries if isinstance(e, huggingface_hub.RepoFile)},
-        )
+    def open(cls, name: HubName, attempts: int = ATTEMPTS) -> "Repository":
+        def look_up() -> "Repository":
+            info = huggingface_hub.model_info(name.repository, revision=name.revision or None)
+            entries = huggingface_hub.list_repo_tree(
+                name.repository, recursive=True, revision=info.sha
+            )
+            files = [each for each in entries if isinstance(each, huggingface_hub.RepoFile)]
+            return cls(name, info.sha or "main", {file.path: file.size for file in files})
+
+        repository = call_hub(str(name), look_up, attempts)
+        log.info("%s is at commit %s", name, repository.commit)
+        return repository
 
     def size(self, files: Sequence[str]) -> int:
         if missing := [file for file in files if file not in self.sizes]:
@@ -98,22 +83,28 @@ class Repository:
         log.info("%s", summary)
 
     def fetch(self, file: str) -> Path:
-        with _explained(f"{file} of {self.name}"):
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+        def download() -> str:
+            return huggingface_hub.hf_hub_download(self.name.repository, file, revision=self.commit)
+
+        remember_commit(self.name, self.commit)
+        return Path(call_hub(f"{file} of {self.name}", download))
 
     def fetch_range(self, file: str, first: int, end: int) -> bytes:
         headers = build_hf_headers() | {"Range": f"bytes={first}-{end - 1}"}
-        url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
-        with (
-            _explained(f"{file} of {self.name}"),
-            huggingface_hub.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True
-            ) as response,
-        ):
-            huggingface_hub.hf_raise_for_status(response)
-            if response.status_code != 206 or len(data := response.read()) != end - first:
-                raise ValueError("the server does not give parts of a file")
-            return bytes(data)
+        url = huggingface_hub.hf_hub_url(self.name.repository, file, revision=self.commit)
+
+        def download() -> bytes:
+            session = huggingface_hub.get_session()
+            with session.stream("GET", url, headers=headers, follow_redirects=True) as response:
+                huggingface_hub.hf_raise_for_status(response)
+                if response.status_code != 206:
+                    raise NoRanges("the server does not give parts of a file")
+                data = bytes(response.read())
+            if len(data) != end - first:
+                raise ConnectionError(f"{len(data)} bytes came, of {end - first}")
+            return data
+
+        return call_hub(f"{file} of {self.name}", download)
 
     def fetch_all(self, files: Sequence[str]) -> list[Path]:
         """The client draws a bar for each file on a terminal. A log gets a line for each."""

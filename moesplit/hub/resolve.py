@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,27 +16,23 @@ from moesplit.conversion.cache import (
     folder_target,
 )
 from moesplit.errors import MoesplitError, Unavailable
+from moesplit.hub.names import HubName
 from moesplit.weights.gguf_names import how_to_join, models_among
 
 log = logging.getLogger(__name__)
 
 
-def _is_hub_name(model: str) -> bool:
-    name = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(:[\w./+-]+)?", model, re.ASCII)
-    return name is not None and not name[1].lower().endswith(".gguf")
-
-
-def local_path(model: str) -> Path | None:
-    """None for a Hugging Face name."""
+def locate(model: str) -> Path | HubName:
     path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111, as Path's raises on ~nobody
     if model and os.path.exists(path):  # noqa: PTH110, as Path's raises on a name too long
         return path
-    if _is_hub_name(model):
-        return None
+    if name := HubName.parse(model):
+        return name
     if model and os.path.islink(path):  # noqa: PTH114, likewise
         raise MoesplitError(f"{path} is a link to {path.readlink()}, which does not exist")
     raise MoesplitError(
-        f"{model!r} does not exist; give a GGUF file, a folder, or a Hugging Face name"
+        f"{model!r} does not exist; give a GGUF file, a folder, or a Hugging Face name, "
+        "as NAME[@REVISION][:QUANT]"
     )
 
 
@@ -46,9 +41,9 @@ def resolve_model(model: str, holds_experts: bool = True, layers: range | None =
 
     With `layers`, a download leaves out the parts that have none of their experts.
     """
-    path = local_path(model)
-    if path is None:
-        return _from_hub(*model.partition(":")[::2], holds_experts, layers)
+    path = locate(model)
+    if isinstance(path, HubName):
+        return _from_hub(path, holds_experts, layers)
     return (_gguf_in(path) or converted_folder(path)) if path.is_dir() else path
 
 
@@ -59,16 +54,16 @@ def headers_of(model: str) -> Iterator[Path]:
     from moesplit.hub.remote_headers import remote_headers
     from moesplit.hub.repository import Repository
 
-    name, _, quant = model.partition(":")
-    path = local_path(model)
-    if path is None:
-        path = _fetched_before(name, quant)
-        if not path and models_among((repository := Repository.open(name)).sizes):
-            with remote_headers(repository, choose_files(repository, quant)) as first:
+    place = locate(model)
+    if isinstance(place, HubName):
+        path = _fetched_before(place)
+        repository = None if path else Repository.open(place)
+        if repository and models_among(repository.sizes):
+            with remote_headers(repository, choose_files(repository)) as first:
                 yield first
             return
-    elif path.is_dir():
-        path = _gguf_in(path) or folder_target(path)[1]
+    else:
+        path = (_gguf_in(place) or folder_target(place)[1]) if place.is_dir() else place
     if not (path and path.exists()):
         raise MoesplitError(
             f"{model} has no GGUF file yet; `moesplit serve` or `moesplit convert` makes one, "
@@ -77,37 +72,49 @@ def headers_of(model: str) -> Iterator[Path]:
     yield path
 
 
-def _fetched_before(name: str, quant: str) -> Path | None:
-    kind = quant.upper() or CACHED_TYPE
-    if kind in FILE_TYPES and (target := cached(name.replace("/", "--"), kind)).exists():
+def _conversion_of(name: HubName, commit: str | None) -> Path:
+    stem = name.repository.replace("/", "--") + (f"@{commit}" if name.revision else "")
+    return cached(stem, name.quant.upper() or CACHED_TYPE)
+
+
+def _fetched_before(name: HubName, layers: range | None = None) -> Path | None:
+    commit = None
+    if name.revision:
+        from moesplit.hub.downloads import known_commit
+
+        commit = known_commit(name)
+    kind = name.quant.upper() or CACHED_TYPE
+    target = _conversion_of(name, commit)
+    if kind in FILE_TYPES and target.exists():
         log.info("using %s, converted to %s, from %s", name, kind, target)
         return target
 
     from moesplit.hub.quantizations import find_downloaded
 
-    return find_downloaded(name, quant, loosely=False)
+    return find_downloaded(name, loosely=False, layers=layers)
 
 
-def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) -> Path:
-    if path := _fetched_before(name, quant):
+def _from_hub(name: HubName, holds_experts: bool, layers: range | None) -> Path:
+    if path := _fetched_before(name, layers):
         return path
 
+    from moesplit.hub.calls import ATTEMPTS
     from moesplit.hub.quantizations import download_quantization, find_downloaded
     from moesplit.hub.repository import Repository
     from moesplit.hub.safetensors_download import download_checkpoint, has_checkpoint
 
-    stem = name.replace("/", "--")
+    quant = name.quant
     kind = quant.upper() or CACHED_TYPE
+    fallback = find_downloaded(name, loosely=True, layers=layers)
     try:
-        repository = Repository.open(name)
+        repository = Repository.open(name, 1 if fallback else ATTEMPTS)
     except Unavailable:
-        path = find_downloaded(name, quant, loosely=True)
-        if not path:
+        if not fallback:
             raise
-        log.warning("cannot reach Hugging Face, so using %s", path)
-        return path
+        log.warning("cannot reach Hugging Face, so using %s", fallback)
+        return fallback
     if models_among(repository.sizes) and (quant or not has_checkpoint(repository)):
-        return download_quantization(repository, quant, holds_experts, layers)
+        return download_quantization(repository, holds_experts, layers)
     if joining := how_to_join(repository.sizes):
         raise MoesplitError(f"{name} has its files in pieces, to download by hand; {joining}")
     if not has_checkpoint(repository):
@@ -118,9 +125,9 @@ def _from_hub(name: str, quant: str, holds_experts: bool, layers: range | None) 
             f"{', '.join(FILE_TYPES)}; name one of those, or a repository that has {quant}"
         )
     return converted(
-        cached(stem, kind),
+        _conversion_of(name, repository.commit),
         kind,
-        name,
+        name.repository,
         lambda: download_checkpoint(repository, kind, cache_folder(), holds_experts),
     )
 

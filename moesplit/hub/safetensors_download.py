@@ -51,7 +51,7 @@ def download_checkpoint(
     small = [file for file in _SMALL_FILES if file in repository.sizes]
     advice = (
         "Name a repository of this model's GGUF files as NAME:QUANT instead, "
-        f"such as ORGANISATION/{repository.name.partition('/')[2]}-GGUF:Q4_K_M"
+        f"such as ORGANISATION/{repository.name.repository.partition('/')[2]}-GGUF:Q4_K_M"
     )
     repository.check_room(
         small + shards, DownloadRequirements(converted * holds_experts, output, converted), advice

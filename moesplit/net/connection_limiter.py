@@ -4,6 +4,7 @@ At a limit, the peer that has done least is evicted, rather than the newcomer tu
 or slow peers cannot keep others out, and go before one that is doing work.
 """
 
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,13 @@ from enum import IntEnum
 
 _SMALL_BYTES = 1 << 16  # what a peer may hold without being evicted for it
 SLOW_S = 0.25
+MAX_CONNECTIONS = 4096
+
+
+def connection_limit() -> int:
+    """For a main port. It leaves half of the descriptors to the other ports and to files."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
 
 
 class Priority(IntEnum):

@@ -1,6 +1,5 @@
 """A grpcio server with health, reflection, TLS, the token, and limits on its peers."""
 
-import resource
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,20 +12,11 @@ from grpc_reflection.v1alpha import reflection
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
 from moesplit.net.admission import MAX_WAITING_CALLS, MAX_WATCHERS, AdmissionInterceptor
-from moesplit.net.connection_limiter import ConnectionLimiter
+from moesplit.net.connection_limiter import ConnectionLimiter, connection_limit
 from moesplit.net.security import Security
 
-# grpcio turns newcomers away at its limit, and lets us close no connection. So the limit is high,
-# and a connection without a call soon goes; its client reconnects unseen.
-MAX_CONNECTIONS = 4096
 _SPARE_THREADS = 32  # for short calls, such as health checks
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
-
-
-def _connection_limit() -> int:
-    """It leaves half of the descriptors to the other ports and to files."""
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
 
 
 class Server:
@@ -56,7 +46,9 @@ class Server:
                 ("grpc.experimental.tcp_max_read_buffer_size", 256 << 10),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
                 ("grpc.max_receive_message_length", max_message_bytes),
-                ("grpc.max_allowed_incoming_connections", _connection_limit()),
+                # grpcio turns newcomers away at this, and lets us close no connection. So one
+                # without a call soon goes; its client reconnects unseen.
+                ("grpc.max_allowed_incoming_connections", connection_limit()),
                 ("grpc.server_handshake_timeout_ms", 5_000),
                 ("grpc.max_connection_idle_ms", 1000 * idle_s),
             ],

@@ -10,6 +10,7 @@ import grpc
 
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
+from moesplit.text.text_files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +18,13 @@ WRONG_TOKEN = "the token is missing or wrong; give both ends the same --token"
 
 
 def _read(path: str | None) -> bytes | None:
-    try:
-        return Path(path).read_bytes() if path else None
-    except OSError as error:
-        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    """For grpcio, which unlike Python's ssl takes no BOM. Text around the PEM may be anything."""
+    if not path:
+        return None
+    text = read_text(Path(path), "replace")
+    if "\ufeff" in text:  # as `cat` leaves it. Both would skip the certificate after it
+        raise MoesplitError(f"cannot use {path}: it has a byte order mark (BOM) in its middle")
+    return text.encode()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,6 +53,8 @@ class Security:
         if self.tls_name and not self.tls_ca:
             raise MoesplitError("--tls-name needs --tls-ca")
         # grpcio would give no cause for a bad file.
+        for path in (self.tls_cert, self.tls_key, self.tls_ca, self.tls_client_ca):
+            _read(path)
         if self.tls_cert:
             self._context(ssl.PROTOCOL_TLS_SERVER, self.tls_client_ca)
         if self.tls_ca:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from moesplit.host import process
 from moesplit.net.connection_limiter import ConnectionLimiter, Permit
 
 log = logging.getLogger(__name__)
+
+_PROBE_S = 10  # often enough that a firewall remembers an idle connection
 
 
 def hang_up(sock: socket.socket) -> None:
@@ -20,11 +23,14 @@ def hang_up(sock: socket.socket) -> None:
 
 
 def keep_alive(connection: socket.socket, patience_s: int) -> None:
-    """Ends a TCP connection whose other end acknowledges nothing for so long, even an idle one."""
+    """Ends a TCP connection whose other end acknowledges nothing for so long, even an idle one.
+
+    That includes one that is alive, but leaves what we send unread.
+    """
     if connection.family == socket.AF_UNIX:
         return
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    interval_s = max(1, patience_s // 3)
+    interval_s = min(max(1, patience_s // 3), _PROBE_S)
     options = {"TCP_KEEPIDLE": interval_s, "TCP_KEEPINTVL": interval_s}
     for name, value in (options | {"TCP_USER_TIMEOUT": patience_s * 1000}).items():
         if hasattr(socket, name):
@@ -60,7 +66,7 @@ def accepting(
                     log.warning("cannot accept a connection: %s", error)
                     time.sleep(0.1)
 
-    threading.Thread(target=accept, name="accept", daemon=True).start()
+    process.vital_thread("accept", accept).start()
     try:
         yield
     finally:

@@ -98,6 +98,7 @@ GEMMA_MARKUP = (
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 
+_ALIASES = {"glm5": "glm4"}
 # For files from before the key existed, where the architecture leaves no doubt.
 _BY_ARCHITECTURE = {"qwen2moe": "qwen2", "olmoe": "olmo"}
 
@@ -110,6 +111,7 @@ def pre_tokenizer_of(file: Metadata) -> PreTokenizer | None:
     if usual := _BY_ARCHITECTURE.get(file.architecture, ""):
         file.assume("tokenizer.ggml.pre", usual)
     pre = file.get("tokenizer.ggml.pre", str, usual)
+    pre = _ALIASES.get(pre, pre)
     if kind != "gpt2" or pre not in PRE_TOKENIZERS:
         raise file.error(
             f"has the unsupported tokenizer {kind!r:.40} with the pre-tokenizer {pre!r:.40}; "

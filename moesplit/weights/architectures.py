@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moesplit.weights.foreign_keys import why_foreign
+
 ARCHITECTURES = (
     "deepseek2",
     "deepseek32",
@@ -19,16 +21,6 @@ ARCHITECTURES = (
     "qwen35moe",
     "qwen3moe",
     "qwen3next",
-)
-
-# Some models borrow one of these architectures and add arithmetic of their own.
-_FOREIGN_KEYS = (
-    "attention.clamp_kqv",
-    "attention.temperature_scale",
-    "attn_logit_softcapping",
-    "attention.shared_kv_layers",
-    "embedding_length_per_layer_input",
-    "final_logit_softcapping",
 )
 
 
@@ -59,10 +51,4 @@ def why_unsupported(metadata: Mapping[str, Any], tensor_names: Iterable[str]) ->
             "is an old Mixtral file, with separate tensors for each expert; download a newer "
             "file, or convert the checkpoint again"
         )
-    for key in _FOREIGN_KEYS:
-        if (
-            metadata.get(name := f"{architecture}.{key}")
-            and name != "gemma4.final_logit_softcapping"
-        ):
-            return f"sets {name}, which moesplit lacks; run it with another engine"
-    return None
+    return why_foreign(metadata)

@@ -15,20 +15,24 @@ from moesplit.weights.architectures import why_unsupported
 from moesplit.weights.gguf_header import BadHeader, Header, parse_header
 from moesplit.weights.gguf_names import how_to_join, parts_of
 from moesplit.weights.metadata import ANOTHER_FILE, Metadata
+from moesplit.weights.model_file import ModelFile
 from moesplit.weights.tensors import Tensor
 
+# Ollama's files have the towers for images and sound, and a prediction block, beside the model.
+_OPTIONAL_PARTS = ("v.", "a.", "mm.", "mtp.")
 
-def _map(path: Path) -> tuple[mmap.mmap, Header]:
+
+def _open(path: Path) -> tuple[ModelFile, mmap.mmap, Header]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadHeader("is not a regular file; name a GGUF file")
         if joining := how_to_join([path.name]):
             raise BadHeader(f"is only a piece of a GGUF file; {joining}")
-        with path.open("rb") as file:
-            if not file.read(1):
-                parse_header(b"", 0)
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return mapping, parse_header(mapping, len(mapping))
+        file = ModelFile(path)
+        if not file.size:
+            parse_header(b"", 0)
+        mapping = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
+        return file, mapping, parse_header(mapping, len(mapping))
     except OSError as error:
         raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
     except BadHeader as error:
@@ -39,6 +43,8 @@ class Checkpoint(Metadata):
     def __init__(self, path: Path, lazily: bool = False) -> None:
         """`lazily` opens the parts after the first only as `seek` needs them."""
         self.tensors: dict[str, Tensor] = {}
+        self.files: dict[Path, ModelFile] = {}  # the parts that are open
+        self.header_bytes: dict[Path, int] = {}
         self._parts = parts_of(path)
         self._unopened = set(range(1, len(self._parts)))
         self._failures: list[MoesplitError] = []
@@ -62,7 +68,7 @@ class Checkpoint(Metadata):
             raise MoesplitError(
                 f"{path} is missing; download all {count} parts of the model into one folder"
             )
-        mapping, header = _map(path)
+        file, mapping, header = _open(path)
         claim = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
         if claim != (index, count):
             raise MoesplitError(
@@ -70,8 +76,12 @@ class Checkpoint(Metadata):
                 f"{claim[1]!r:.10}, which its name does not; give each part its original name, "
                 "such as NAME-00001-of-00003.gguf"
             )
+        self.files[path] = file
+        self.header_bytes[path] = min((each.offset for each in header.tensors), default=file.size)
         types = _kernels.tensor_types()
         for record in header.tensors:
+            if record.name.startswith(_OPTIONAL_PARTS):
+                continue
             if record.type not in types:
                 raise MoesplitError(
                     f"{path} stores {record.name!r} in the unsupported tensor type {record.type}; "

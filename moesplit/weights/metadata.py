@@ -19,6 +19,7 @@ class Metadata:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         self.path = path
         self.metadata = metadata
+        self._read: set[str] = set()
         self.architecture = self.get("general.architecture", str, "")
         self._said: set[str] = set()
 
@@ -33,6 +34,9 @@ class Metadata:
         if problem not in self._said:
             self._said.add(problem)
             log.warning("%s %s", self.path.name, problem)
+
+    def unread_keys(self) -> list[str]:
+        return [key for key in self.metadata if key not in self._read]
 
     @property
     def layers(self) -> range:
@@ -54,6 +58,7 @@ class Metadata:
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value, which is required if there is no default."""
+        self._read.add(key)
         value = self.metadata.get(key, default)
         if value is None:
             raise self.error(f"lacks the key {key}; {ANOTHER_FILE}")

@@ -30,7 +30,8 @@ def test_the_files_and_modules_that_are_named_exist(page):
     text = page.read_text()
     files = re.findall(rf"`((?:{FOLDERS})/[\w/.]*)`", text)
     modules = re.findall(r"-m ((?:benchmarks|tests)\.[\w.]+)", text)
-    files += [module.replace(".", "/") + ".py" for module in modules]
+    for path in (module.replace(".", "/") for module in modules):
+        files.append(f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py")
 
     assert [name for name in files if not (ROOT / name).exists()] == []
 

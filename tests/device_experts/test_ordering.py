@@ -75,11 +75,12 @@ class Scenario:
             filler=self._filler,
         )
         self._steps = Steps(file, self._experts, self._nodes, self.device)
-        layers = [ExpertLayer.find(file.checkpoint, index) for index in range(4)]
+        checkpoint = file.checkpoint
+        layers = [ExpertLayer.find(checkpoint, index) for index in range(4)]
         self._truth = {}
         for layer, stack in self._experts.cache.stacks.items():
             self._truth[layer] = torch.empty(8, stack.form.nbytes, dtype=torch.uint8)
-            OwnFile(layers).read(layer, range(8), 1, self._truth[layer])
+            OwnFile(layers, checkpoint.files).read(layer, range(8), 1, self._truth[layer])
 
     def play(self, steps):
         with self._cleanup:

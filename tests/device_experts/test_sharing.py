@@ -63,16 +63,17 @@ def test_a_node_that_takes_another_strip_withdraws_and_frees_the_last(file, node
     served = Served(file, 0, "always")
     attach(served.experts, served.nodes, node)
     descriptor = memory_sharing.request(node.description.sharing)
-    full_blocks = os.fstat(descriptor).st_blocks
+    table_bytes = len(node.layers) * 4096 * 24
+    assert 512 * os.fstat(descriptor).st_blocks > table_bytes
 
     for layer in node.layers:
         layer.reset(0, 2)
 
     assert shares(served) == (0, 0)
-    assert os.fstat(descriptor).st_blocks < full_blocks / 4  # the tables remain
+    assert 512 * os.fstat(descriptor).st_blocks <= table_bytes
     os.close(descriptor)
     node.load_all()
-    served.experts.sources.file.problem = "it must not be read"
+    served.experts.sources.file.read = None  # it must not be read
     served.steps.run(40)
     assert shares(served)[0] == 1
 
@@ -104,7 +105,7 @@ def test_strips_of_any_width_make_up_the_files_experts(kind, width, strips, pins
     nodes = [SharingNode(file, (strip, strips)) for strip in range(strips)]
     for node in nodes:
         attach(served.experts, served.nodes, node, pins)
-    served.experts.sources.file.problem = "it must not be read"
+    served.experts.sources.file.read = None  # it must not be read
     served.steps.change_topic(strength=0)
 
     served.steps.run(40)

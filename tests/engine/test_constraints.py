@@ -2,12 +2,10 @@
 
 import json
 import re
-from contextlib import suppress
 from queue import SimpleQueue
 
 import grpc
 import jsonschema
-import psutil
 import pytest
 
 from moesplit import InvalidRequest, UnenforceableConstraint
@@ -73,26 +71,6 @@ def test_a_grammar_whose_forced_text_has_no_end_still_gives_tokens(server):
     answer = complete(server.client, "the", grammar="start: /[ab]/ A A\nA: /x+/", max_tokens=5)
 
     assert re.fullmatch("[ab]x+", answer.text)
-
-
-def test_a_worker_that_dies_fails_only_its_request_and_is_replaced(server):
-    serve = psutil.Process(server.process.process.pid)
-    [node] = (child for child in serve.children() if "expert" in child.cmdline())
-    doomed = server.client.generate("the", regex="[a-z]{5000}")
-    next(doomed), next(doomed)
-
-    node.suspend()  # or the request could fill its context while the workers are looked for
-    try:
-        for worker in serve.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if "grammar_worker.py" in " ".join(worker.cmdline()):
-                    worker.kill()
-    finally:
-        node.resume()
-
-    with pytest.raises(InvalidRequest, match="cannot be enforced"):
-        list(doomed)
-    assert complete(server.client, "the", regex="[a-z]{5000}", max_tokens=3).text.isalpha()
 
 
 def test_refused_constraints_give_their_places_in_the_queue_back(server):

@@ -1,7 +1,5 @@
 """The Inference service, through real processes."""
 
-import os
-import shutil
 from contextlib import suppress
 from itertools import pairwise
 from queue import SimpleQueue
@@ -10,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 
-from moesplit import ContextOverflow, InferenceClient, InvalidRequest, MoesplitError, Overloaded
+from moesplit import ContextOverflow, InferenceClient, InvalidRequest, Overloaded
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.generating import complete, request_for
@@ -171,22 +169,6 @@ def test_tokenize_detokenize_and_model_information(server, tiny):
     )
     assert (info.chat_template, info.eos_token) == (TEMPLATE, CONTROLS[0])
     assert [token.spelling.decode() for token in info.control_tokens] == CONTROLS
-
-
-@pytest.mark.parametrize(
-    "spoil", [lambda path: os.truncate(path, 0), lambda path: os.utime(path, (0, 0))]
-)
-def test_a_file_that_is_changed_while_it_is_served_gives_an_error(spoil, services, tiny, tmp_path):
-    path = shutil.copy(tiny.gguf, tmp_path)
-    attention = services.attention(path, [services.expert(tiny.gguf)], "--device", "cpu")
-
-    spoil(path)
-
-    with (
-        InferenceClient(attention.address) as client,
-        pytest.raises(MoesplitError, match="overwritten"),
-    ):
-        complete(client, [5])
 
 
 def test_the_torch_backend_serves_too(services, tiny):

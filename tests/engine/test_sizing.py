@@ -137,9 +137,9 @@ def test_a_cache_that_the_host_cannot_hold_gets_a_warning(services, tiny):
     node = services.expert(tiny.gguf)
     scarce = """
 import sys
-from attention_service import main as attention
+from attention_service.runner import fitting
 from moesplit.cli.main import main
-attention.host_bytes, sys.argv = lambda *_: 1 << 30, sys.argv[3:]
+fitting.host_bytes, sys.argv = lambda *_: 1 << 30, sys.argv[3:]
 sys.exit(main())
 """
     flags = "--device", "cpu", "--kv-tokens", 4_000_000  # of 384 bytes each

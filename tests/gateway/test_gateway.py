@@ -190,7 +190,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
         ("responses", {"input": "a", "previous_response_id": "r"}, 400, "stores nothing"),
         ("responses", b'{"x": [1e999]}', 400, "out of range"),
         ("messages", {"messages": [{"role": "user"}]}, 400, "messages.0.content"),
-        ("completions", b'{"prompt": [' + b"1," * (1 << 21) + b"1]}", 413, "commas"),
+        ("completions", b'{"prompt": [' + b"1," * (1 << 21) + b"1]}", 413, "2097152 values"),
         ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
         ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),

@@ -1,6 +1,7 @@
 """Streams that fall silent, or lose one of their ends."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -66,7 +67,8 @@ def test_a_service_that_stops_mid_stream_gives_an_error_event(lost, endless):
     if lost == "attention":
         endless.server.stop(0)
     else:
-        endless.gateway.process.terminate()
+        endless.gateway.process.send_signal(signal.SIGINT)
 
-    with pytest.raises(openai.APIError, match="was lost"):
+    cause = "was lost" if lost == "attention" else "the gateway is stopping"
+    with pytest.raises(openai.APIError, match=cause):
         next(chunks)

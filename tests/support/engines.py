@@ -31,6 +31,7 @@ def local_engine(path, fleet=None, draft_tokens=0):
 
     def submit(request):
         engine.reserve(generation := Generation(request, settings, Outbox()))
+        generation.prepare()
         engine.submit([generation])
         return generation
 

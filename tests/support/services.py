@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,10 @@ class Service:
     @property
     def probes(self):
         return self.wait_for_log(r"metrics are at (\S+)")[1]
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # for all of its threads
 
     def metrics(self):
         """By name, summed over the labels."""

@@ -74,7 +74,8 @@ class TorchDeviceExperts:
 
         streams = [transfers.new_stream(), transfers.new_stream()]
         own = {layer.index: layer.describe() for layer in layers}
-        self.sources = Sources(forms, OwnFile(layers), LocalNodes(transfers, forms, own, streams))
+        own_file = OwnFile(layers, checkpoint.files)
+        self.sources = Sources(forms, own_file, LocalNodes(transfers, forms, own, streams))
         if not (self.holds_all or filler):
             self._follower.start()  # now, so that the nodes have few experts to move
         fill_copier, prompt_copier = (

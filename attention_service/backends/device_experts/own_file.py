@@ -1,7 +1,9 @@
 """Reads experts from the attention service's own file, repacked as a node would hold them."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from moesplit.weights.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 
+_RETRY_S = 60.0
+
 
 class Unreadable(MoesplitError):
     pass
@@ -20,12 +24,17 @@ class Unreadable(MoesplitError):
 class OwnFile:
     """Any thread may read."""
 
-    def __init__(self, layers: Sequence[ExpertLayer]) -> None:
-        self.problem: str | None = None  # once set, it stays
-        paths = {tensor.path for layer in layers for tensor in layer.matrices}
-        self._files = {path: ModelFile(path) for path in paths}
+    def __init__(self, layers: Sequence[ExpertLayer], files: Mapping[Path, ModelFile]) -> None:
+        self._files = files
+        self._failure: str | None = None  # of the last read
+        self._retry_at = 0.0
         cpu = Cpu.start(1)
-        self._layers = {layer.index: cpu.expert_layer(layer, self._files) for layer in layers}
+        self._layers = {layer.index: cpu.expert_layer(layer, files) for layer in layers}
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not to be read for now. A mount may come back, and a file be restored."""
+        return self._failure if time.monotonic() < self._retry_at else None
 
     def read(self, layer: int, experts: Sequence[int], threads: int, out: Tensor) -> None:
         """Side by side. Raises Unreadable."""
@@ -38,8 +47,9 @@ class OwnFile:
         for file in self._files.values():
             if file.has_changed():
                 problem = f"{file.path} has changed since it was opened"
-        if problem and not self.problem:
-            self.problem = problem
-            log.warning("no more experts are copied from this service's own file: %s", problem)
-        if self.problem:
-            raise Unreadable(self.problem)
+        if problem and problem != self._failure:
+            log.warning("for now, no experts are copied from this service's own file: %s", problem)
+        self._failure = problem
+        if problem:
+            self._retry_at = time.monotonic() + _RETRY_S
+            raise Unreadable(problem)

@@ -23,17 +23,24 @@ RESOURCE_EXHAUSTED = 8
 FAILED_PRECONDITION = 9
 UNIMPLEMENTED = 12
 INTERNAL = 13
+UNAVAILABLE = 14
 UNAUTHENTICATED = 16
 
 GREETING_TIMEOUT_S = 5.0  # for a peer to start its first call
 # A client notices a broken path this soon. The node's kernel answers however long it computes.
 _CLIENT_PATIENCE_S = 2
-_SERVER_PATIENCE_S = 30
+# A reply lies unread for as long as its client waits for another node, which can be ten minutes.
+_SERVER_PATIENCE_S = 900
 
 _INSTANCE = "moesplit-instance"
+_ENDED = "the server ended the call"
 _CONTENT_TYPE = "application/grpc"
 _RESPONSE = {":status": "200", "content-type": _CONTENT_TYPE}
 _TIMEOUT_UNITS_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+
+
+def _code_of(error: OSError) -> int:
+    return error.code if isinstance(error, ProtocolError) else frames.NO_ERROR
 
 
 class ThinCall:
@@ -54,7 +61,7 @@ class ThinCall:
         self.connection = connection = Connection(transport, True, MAX_MESSAGE_BYTES)
         try:
             transport.set_deadline(timeout_s)
-            while not connection.settled:
+            while not (connection.settled and connection.peer_takes_streams):
                 connection.poll()
             self.stream = connection.open_stream(1)
             headers = {
@@ -71,23 +78,38 @@ class ThinCall:
             )
             while instance and not (self.stream.headers or self.stream.ended):
                 connection.poll()
-            if self.stream.ended:
-                self.receive()  # raises its status
+            if self.stream.ended or (self.stream.headers and not self._is_answered_in_grpc()):
+                raise self._failure()
             transport.set_deadline(None)
-        except OSError:
-            connection.close()
+        except OSError as error:
+            connection.close(_code_of(error))
             raise
 
     def send(self, message: bytes) -> None:
         self.connection.send_message(self.stream, message)
 
     def receive(self) -> bytes:
-        message = self.connection.receive_message(self.stream)
+        try:
+            message = self.connection.receive_message(self.stream)
+        except CallError:  # a proxy's page of HTML is no message
+            if self._is_answered_in_grpc():
+                raise
+            message = None
         if message is None:
-            status = self.stream.headers.get("grpc-status", "")
-            reason = unquote(self.stream.headers.get("grpc-message", "the server ended the call"))
-            raise CallError(int(status) if re.fullmatch("[0-9]{1,2}", status) else INTERNAL, reason)
+            raise self._failure()
         return message
+
+    def _is_answered_in_grpc(self) -> bool:
+        return self.stream.headers.get(":status") == "200"
+
+    def _failure(self) -> CallError:
+        headers = self.stream.headers
+        status = headers.get("grpc-status", "")
+        if re.fullmatch("[0-9]{1,2}", status):
+            return CallError(int(status), unquote(headers.get("grpc-message", _ENDED)))
+        if headers and not self._is_answered_in_grpc():
+            return CallError(UNAVAILABLE, f"the answer has the HTTP status {headers[':status']}")
+        return CallError(INTERNAL, _ENDED)
 
     def has_hung_up(self) -> bool:
         return self.connection.transport.has_hung_up()
@@ -132,8 +154,7 @@ def serve_connection(sock: socket.socket, service: Service, permit: Permit) -> N
                 permit.touch(Priority.AUTHENTICATED)
                 _serve_call(connection, connection.stream, service, permit)
     except OSError as error:
-        broke_rules = isinstance(error, ProtocolError)
-        connection.close(frames.PROTOCOL_ERROR if broke_rules else frames.NO_ERROR)
+        connection.close(_code_of(error))
     finally:
         permit.idle_s = None  # or the cycle keeps the buffers
         transport.close()
@@ -142,6 +163,8 @@ def serve_connection(sock: socket.socket, service: Service, permit: Permit) -> N
 def _refusal(headers: dict[str, str], service: Service) -> dict[str, str] | None:
     if not headers.get("content-type", "").startswith(_CONTENT_TYPE):
         return {":status": "415"}
+    if headers[":method"] != "POST":
+        return {":status": "405", "allow": "POST"}
     if not service.security.accepts(headers.get("authorization", "")):
         return _RESPONSE | _trailers(UNAUTHENTICATED, WRONG_TOKEN)
     if headers.get(":path") != service.method:

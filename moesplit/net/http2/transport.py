@@ -47,6 +47,9 @@ class TlsTransport(Transport):
         """Without a server's name, this end is the server."""
         sock.settimeout(timeout_s)
         wrapped = context.wrap_socket(sock, server_name is None, server_hostname=server_name)
+        if server_name and wrapped.selected_alpn_protocol() != "h2":
+            wrapped.close()
+            raise ConnectionError("the server has TLS, but does not offer HTTP/2")
         super().__init__(wrapped, in_python=True)
         self.sock.setblocking(False)
         self._ahead = b""

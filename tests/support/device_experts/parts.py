@@ -21,6 +21,7 @@ from moesplit.host.cpu import Cpu
 from moesplit.net.address import Address
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.fingerprints import remember_contents
 from tests.support.models.blocks import random_weights
 
 ROLES = ("gate", "up", "down")
@@ -184,6 +185,7 @@ class ManualFiller(Executor):
 
 def device_experts(checkpoint, nodes, share, streaming="never", **parts):
     """With room for that share of the experts."""
+    remember_contents(checkpoint, checkpoint.tensors)
     sizes = ExpertSizes.of(checkpoint)
     memory = ExpertMemory.within(sizes, int(share * sizes.total_bytes), streaming)
     usual = {"ops": PlainExpertOps(), "transfers": transfers_for(CPU), "filler": ManualFiller()}
