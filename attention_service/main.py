@@ -9,6 +9,7 @@ from attention_service.api.health import Health
 from attention_service.api.metrics import metrics_of
 from attention_service.api.service import SERVICE, InferenceService, model_info
 from attention_service.backends import choose_device
+from attention_service.backends.base import Device
 from attention_service.batch import Limits
 from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import GenerationSettings
@@ -16,8 +17,8 @@ from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.membership import Membership
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.models import check_model
-from attention_service.runner.fitting import fit
-from attention_service.runner.loading import ExpertsWanted, load
+from attention_service.runner.fitting import Fit, fit
+from attention_service.runner.loading import ExpertsWanted, LoadedModel, load
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.pages import PagePool
@@ -63,6 +64,17 @@ def _log_states(limits: Limits, footprint: ModelFootprint, state_memory: int | N
         log.warning("--state-memory does nothing, since this model has no recurrent layers")
 
 
+def _load(
+    checkpoint: Checkpoint, device: Device, sizes: Fit, fleet: Fleet, tune_s: float
+) -> tuple[LoadedModel, Fit]:
+    """With the sizes that it was loaded for."""
+    wanted = None
+    if sizes.experts:
+        wanted = ExpertsWanted(sizes.experts, fleet, lambda: sizes.without_experts().limits)
+    loaded = load(checkpoint, device, sizes.limits, fleet, tune_s, wanted)
+    return loaded, sizes.without_experts() if loaded.experts_problem else sizes
+
+
 def run(config: AttentionConfig) -> None:
     security = config.credentials.load()
     listen = config.listen.claim()
@@ -77,16 +89,21 @@ def run(config: AttentionConfig) -> None:
     )
     beside_nodes = Membership(config.experts).names_this_host()
     sizes = fit(checkpoint, footprint, device, config.engine.cache, beside_nodes)
-    limits = sizes.limits
-    kv_tokens = limits.pages * PAGE_TOKENS
 
     with ExitStack() as cleanup:
         fleet = Fleet(checkpoint, config.experts, config.fleet, security)
         cleanup.callback(fleet.close)
+        fleet.is_needed = not (sizes.experts and sizes.experts.holds_all)
         fleet.start()  # the nodes load while this service does
 
         files = remember_contents(checkpoint, checkpoint.tensors)
         tokenizer = Tokenizer(checkpoint)
+        loaded, sizes = _load(checkpoint, device, sizes, fleet, config.engine.tune_time)
+        runner = loaded.runner
+        cleanup.callback(runner.close)
+        fleet.is_needed = loaded.needs_nodes
+        limits = sizes.limits
+        kv_tokens = limits.pages * PAGE_TOKENS
         settings = GenerationSettings(
             tokenizer,
             limits.context,
@@ -96,18 +113,12 @@ def run(config: AttentionConfig) -> None:
             boundaries=frozenset(tokenizer.control_ids.values() if limits.states else ()),
         )
         info = model_info(checkpoint, settings, kv_tokens)
-        wanted = ExpertsWanted(sizes.experts, fleet) if sizes.experts else None
-        loaded = load(checkpoint, device, limits, fleet, config.engine.tune_time, wanted)
-        runner = loaded.runner
-        cleanup.callback(runner.close)
         del checkpoint  # with its list of merges
 
         pages = PagePool(limits.pages, runner.copy_page)
         scheduler = Scheduler(limits, pages, sizes.costs, config.engine.step_time)
-        outage = fleet.outage if loaded.needs_nodes else lambda: None
-        engine = Engine(runner, scheduler, outage, config.recovery_wait, fleet.spent_ns)
-        needed_fleet = fleet if loaded.needs_nodes else None
-        health = Health(engine, needed_fleet, settings, files, server.set_healthy)
+        engine = Engine(runner, scheduler, fleet.outage, config.recovery_wait, fleet.spent_ns)
+        health = Health(engine, fleet, settings, files, server.set_healthy)
         service = InferenceService(engine, fleet, settings, info, loaded, health)
 
         def on_fleet_change() -> None:

@@ -10,10 +10,10 @@ from attention_service.fleet.membership import Membership
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.placement import Member, Placement, place
 from attention_service.fleet.splits import expert_bytes_of, members_of
-from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes, choose_expert_memory
+from attention_service.memory.division import Divider, Division
+from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes
 from attention_service.memory.sizing import (
     DeviceMemory,
-    alternatives,
     costs_of,
     expert_bytes,
     host_bytes,
@@ -100,31 +100,35 @@ def _show_device_experts(experts: ExpertMemory) -> None:
         print(f"  buffers   {show_size(experts.buffer_bytes)}, to stream the others for prompts")
 
 
-def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bool) -> int:
-    """Returns what it takes besides the KV cache."""
+def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bool) -> Division:
     gpu_memory = config.device_memory
     kv_type = config.kv_type
     footprint = check_model(checkpoint)
     trained = checkpoint.size("context_length")
     weights = footprint.gpu_weight_bytes if gpu_memory else footprint.weight_bytes
     device_bytes = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
-    memory = DeviceMemory(device_bytes, weights, footprint, not gpu_memory, config.state_memory)
-    device = "a GPU" if gpu_memory else "this host"
-    costs = costs_of(checkpoint, footprint, bool(gpu_memory))
-    flags = CacheConfig(
-        context=config.context, kv_type=kv_type, device_experts=config.device_experts
+    divider = Divider(
+        ExpertSizes.of(checkpoint),
+        DeviceMemory(device_bytes, weights, footprint, not gpu_memory, config.state_memory),
+        costs_of(checkpoint, footprint, bool(gpu_memory)),
+        trained,
+        is_fast=bool(gpu_memory),
     )
-    sizes = ExpertSizes.of(checkpoint)
-    experts = None
-    if gpu_memory:
-        experts = choose_expert_memory(sizes, memory, flags, costs, trained, is_fast=True)
-    if experts:
-        memory = experts.taken_from(memory)
-        costs = experts.applied_to(costs)
+    flags = CacheConfig(
+        context=config.context,
+        kv_tokens=config.kv_tokens,
+        kv_type=kv_type,
+        device_experts=config.device_experts,
+        stream_experts=config.stream_experts if gpu_memory else "never",
+    )
+    division = divider.divide(flags)
+    memory = division.memory
+    experts = division.experts
+    step_tokens = division.step_tokens
+    tokens = min(division.kv_tokens, config.kv_tokens or division.kv_tokens)
     token_bytes = footprint.token_bytes(kv_type)
-    step_tokens = memory.step_tokens(costs.full_chunk)
     fixed = memory.fixed_bytes(step_tokens)
-    tokens = memory.kv_tokens(step_tokens, kv_type)
+    device = "a GPU" if gpu_memory else "this host"
     print(f"Attention, on {device} with {show_size(memory.device_bytes)}")
     print(f"  weights   {show_size(weights)}; the embeddings stay in the file")
     print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
@@ -153,9 +157,9 @@ def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bo
         context = min(tokens, trained, config.context or trained)
         short = ", which is less than --context" * (context < (config.context or 0))
         print(f"  context   {context:,} tokens of the model's {trained:,}{short}")
-    for flag, context in alternatives(checkpoint, memory, costs, tokens).items():
+    for flag, context in divider.alternatives(flags, tokens).items():
         print(f"            {context:,} with {flag}{' on this host' * ('cpu' in flag)}")
-    return held
+    return division
 
 
 def _show_nodes(
@@ -282,11 +286,16 @@ def run(config: PlanConfig) -> None:
         checkpoint = Checkpoint.open_supported(path)
         layers = checkpoint.moe_layers
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
+        beside_nodes = not config.nodes
         if config.experts:
             members, sizes = _ask(config.experts, security, checkpoint)
-            _show_attention(checkpoint, config, Membership(config.experts).names_this_host())
-        else:
-            attention_bytes = _show_attention(checkpoint, config, beside_nodes=not config.nodes)
+            beside_nodes = Membership(config.experts).names_this_host()
+        division = _show_attention(checkpoint, config, beside_nodes)
+        if division.experts and division.experts.holds_all:
+            print("\nThe nodes are asked to keep nothing, and losing one changes nothing.")
+            return
+        if not config.experts:
+            attention_bytes = division.memory.held_bytes(division.step_tokens)
             members = _imagined_members(config, checkpoint, attention_bytes)
         fleet = _PlannedFleet(members, sizes, checkpoint.size("expert_count"), config.fleet)
         _show_fleet(fleet, checkpoint)

@@ -28,12 +28,11 @@ class Health:
     def __init__(
         self,
         engine: Engine,
-        fleet: Fleet | None,
+        fleet: Fleet,
         settings: GenerationSettings,
         files: Sequence[ModelFile],
         publish: Callable[[bool], None],
     ) -> None:
-        """`fleet` is None if no request needs a node."""
         self._engine = engine
         self._fleet = fleet
         self._settings = settings
@@ -49,7 +48,7 @@ class Health:
     def problem(self) -> str | None:
         if self._engine.stop_by is not None:
             return STOPPING
-        return self._own_problem() or (self._fleet.problem() if self._fleet else None)
+        return self._own_problem() or self._fleet.problem()
 
     def start(self) -> None:
         """Each has a thread, since a mount or the engine may hang."""
@@ -88,7 +87,7 @@ class Health:
             answered = self._engine.ping()
             silent_s = 0.0  # counted in waits, so that a pause of the whole process is left out
             while not answered.wait(_CHECK_S) and not self._stopped.is_set():
-                silent_s = 0.0 if self._fleet and self._fleet.is_awaited() else silent_s + _CHECK_S
+                silent_s = 0.0 if self._fleet.is_awaited() else silent_s + _CHECK_S
                 if silent_s > STUCK_S:
                     self._stall = f"a step has made no progress for {STUCK_S:.0f} s"
                     self.update()
@@ -108,7 +107,7 @@ class Health:
                 time.sleep(_RETEST_S)
 
     def _test(self) -> str | None:
-        if self._lacks_nodes():
+        if self._fleet.outage():
             return None
         prompt = [pb.Piece(text="a")]
         request = pb.GenerateRequest(prompt=prompt, max_tokens=1, cache_salt=secrets.token_hex(8))
@@ -122,9 +121,6 @@ class Health:
         last = generation.outbox.get()[-1]
         while not last.is_last:
             last = generation.outbox.get()[-1]
-        if isinstance(last.outcome, MoesplitError) and not self._lacks_nodes():
+        if isinstance(last.outcome, MoesplitError) and not self._fleet.outage():
             return f"even a request for one token fails: {last.outcome}"
         return None
-
-    def _lacks_nodes(self) -> bool:
-        return bool(self._fleet and self._fleet.outage())

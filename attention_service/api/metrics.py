@@ -14,7 +14,7 @@ from moesplit.v1 import inference_pb2 as pb
 def _device_expert_metrics(experts: pb.DeviceExperts) -> Iterator[Metric]:
     for name, meaning, value in (
         ("slots", "Experts that the device's cache has room for", experts.slots),
-        ("hits_total", "Generated tokens' choices that were in that cache", experts.hits),
+        ("hits_total", "Choices in that cache, by the tokens that need logits", experts.hits),
         ("misses_total", "Those that were not", experts.misses),
         ("fills_total", "Experts that have replaced others there", experts.fills),
         ("filled_bytes_total", "The size of those", experts.filled_bytes),

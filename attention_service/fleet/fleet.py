@@ -56,6 +56,7 @@ class Fleet:
         self.expert_count = len(layers) * experts
         self.nodes: list[Node] = []  # replaced, never changed
         self.failure: MoesplitError | None = None  # a mistake in the command, found at the start
+        self.is_needed = True  # or the nodes are asked to keep nothing. Cleared only before `start`
         self.on_change: Callable[[], None] = lambda: None
         self.split: Split = (
             SplitByWidth(layers, experts)
@@ -92,13 +93,13 @@ class Fleet:
 
     def outage(self) -> str | None:
         """Why some expert has no node."""
-        problem = self.dispatcher.routes.problem
+        problem = self.dispatcher.routes.problem if self.is_needed else None
         return problem and "; ".join([problem, *self._membership.problems.values()])
 
     def problem(self) -> str | None:
         """Why the service is not ready. Before the nodes are first warm it works, but slowly."""
         outage = self.outage()
-        if outage or self._ever_warm:
+        if outage or self._ever_warm or not self.is_needed:
             return outage
         return f"the expert nodes are loading: {self.cold_experts()} experts are not in memory yet"
 
@@ -112,6 +113,8 @@ class Fleet:
         return list(filter(None, (node.description for node in self.nodes)))
 
     def cold_experts(self) -> int:
+        if not self.is_needed:
+            return 0
         held = [
             node.resident
             for node in self.nodes
@@ -189,6 +192,10 @@ class Fleet:
 
     def _update(self, listed: list[Address]) -> None:
         self._enlist(listed)
+        if not self.is_needed:
+            self._release_leavers()
+            self.on_change()
+            return
         # Until all have had their chance, a placement would only make the first load too much, or
         # give the others a share that is meant for a successor.
         all_tried = all(node.state is not NodeState.NEW for node in self.nodes)

@@ -1,19 +1,15 @@
-"""How much of a device's memory goes to experts, and what that leaves to the KV cache."""
+"""What experts take of a device's memory."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from attention_service.memory.sizing import DeviceMemory
 from attention_service.scheduling.costs import Costs
-from moesplit._kernels import PAGE_TOKENS
-from moesplit.config.groups import CacheConfig
-from moesplit.config.parse import AUTO
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
 
+LEAST_STREAMED_TOKENS = 32  # of one sequence, in a step
 _MOST_BUFFER_BYTES = 256 << 20
-_AGENT_CONTEXT = 32768  # what a coding agent needs, so experts yield to that much
-_LEAST_CONTEXT = 8192  # a device that would be left less gets no experts unasked
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +55,7 @@ class ExpertMemory:
     sizes: ExpertSizes
     slots: dict[int, int]
     streaming: str  # as --stream-experts
+    step_tokens: int | None = None  # if not the usual number for the memory
 
     @classmethod
     def within(cls, sizes: ExpertSizes, cache_bytes: int, streaming: str) -> "ExpertMemory":
@@ -85,53 +82,12 @@ class ExpertMemory:
 
     def taken_from(self, memory: DeviceMemory) -> DeviceMemory:
         held = self.cache_bytes + self.buffer_bytes + self.sizes.bias_bytes
-        return replace(memory, expert_bytes=held, expert_token_bytes=self.sizes.token_bytes)
+        return replace(
+            memory,
+            expert_bytes=held,
+            expert_token_bytes=self.sizes.token_bytes,
+            streamed_tokens=self.step_tokens,
+        )
 
     def applied_to(self, costs: Costs) -> Costs:
         return costs.with_device_experts(self.share, streams=self.buffer_bytes > 0)
-
-
-def _kv_tokens(
-    experts: ExpertMemory, memory: DeviceMemory, config: CacheConfig, costs: Costs
-) -> int:
-    left = experts.taken_from(memory)
-    step_tokens = config.chunk_tokens or left.step_tokens(experts.applied_to(costs).full_chunk)
-    return left.kv_tokens(step_tokens, config.kv_type)
-
-
-def _spare_memory(
-    sizes: ExpertSizes, memory: DeviceMemory, config: CacheConfig, costs: Costs, trained: int
-) -> ExpertMemory | None:
-    """What the weights and one context leave."""
-    asked = config.kv_tokens or config.context
-    whole = ExpertMemory.within(sizes, sizes.total_bytes, config.stream_experts)
-    if _kv_tokens(whole, memory, config, costs) >= (asked or min(trained, _AGENT_CONTEXT)):
-        return whole
-    bare = ExpertMemory.within(sizes, 0, config.stream_experts)
-    fitting = _kv_tokens(bare, memory, config, costs)
-    capped = max(fitting // 3, min(_AGENT_CONTEXT, fitting * 2 // 3))
-    if not asked and capped < min(trained, _LEAST_CONTEXT):
-        return None
-    tokens = -(-(asked or min(trained, capped)) // PAGE_TOKENS) * PAGE_TOKENS
-    if tokens > fitting:
-        return None
-    spare_bytes = (fitting - tokens) * memory.footprint.token_bytes(config.kv_type)
-    return ExpertMemory.within(sizes, spare_bytes, config.stream_experts)
-
-
-def choose_expert_memory(
-    sizes: ExpertSizes,
-    memory: DeviceMemory,
-    config: CacheConfig,
-    costs: Costs,
-    trained_context: int,
-    is_fast: bool,
-) -> ExpertMemory | None:
-    """None leaves all experts to the nodes. `auto` does, unless the device `is_fast` at them."""
-    size = config.device_experts
-    if size == AUTO and is_fast:
-        return _spare_memory(sizes, memory, config, costs, trained_context)
-    cache_bytes = size if isinstance(size, int) else 0
-    if cache_bytes or config.stream_experts == "always":
-        return ExpertMemory.within(sizes, cache_bytes, config.stream_experts)
-    return None

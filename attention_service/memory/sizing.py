@@ -51,6 +51,7 @@ class DeviceMemory:
     state_memory: int | None = None  # the flag
     expert_bytes: int = 0  # of the experts on the device, with their buffers
     expert_token_bytes: int = 0  # what those add for each token of a step
+    streamed_tokens: int | None = None  # the size of a step, where streaming has decided it
 
     @property
     def activation_bytes(self) -> int:
@@ -58,6 +59,8 @@ class DeviceMemory:
 
     def step_tokens(self, wanted: int) -> int:
         """Fewer if their activations would take over a quarter of what the weights leave."""
+        if self.streamed_tokens:
+            return self.streamed_tokens
         fitting = (self.device_bytes - self.weight_bytes) // 4 // self.activation_bytes
         return min(wanted, max(512, fitting // 512 * 512))
 
@@ -96,31 +99,6 @@ class DeviceMemory:
         return spare // self.footprint.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
 
 
-def alternatives(
-    checkpoint: Checkpoint, memory: DeviceMemory, costs: Costs, context: int
-) -> dict[str, int]:
-    """The flags that would give a longer context than this, with that of each."""
-
-    def longest(memory: DeviceMemory, kv_type: str) -> int:
-        tokens = memory.kv_tokens(memory.step_tokens(costs.full_chunk), kv_type)
-        return min(tokens, checkpoint.size("context_length"))
-
-    contexts = {"--kv-type q8": longest(memory, "q8")}
-    if memory.expert_bytes:
-        without = replace(memory, expert_bytes=0, expert_token_bytes=0)
-        costs = replace(costs, streams=False)
-        contexts["--device-experts 0"] = longest(without, "f16")
-    if not memory.is_shared:
-        weights = memory.footprint.weight_bytes
-        contexts["--device cpu"] = longest(
-            DeviceMemory(
-                host_bytes(weights, 0), weights, memory.footprint, True, memory.state_memory
-            ),
-            "f16",
-        )
-    return {flag: tokens for flag, tokens in contexts.items() if tokens > context}
-
-
 def _default_kv_tokens(
     memory: DeviceMemory, config: CacheConfig, step_tokens: int, trained_context: int
 ) -> int:
@@ -135,7 +113,7 @@ def _default_kv_tokens(
             "--device cpu": not memory.is_shared,
         }
         remedies = " or ".join(remedy for remedy in helps if helps[remedy]) or "more memory"
-        experts = f", {show_size(memory.expert_bytes)} for experts" * bool(memory.expert_bytes)
+        experts = f", {show_size(memory.expert_bytes)} for experts" if memory.expert_bytes else ""
         raise MoesplitError(
             f"the {show_size(memory.device_bytes)} available hold {show_size(memory.weight_bytes)} "
             f"of weights{experts} and a KV cache of {fitting} tokens, not {needed}; "

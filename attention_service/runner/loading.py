@@ -1,7 +1,8 @@
 """Loads a model onto its device, and has the device's kernels checked before they serve."""
 
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -56,6 +57,7 @@ class ExpertsWanted:
 
     memory: ExpertMemory
     nodes: Nodes
+    limits_without: Callable[[], Limits] | None = None  # for the memory that a failure frees
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +127,9 @@ def _load(
     if wanted:
         assert isinstance(device, KernelDevice)
         checked = _load_experts(checkpoint, device, limits, wanted)
+        if checked.problem and wanted.limits_without:
+            gc.collect()  # a failed check's traceback may still hold their memory
+            limits = wanted.limits_without()
     backend = device.start(limits, checkpoint.size("embedding_length"))
     model = load_model(checkpoint, backend.ops)
     status = pb.DeviceStatus()

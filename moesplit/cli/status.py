@@ -46,7 +46,10 @@ def run(config: StatusConfig) -> None:
     copies = "split by width" if status.split == "width" else f"--replicas {status.replicas}"
     print(printable(f"Not ready: {status.problem}") if status.problem else "Ready.")
     warm = status.experts - status.cold_experts
-    print(f"{warm:,} of {status.experts:,} experts are in memory, with {copies}.")
+    if status.device_experts.slots == status.experts:
+        print("All experts are on the device, so no step needs a node.")
+    else:
+        print(f"{warm:,} of {status.experts:,} experts are in memory, with {copies}.")
     if missing := status.missing_bytes:
         print(f"Degraded: the nodes lack {show_size(missing)}, so the rest is read from disk.")
         if any(node.held_bytes and not node.experts_held for node in status.nodes):

@@ -44,6 +44,19 @@ def own_experts_flag() -> Any:
     )
 
 
+def kv_tokens_flag() -> Any:
+    return flag("N", parse.tokens, "tokens in the KV cache; by default sized from the memory")
+
+
+def stream_experts_flag() -> Any:
+    return flag(
+        "WHEN",
+        parse.one_of("auto", "always", "never"),
+        "copy a prompt's experts to the GPU: auto where that measures faster, always or never",
+        "auto",
+    )
+
+
 def kv_type_flag() -> Any:
     return flag("TYPE", parse.one_of("f16", "q8"), "f16, or q8 for half the memory", "f16")
 
@@ -132,9 +145,7 @@ class CacheConfig:
     """The sizes that an attention service's memory must hold. None leaves one to the memory."""
 
     context: int | None = context_flag()
-    kv_tokens: int | None = flag(
-        "N", parse.tokens, "tokens in the KV cache; by default sized from the memory"
-    )
+    kv_tokens: int | None = kv_tokens_flag()
     kv_type: str = kv_type_flag()
     state_memory: int | None = state_memory_flag()
     chunk_tokens: int | None = flag(
@@ -143,12 +154,7 @@ class CacheConfig:
         "the most tokens in one step; by default from 512 up, to suit the model and the device",
     )
     device_experts: int | str = device_experts_flag()
-    stream_experts: str = flag(
-        "WHEN",
-        parse.one_of("auto", "always", "never"),
-        "copy a prompt's experts to the GPU: auto where that measures faster, always or never",
-        "auto",
-    )
+    stream_experts: str = stream_experts_flag()
 
 
 @dataclass(frozen=True, kw_only=True)

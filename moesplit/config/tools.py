@@ -15,10 +15,12 @@ from moesplit.config.groups import (
     api_key_flag,
     context_flag,
     device_experts_flag,
+    kv_tokens_flag,
     kv_type_flag,
     model_argument,
     own_experts_flag,
     state_memory_flag,
+    stream_experts_flag,
     threads_flag,
 )
 from moesplit.conversion import FILE_TYPES
@@ -47,9 +49,11 @@ class StatusConfig:
 class PlanConfig:
     model: str = model_argument()
     context: int | None = context_flag()
+    kv_tokens: int | None = kv_tokens_flag()
     kv_type: str = kv_type_flag()
     state_memory: int | None = state_memory_flag()
     device_experts: int | str = device_experts_flag()
+    stream_experts: str = stream_experts_flag()
     nodes: tuple[tuple[int, float], ...] | None = flag(
         "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from attention_service.backends.device_experts.copier import Copier
 from attention_service.backends.device_experts.policy import CachePolicy
 from moesplit._kernels import MissFilter
 from tests.support.device_experts.parts import ExactNodes
@@ -138,3 +139,21 @@ def test_the_filter_refuses_what_is_outside_its_table(file, layer, expert, cause
 
     with pytest.raises(ValueError, match=cause):
         misses.send(layer, ones, np.array([[expert]], np.int32), ones)
+
+
+def test_a_fill_that_fails_is_logged_and_later_ones_work(file, caplog):
+    served = Served(file, share=0.4)
+    served.steps.change_topic(strength=1000)
+
+    def fail(*_):
+        raise OSError("a passing fault")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Copier, "copy", fail)
+        served.decode(10)
+    served.decode(60)
+    served.nodes.sent.clear()
+    served.decode(3)
+
+    assert caplog.text.count("a passing fault") == 1
+    assert served.nodes.sent == []

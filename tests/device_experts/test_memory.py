@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from attention_service.memory.expert_memory import ExpertSizes, choose_expert_memory
+from attention_service.memory.division import Divider
+from attention_service.memory.expert_memory import ExpertSizes
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.memory.sizing import DeviceMemory, choose_limits
+from attention_service.memory.sizing import DeviceMemory
 from attention_service.scheduling.costs import Costs
 from benchmarks.models import qwen
 from benchmarks.models.random_models import leave_sparse
@@ -24,15 +25,14 @@ FOOTPRINT = ModelFootprint(
 SIZES = ExpertSizes((2_654_208, 3_059_712) * 24, 128, 0, 45056)  # as in Qwen3-30B
 
 
-def divided(gib, trained=262144, is_fast=True, **flags):
+def divider_of(gib, trained=262144, is_fast=True, sizes=SIZES):
     memory = DeviceMemory(int(gib * GIB), GIB, FOOTPRINT, False)
-    config = CacheConfig(**flags)
-    costs = Costs(1 / 16, 0.8)
-    experts = choose_expert_memory(SIZES, memory, config, costs, trained, is_fast)
-    if experts:
-        memory = experts.taken_from(memory)
-        costs = experts.applied_to(costs)
-    return experts, choose_limits(memory, config, costs, trained)
+    return Divider(sizes, memory, Costs(1 / 16, 0.8), trained, is_fast)
+
+
+def divided(gib, trained=262144, is_fast=True, sizes=SIZES, **flags):
+    division = divider_of(gib, trained, is_fast, sizes).divide(CacheConfig(**flags))
+    return division.experts, division.limits(trained)
 
 
 @pytest.mark.parametrize("gib", [6, 8, 12, 16, 24, 32, 80])
@@ -48,12 +48,8 @@ def test_the_parts_fit_the_device_and_leave_little_idle(gib, trained):
 
 
 def test_biases_are_counted():
-    memory = DeviceMemory(12 * GIB, GIB, FOOTPRINT, False)
-
-    plain, biased = (
-        choose_expert_memory(sizes, memory, CacheConfig(), Costs(1 / 16, 0.8), 4096, True)
-        for sizes in (SIZES, replace(SIZES, bias_bytes=GIB))
-    )
+    plain, _ = divided(12, 4096)
+    biased, _ = divided(12, 4096, sizes=replace(SIZES, bias_bytes=GIB))
 
     assert plain.cache_bytes - biased.cache_bytes == pytest.approx(GIB, rel=0.01)
 
@@ -91,6 +87,31 @@ def test_steps_grow_for_streaming_within_the_memory():
     assert divided(12, chunk_tokens=16384)[0].cache_bytes < divided(12)[0].cache_bytes - GIB
 
 
+def test_a_long_context_shrinks_the_step_before_it_ends_the_streaming():
+    experts, limits = divided(12, context=95000)
+
+    assert experts.buffer_bytes
+    assert limits.context == 95000
+    assert divided(12, device_experts=0)[1].step_tokens < limits.step_tokens < 8192
+
+
+def test_memory_that_would_cache_next_to_nothing_goes_to_the_step():
+    huge = replace(SIZES, by_layer=(25 << 20,) * 58, token_bytes=400_000)
+
+    experts, limits = divided(12, sizes=huge)
+
+    assert experts.cache_bytes < 512 * (FOOTPRINT.activation_bytes + huge.token_bytes)
+    assert limits.step_tokens > divided(12, sizes=huge, device_experts=GIB)[1].step_tokens
+
+
+@pytest.mark.parametrize("gib", [8, 12, 20, 24])
+def test_each_flag_that_is_advised_gives_the_context_that_is_promised(gib):
+    advice = divider_of(gib).alternatives(CacheConfig(), divided(gib)[1].context)
+
+    assert advice["--kv-type q8"] == divided(gib, kv_type="q8")[1].context
+    assert advice["--device-experts 0"] == divided(gib, device_experts=0)[1].context
+
+
 def test_what_each_flag_leaves_to_the_nodes():
     assert divided(12, device_experts=0)[0] is None
     assert divided(12, is_fast=False)[0] is None
@@ -104,6 +125,8 @@ def test_what_each_flag_leaves_to_the_nodes():
 def test_a_cache_that_does_not_fit_names_its_flag():
     with pytest.raises(MoesplitError, match=r"for experts .* a lower --device-experts"):
         divided(12, device_experts=11 * GIB)
+    with pytest.raises(MoesplitError, match=r"--device-experts 1\.0 KiB holds no expert"):
+        divided(12, device_experts=1024, stream_experts="never")
 
 
 @pytest.mark.parametrize(
@@ -131,4 +154,6 @@ def test_plan_shows_the_division(tmp_path):
     assert sum(gib.values()) == pytest.approx(12, abs=0.2)
     share = int(re.search(r"which is (\d+)% of the 16\.\d GiB", text)[1])
     assert share == pytest.approx(100 * gib["experts"] / 16.3, abs=1)
-    assert "all of them" in run("plan", path, "--device-memory", "24G").stdout
+    whole = run("plan", path, "--device-memory", "24G").stdout
+    assert "all of them" in whole
+    assert "requests fail" not in whole

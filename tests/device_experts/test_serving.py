@@ -1,5 +1,6 @@
 """Real services, with the torch backend on the CPU in the place of a GPU."""
 
+import re
 import time
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from moesplit.hub.resolve import resolve_model
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.marks import long
-from tests.support.services import run, wait_until
+from tests.support.services import patched, run, wait_until
 
 TORCH = "--backend", "torch", "--device", "cpu", "--threads", 1
 PROMPT = list(range(5, 75))
@@ -94,17 +95,41 @@ def test_answers_stay_right_while_nodes_die_and_come_back(services, tiny, split)
     assert len(before & mapped_files()) == 1
 
 
-@pytest.mark.full
-def test_a_model_that_fits_whole_outlives_its_node(services, tiny):
+def test_a_model_that_fits_whole_takes_nothing_of_its_node_and_outlives_it(services, tiny):
     node = services.expert(tiny.gguf)
     attention = services.attention(tiny.gguf, [node], *TORCH, "--device-experts", "1G")
-    node.process.kill()
 
     with InferenceClient(attention.address) as client:
+        assert_right(client, tiny, PROMPT)
+        [connected] = client.status().nodes
+        node.process.kill()
         wait_until(lambda: client.status().nodes[0].problem)
 
-        assert_right(client, tiny, PROMPT)
+        assert_right(client, tiny, PROMPT[1:])
         assert client.is_serving()
+
+    assert (connected.problem, connected.held_bytes) == ("", 0)
+    assert "no step needs a node" in run("status", "--attention", attention.address).stdout
+    assert "waiting for expert nodes" not in attention.log
+
+
+def test_experts_that_fail_their_check_leave_their_memory_to_the_context(services, tiny_model):
+    path = tiny_model(max_position_embeddings=2**31 - 1).gguf
+    node = services.expert(path)
+    wrapper = patched(
+        "from attention_service.runner import fitting",
+        "from attention_service.backends.torch_device import TorchDevice, pb",
+        "fitting.host_bytes = lambda *_: 1 << 30",
+        "TorchDevice.check_experts = lambda *_: [pb.KernelCheck(name='experts', problem='fail')]",
+    )
+
+    attention = services.attention(path, [node], *TORCH, "--device-experts", "1G", wrapper=wrapper)
+
+    first, second = map(int, re.findall(r"the context is (\d+) tokens", attention.log))
+    with InferenceClient(attention.address) as client:
+        assert client.model_info().context_tokens == second > first
+        assert len(complete(client, PROMPT, max_tokens=2).ids) == 2
+        assert client.status().nodes[0].held_bytes
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from attention_service.backends.device_experts import local_nodes
 from attention_service.backends.device_experts.streams import PinningRefused
 from expert_service import sharing
 from moesplit.net import memory_sharing
@@ -213,3 +214,20 @@ def test_a_node_that_cannot_listen_offers_nothing_and_goes_on(node, tmp_path, ca
         assert offer is None
 
     assert "will have to read experts from the file" in caplog.text
+
+
+def test_a_node_that_was_too_busy_to_share_is_asked_again(file, node, monkeypatch, caplog):
+    served = Served(file, 0.25, "always")
+    monkeypatch.setattr(local_nodes, "RETRY_S", 0)
+
+    def time_out(_):
+        raise TimeoutError("timed out")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory_sharing, "request", time_out)
+        for _ in range(2):
+            served.experts.sources.nodes.follow([node.description])
+    attach(served.experts, served.nodes, node)
+
+    assert caplog.text.count("timed out") == 1
+    assert shares(served) == (1, 1)

@@ -1,14 +1,14 @@
 import re
-import sys
 from dataclasses import replace
 
 import psutil
 import pytest
 
+from attention_service.memory.division import Divider
+from attention_service.memory.expert_memory import ExpertSizes
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.memory.sizing import (
     DeviceMemory,
-    alternatives,
     choose_limits,
     host_bytes,
 )
@@ -19,7 +19,7 @@ from moesplit import InferenceClient, MoesplitError
 from moesplit.config.groups import CacheConfig
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
-from tests.support.services import run
+from tests.support.services import patched, run
 
 GIB = 1 << 30
 # 64 KiB a token in f16.
@@ -125,9 +125,10 @@ def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):
     checkpoint = Checkpoint(tiny.gguf)
     footprint = replace(check_model(checkpoint), cache_values=1024, cache_blocks=32)
 
-    offered = alternatives(
-        checkpoint, DeviceMemory(3 * 128 * 2048 // 2, 0, footprint, False), Costs(0.25, 0.5), 128
-    )
+    memory = DeviceMemory(3 * 128 * 2048 // 2, 0, footprint, False)
+    divider = Divider(ExpertSizes.of(checkpoint), memory, Costs(0.25, 0.5), 1024, is_fast=False)
+
+    offered = divider.alternatives(CacheConfig(), 128)
 
     assert offered == {"--kv-type q8": 224, "--device cpu": 1024}
 
@@ -135,15 +136,11 @@ def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):
 def test_a_cache_that_the_host_cannot_hold_gets_a_warning(services, tiny):
     """Its memory is taken only as it fills, so the start would not show it."""
     node = services.expert(tiny.gguf)
-    scarce = """
-import sys
-from attention_service.runner import fitting
-from moesplit.cli.main import main
-fitting.host_bytes, sys.argv = lambda *_: 1 << 30, sys.argv[3:]
-sys.exit(main())
-"""
+    scarce = patched(
+        "from attention_service.runner import fitting", "fitting.host_bytes = lambda *_: 1 << 30"
+    )
     flags = "--device", "cpu", "--kv-tokens", 4_000_000  # of 384 bytes each
 
-    service = services.attention(tiny.gguf, [node], *flags, wrapper=[sys.executable, "-c", scarce])
+    service = services.attention(tiny.gguf, [node], *flags, wrapper=scarce)
 
     service.wait_for_log(r"--kv-tokens 4000000 is more than the \d+ that fit")

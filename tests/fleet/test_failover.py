@@ -47,7 +47,7 @@ def test_a_lost_nodes_work_goes_to_the_others_within_the_exchange(
     nodes = services.experts(tiny.gguf, *[[*flags, "--metrics-listen", ":0"]] * 3)
     with connected(tiny.gguf, nodes, replicas=replicas) as fleet:
         work = Work(fleet, rng)
-        nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
+        nodes[0].freeze()  # so that it is lost with work in hand
 
         work.check(meanwhile=lambda: nodes[0].process.send_signal(fault))
 
@@ -82,7 +82,7 @@ def test_work_sent_again_after_the_shared_expert_gives_the_same_logits(services,
         runner = make_runner(path, SimpleNamespace(send=send), ISAS[0])
         expected = runner.step(batch).copy()
         victims.append(nodes[0].process)
-        nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
+        nodes[0].freeze()  # so that it is lost with work in hand
         os.waitpid(nodes[0].process.pid, os.WUNTRACED)
 
         np.testing.assert_array_equal(runner.step(batch), expected)
@@ -314,6 +314,6 @@ def test_pieces_that_wait_behind_a_lost_one_are_sent_again_too(services, tiny, m
     nodes = services.experts(tiny.gguf, [], [])
     with connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng, 100)
-        nodes[0].process.send_signal(signal.SIGSTOP)  # so that it is lost with work in hand
+        nodes[0].freeze()  # so that it is lost with work in hand
 
         work.check(meanwhile=nodes[0].process.kill)

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module", params=["27cbbcc"])
+@pytest.fixture(scope="module", params=["27cbbcc", "e8fd8d9"])
 def as_release(request, tmp_path_factory):
     """A wrapper for a service's command, which runs it from that release."""
     archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)

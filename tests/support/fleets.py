@@ -1,6 +1,5 @@
 """Helpers for tests of several nodes."""
 
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,7 +13,7 @@ from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.models.families import EXPERTS, HIDDEN, LAYERS
-from tests.support.services import wait_until
+from tests.support.services import patched, wait_until
 
 PROMPT = list(range(10, 60))
 NATIVE = ("--device", "cpu", "--threads", 1)
@@ -28,18 +27,15 @@ def memory_for(experts):
 
 def before_loads(statement):
     """A wrapper for a node's command, which runs this before each batch of loads or evictions."""
-    code = f"""
-import os, sys, time
-from expert_service import loader
-from moesplit.cli.main import main
-advance, loader._RETRY_S = loader.ExpertLoader._advance, 0.05
-def hindered(self):
-    {statement}
-    return advance(self)
-loader.ExpertLoader._advance, sys.argv = hindered, sys.argv[3:]
-sys.exit(main())
-"""
-    return [sys.executable, "-c", code]
+    return patched(
+        "import os, time",
+        "from expert_service import loader",
+        "advance, loader._RETRY_S = loader.ExpertLoader._advance, 0.05",
+        "def hindered(self):",
+        f"    {statement}",
+        "    return advance(self)",
+        "loader.ExpertLoader._advance = hindered",
+    )
 
 
 def cold_until(gate):

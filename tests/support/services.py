@@ -38,6 +38,17 @@ def run(*arguments, input=None, **variables):
     )
 
 
+def patched(*statements):
+    """A wrapper that runs these in the service's process before it starts."""
+    start = (
+        "import sys",
+        "from moesplit.cli.main import main",
+        "del sys.argv[:3]",
+        "sys.exit(main())",
+    )
+    return [sys.executable, "-c", "\n".join([*statements, *start])]
+
+
 def wait_until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):

@@ -1,5 +1,6 @@
 """Slots of experts in the device's memory, and the fills that change them while steps run."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, Future
 from itertools import groupby
@@ -15,6 +16,8 @@ from attention_service.backends.device_experts.policy import CachePolicy, Fill
 from attention_service.backends.device_experts.streams import Event, Transfers
 from attention_service.backends.torch.experts import ExpertForm, ExpertStack
 from attention_service.memory.expert_memory import ExpertMemory
+
+log = logging.getLogger(__name__)
 
 _ROW = attrgetter("row")
 
@@ -44,6 +47,7 @@ class ExpertCache:
         self._transfers = transfers
         self._copier = copier
         self._filler = filler
+        self._last_failure: str | None = None
         self._filling: Future[list[Fill]] | None = None
 
         device = transfers.device
@@ -90,6 +94,11 @@ class ExpertCache:
         try:
             return self._fill([[fill] for fill in fills], published)
         except Unreadable:
+            return []
+        except Exception as error:  # a fault of the device's shows in the next step too
+            if str(error) != self._last_failure:
+                log.warning("a fill of the cache of experts has failed: %s", error)
+            self._last_failure = str(error)
             return []
 
     def _fill(self, batches: Sequence[Sequence[Fill]], published: Event) -> list[Fill]:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
@@ -22,7 +23,7 @@ from attention_service.backends.device_experts.streaming import Streamer
 from attention_service.backends.device_experts.streams import Transfers
 from attention_service.backends.torch.experts import ExpertForm, ExpertOps, NodeSums, Products
 from attention_service.batch import StepBatch
-from attention_service.memory.expert_memory import ExpertMemory
+from attention_service.memory.expert_memory import LEAST_STREAMED_TOKENS, ExpertMemory
 from attention_service.ops import Routing
 from moesplit._kernels import MissFilter
 from moesplit.arrays import Floats
@@ -33,8 +34,15 @@ from moesplit.weights.expert_layers import ExpertLayer
 
 log = logging.getLogger(__name__)
 
-_LEAST_STREAMED_TOKENS = 32  # of one sequence, in a step
 _FOLLOW_S = 0.25
+_RETRY_S = 60.0
+
+
+def _biases(layers: Sequence[ExpertLayer], device: torch.device) -> dict[int, tuple[Tensor, ...]]:
+    return {
+        layer.index: tuple(torch.from_numpy(bias.floats()).to(device) for bias in layer.biases)
+        for layer in layers
+    }
 
 
 class TorchDeviceExperts:
@@ -52,7 +60,8 @@ class TorchDeviceExperts:
     ) -> None:
         """`threads` read the file for the first fills, and for prompts.
 
-        Whoever brings a `filler` also has the local nodes followed and pinned.
+        With a `filler`, no thread is started: the caller must also call `sources.nodes.follow`
+        and `pin` itself.
         """
         started_at = time.monotonic()
         layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
@@ -81,12 +90,7 @@ class TorchDeviceExperts:
         fill_copier, prompt_copier = (
             Copier(self.sources, memory.sizes, transfers, stream, threads) for stream in streams
         )
-        biases = {
-            layer.index: tuple(
-                torch.from_numpy(bias.floats()).to(transfers.device) for bias in layer.biases
-            )
-            for layer in layers
-        }
+        biases = _biases(layers, transfers.device)
         self.cache = ExpertCache(memory, forms, biases, transfers, fill_copier, self._filler)
         fill_copier.threads = 1  # the nodes need the cores
         self.streamer = None
@@ -98,7 +102,7 @@ class TorchDeviceExperts:
         self._misses = self._new_filter()
         layers[0].router.release()
         log.info(
-            "%s has %d experts in %s, %.0f%% of all, after %.1f s",
+            "%s has a cache of %d experts in %s, %.0f%% of all, after %.1f s",
             transfers.device,
             sum(memory.slots.values()),
             show_size(memory.cache_bytes),
@@ -128,7 +132,7 @@ class TorchDeviceExperts:
     def streamed_step(
         self, batch: StepBatch, backend: Backend, after_layer: Action
     ) -> StreamedStep | None:
-        if not self.streamer or np.diff(batch.seq_starts).max() < _LEAST_STREAMED_TOKENS:
+        if not self.streamer or np.diff(batch.seq_starts).max() < LEAST_STREAMED_TOKENS:
             return None
         return StreamedStep(
             self.streamer, backend, self.cache.table, self._misses, self._node_share, after_layer
@@ -170,9 +174,13 @@ class TorchDeviceExperts:
         return MissFilter(min(self.cache.stacks), self.cache.table, self.cache.uses)
 
     def _follow(self) -> None:
-        while True:
-            self.sources.nodes.follow(self._nodes.descriptions())
-            if self._is_serving:  # pinning would break a graph's capture
-                self.sources.nodes.pin(self._stopping.is_set)
-            if self._stopping.wait(_FOLLOW_S):
-                return
+        pause_s = 0.0
+        while not self._stopping.wait(pause_s):
+            pause_s = _FOLLOW_S
+            try:
+                self.sources.nodes.follow(self._nodes.descriptions())
+                if self._is_serving:  # pinning would break a graph's capture
+                    self.sources.nodes.pin(self._stopping.is_set)
+            except Exception as error:  # copies are only slower without it
+                log.warning("cannot follow the local nodes' memory for now: %s", error)
+                pause_s = _RETRY_S

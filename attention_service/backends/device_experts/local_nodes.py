@@ -1,7 +1,9 @@
 """Follows the nodes that share their memory with this process, and pins it in the background."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -17,6 +19,7 @@ from moesplit.v1 import experts_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+RETRY_S = 10.0
 _TRIED_BYTES = 1 << 16
 
 
@@ -48,7 +51,7 @@ class LocalNodes:
         self._own = own
         self._streams = streams
         self._nodes: dict[str, NodeMemory] = {}  # by instance; replaced, never changed
-        self._refused: set[str] = set()
+        self._retry_at: dict[str, float] = {}  # of the instances that have shared nothing
         self._seen: dict[tuple[NodeMemory, int], Generations] = {}
         self._may_pin = True
         self._trial_stream = transfers.new_stream()
@@ -80,13 +83,14 @@ class LocalNodes:
         listed = {each.instance_id: each for each in descriptions}
         gone = [node for instance, node in self._nodes.items() if instance not in listed]
         self._nodes = {key: node for key, node in self._nodes.items() if key in listed}
-        self._refused &= listed.keys()
+        self._retry_at = {key: at for key, at in self._retry_at.items() if key in listed}
         for node in gone:
             for layer in node.layers:
                 self._unpin(node, layer)
                 self._seen.pop((node, layer), None)
-        for instance in listed.keys() - self._nodes.keys() - self._refused:
-            self._attach(listed[instance])
+        for instance in listed.keys() - self._nodes.keys():
+            if time.monotonic() >= self._retry_at.get(instance, 0):
+                self._attach(listed[instance])
 
     def pin(self, is_stopping: Callable[[], bool] = lambda: False) -> None:
         """Pins each layer that has changed, but not since the last call."""
@@ -103,6 +107,7 @@ class LocalNodes:
 
     def _attach(self, description: pb.DescribeResponse) -> None:
         obstacle = _obstacle(description, self._own)
+        pause_s = math.inf
         try:
             if not obstacle:
                 node = NodeMemory(description, self._forms)
@@ -111,13 +116,19 @@ class LocalNodes:
                 return
         except (FileNotFoundError, ConnectionRefusedError):
             obstacle = "it is on another host, or in another container without --share-folder"
-        except (OSError, ValueError) as error:
+        except OSError as error:  # it may be busy, or short of descriptors
             obstacle = str(error)
-        self._refused.add(description.instance_id)
+            pause_s = RETRY_S
+        except ValueError as error:
+            obstacle = str(error)
+        is_news = description.instance_id not in self._retry_at
+        self._retry_at[description.instance_id] = time.monotonic() + pause_s
+        if not is_news:
+            return
         log.warning(
             "the node %r shares no memory (%s), so its experts come from this service's own file. "
             "That takes CPU time for every copy, and a second copy of them in the page cache or "
-            "else the disk's time, so fewer are streamed",
+            "else the disk's time",
             description.name,
             obstacle,
         )
@@ -139,7 +150,7 @@ class LocalNodes:
             self._unpin(node, layer)
             log.warning(
                 "cannot pin layer %d of the node %r (%s). Experts that are not pinned go through "
-                "a buffer, which takes CPU time and slows their copies, so fewer are streamed",
+                "a buffer, which takes CPU time and slows their copies",
                 layer,
                 node.name,
                 refusal,

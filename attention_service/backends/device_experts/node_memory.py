@@ -1,5 +1,6 @@
 """A local node's resident experts, mapped read-only. `Sharing` in experts.proto has the format."""
 
+import math
 import mmap
 import os
 import warnings
@@ -93,7 +94,8 @@ class NodeMemory:
         for expert in np.flatnonzero(generations % 2).tolist():
             if strip := self.strip(layer, expert):
                 start = int(strip.data.storage_offset())
-                extents.append((start, start - len(strip.data) // -mmap.PAGESIZE * mmap.PAGESIZE))
+                pages = math.ceil(len(strip.data) / mmap.PAGESIZE)
+                extents.append((start, start + pages * mmap.PAGESIZE))
         runs: list[list[int]] = []
         for start, end in sorted(set(extents)):
             if runs and runs[-1][1] == start and end - runs[-1][0] <= _PIECE_BYTES:

@@ -99,11 +99,7 @@ class StreamedStep:
         blocks = (sources[chosen] != Source.PINNED).any()
         if blocks:
             start_nodes()
-        for source, experts in self._groups(layer, chosen, sources):
-            work.groups.append(self._fetch(layer, experts, source))
-            work.spans.append(streamer.multiply(products, work.groups[-1]))
-        pinned = sum(len(group.experts) for group in work.groups if group.source == Source.PINNED)
-        self._fetch_ahead(layer + 1, pinned)
+        self._stream(work, layer, chosen, sources)
         if not blocks:
             start_nodes()
 
@@ -129,6 +125,15 @@ class StreamedStep:
             split.copies[group.source].observe(group.stack.memory.numel(), seconds)
         seconds = sum(start.elapsed_time(end) for start, end in work.spans) / 1000
         split.device.observe(work.device_work, seconds)
+
+    def _stream(
+        self, work: _LayerWork, layer: int, chosen: NDArray[np.intp], sources: NDArray[np.int64]
+    ) -> None:
+        for source, experts in self._groups(layer, chosen, sources):
+            work.groups.append(self._fetch(layer, experts, source))
+            work.spans.append(self._streamer.multiply(work.products, work.groups[-1]))
+        pinned = sum(len(group.experts) for group in work.groups if group.source == Source.PINNED)
+        self._fetch_ahead(layer + 1, pinned)
 
     def _groups(
         self, layer: int, experts: NDArray[np.intp], sources: NDArray[np.int64]
