@@ -85,19 +85,37 @@ def _characters(value: object) -> int:
     return 0
 
 
-def _parse_large(body: bytearray, kind: type[B], context_tokens: int) -> B | Exception:
-    try:
-        parsed = parse(body, kind)
-    except (InvalidRequest, HTTPException) as error:
-        return error.with_traceback(None)
-    characters = _characters(parsed)
+def _longest_ids(parsed: BaseModel) -> int:
+    prompt = getattr(parsed, "prompt", None)
+    if not (isinstance(prompt, list) and prompt):
+        return 0
+    prompts = [prompt] if isinstance(prompt[0], int) else prompt
+    return max((len(each) for each in prompts if isinstance(each, list)), default=0)
+
+
+def _check_length(parsed: BaseModel, context_tokens: int) -> None:
+    """Refuses what is far too long, before the gateway and the services copy it."""
     most = max(_CHARACTERS_PER_TOKEN * context_tokens, LEAST_TEXT_LIMIT)
+    ids = _longest_ids(parsed)
+    if ids > most // _CHARACTERS_PER_TOKEN:
+        raise ContextOverflow(
+            f"the prompt has {ids} tokens", prompt_tokens=ids, context_tokens=context_tokens
+        )
+    characters = _characters(parsed)
     if characters > most:
-        return ContextOverflow(
+        raise ContextOverflow(
             f"the request has {characters} characters of text, and can have at most {most}",
             prompt_tokens=characters // _USUAL_CHARACTERS_PER_TOKEN,
             context_tokens=context_tokens,
         )
+
+
+def _parse_large(body: bytearray, kind: type[B], context_tokens: int) -> B | Exception:
+    try:
+        parsed = parse(body, kind)
+        _check_length(parsed, context_tokens)
+    except (InvalidRequest, HTTPException) as error:
+        return error.with_traceback(None)
     return parsed
 
 

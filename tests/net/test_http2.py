@@ -4,7 +4,6 @@ import socket
 import struct
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import h2.connection
@@ -15,73 +14,20 @@ from hypothesis import strategies as st
 
 from moesplit import Security
 from moesplit.net import channels
-from moesplit.net.address import Address
 from moesplit.net.connection_limiter import ConnectionLimiter
 from moesplit.net.http2 import calls as thin
 from moesplit.net.http2 import frames as http2
 from moesplit.net.http2.transport import Transport
-from moesplit.net.sockets import accepting
+from tests.support.thin_ends import METHOD, StrictClient, call_to, reverse
 
-METHOD = "/test.Echo/Reverse"
 # Around the default frame and window, and in all beyond the step in which windows reopen.
 SIZES = [0, 1, 16_379, 16_380, 70_000, 3 << 20, 9 << 20, 9 << 20, 5]
-
-
-def reverse(connection, stream):
-    while not stream.reset and (message := connection.receive_message(stream)) is not None:
-        connection.send_message(stream, message[::-1])
-
-
-@pytest.fixture(params=["tcp", "unix"])
-def address(request, services):
-    return Address.parse("127.0.0.1:0" if request.param == "tcp" else services.socket())
-
-
-@pytest.fixture
-def security(request, certificates):
-    return certificates.mutual() if getattr(request, "param", False) else Security()
 
 
 # For tests that run once more over TLS.
 also_tls = pytest.mark.parametrize(
     ("address", "security"), [("tcp", False), ("unix", False), ("tcp", True)], indirect=True
 )
-
-
-@pytest.fixture
-def thin_server(address, security):
-    service = thin.Service(METHOD, reverse, security, security.server_context(address))
-
-    def serve(sock, permit):
-        thin.serve_connection(sock, service, permit)
-
-    with address.listen() as listener, accepting(listener, ConnectionLimiter(8, 1 << 30), serve):
-        yield address.bound_to(listener)
-
-
-def call_to(address, security=None):
-    return thin.ThinCall(address, METHOD, 10, "", security or Security())
-
-
-@pytest.fixture
-def grpcio_server(address, security):
-    def handle(messages, context):
-        for message in messages:
-            if message == b"fail":
-                context.abort(grpc.StatusCode.NOT_FOUND, "nö such 100%")
-            yield message[::-1]
-
-    server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.max_receive_message_length", -1)])
-    methods = {"Reverse": grpc.stream_stream_rpc_method_handler(handle)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test.Echo", methods)])
-    address = address.claim()
-    if credentials := security.server_credentials(address):
-        server.add_secure_port(str(address), credentials)
-    else:
-        server.add_insecure_port(str(address))
-    server.start()
-    yield address
-    server.stop(0)
 
 
 def channel_to(address, security=None):
@@ -186,28 +132,6 @@ def test_refusals_and_cancellation_leave_the_connection_usable(thin_server):
 
         assert list(channel.stream_stream(METHOD)(iter([b"xy"]), timeout=10)) == [b"yx"]
     silence.set()
-
-
-class StrictClient:
-    """`h2` raises on any breach of flow control or frame size."""
-
-    def __init__(self, address, **headers):
-        self.sock, self.h2, self.events = address.connect(10), h2.connection.H2Connection(), []
-        self.h2.initiate_connection()
-        basics = {":method": "POST", ":scheme": "http", ":path": METHOD, ":authority": "x"}
-        headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        self.h2.send_headers(
-            1, list((basics | {"content-type": "application/grpc+proto"} | headers).items())
-        )
-
-    def until(self, kind):
-        while not (found := [event for event in self.events if isinstance(event, kind)]):
-            self.sock.sendall(self.h2.data_to_send())
-            received = self.sock.recv(65536)
-            assert received, "the server left"
-            self.events += self.h2.receive_data(received)
-        self.events.remove(found[0])
-        return found[0]
 
 
 def test_a_small_window_padding_split_headers_and_pings_are_obeyed(thin_server, rng):

@@ -8,10 +8,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from moesplit import InferenceClient
@@ -82,6 +84,18 @@ class Service:
         self.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # for all of its threads
 
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def descendants(self, word):
+        """Those that are running, and have it in their command."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if any(part.endswith(word) for part in child.cmdline()):
+                    found.append(child)
+        return found
+
     def metrics(self):
         """By name, summed over the labels."""
         totals = Counter()
@@ -141,9 +155,6 @@ class Services:
         service.address = service.wait_for_log(r"listening on (\S+?):?\s")[1]
         return service
 
-    def _listening(self, *arguments):
-        return self.listening(self.start(*arguments))
-
     def expert(self, model, *flags, listen=None, **options):
         arguments = "expert", model, "--listen", listen or self.socket(), *flags
         return self.listening(self.start(*arguments, **options))
@@ -166,8 +177,9 @@ class Services:
             wait_until(lambda: not wait or client.is_serving())
         return service
 
-    def gateway(self, attention, *flags):
-        service = self._listening("gateway", "--attention", attention, "--port", 0, *flags)
+    def gateway(self, attention, *flags, **options):
+        arguments = "gateway", "--attention", attention, "--port", 0, *flags
+        service = self.listening(self.start(*arguments, **options))
         wait_until(lambda: health(service.address))
         return service
 

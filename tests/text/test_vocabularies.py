@@ -15,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
+from attention_service.text import slices
 from attention_service.text.text_stream import TextStream
 from attention_service.text.tokenizer import Tokenizer
+from benchmarks.support.rewrite import rewrite
 from moesplit.conversion.writer import convert
 from moesplit.errors import MoesplitError
 from moesplit.text.byte_level import token_bytes
@@ -385,3 +387,46 @@ def test_gemma_starts_and_ends_rightly_whatever_its_file_says(gemma):
     assert ours.decode(ours.encode([Piece(text="the")], add_bos=True)) == "<bos>the"
     assert {ours.decode([t]) for t in ours.end_ids} == {"<eos>", "<turn|>", "<|tool_response>"}
     assert not ours.end_ids & set(ours.encode([Piece(text="<eos>")]))
+
+
+def assert_slices_change_nothing(tokenizer, monkeypatch):
+    pieces = [Piece(text=text) for text in texts(400)]
+    monkeypatch.setattr(slices, "SLICE_CHARACTERS", 1 << 30)
+    whole = tokenizer.encode(pieces)
+
+    monkeypatch.setattr(slices, "SLICE_CHARACTERS", 2)
+    parts = list(tokenizer.encode_slices(pieces, add_bos=False))
+
+    assert [token for part in parts for token in part] == whole
+    return len(parts)
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_text_that_is_encoded_in_slices_gives_the_same_ids(pre, trained, tmp_path, monkeypatch):
+    tokenizer = Tokenizer(Checkpoint(write(tmp_path / "v.gguf", pre, *trained)))
+
+    assert assert_slices_change_nothing(tokenizer, monkeypatch) > 20
+
+
+def test_sentencepiece_is_sliced_only_if_no_token_spans_words(tiny_model, tmp_path, monkeypatch):
+    path = tiny_model("mixtral").gguf
+    tokens = Checkpoint(path).metadata["tokenizer.ggml.tokens"]
+    changed = [*tokens[:270], "t▁", *tokens[271:]]
+    spanning = rewrite(path, tmp_path / "v.gguf", {"tokenizer.ggml.tokens": changed})
+
+    sliced, unsliced = (
+        assert_slices_change_nothing(Tokenizer(Checkpoint(each)), monkeypatch)
+        for each in (path, spanning)
+    )
+
+    assert sliced > unsliced
+
+
+def test_glm5_is_glm4(trained, tmp_path):
+    old, new = (
+        Tokenizer(Checkpoint(write(tmp_path / f"{pre}.gguf", pre, *trained, ["<|user|>"])))
+        for pre in ("glm4", "glm5")
+    )
+
+    assert [encode(new, text) for text in texts(100)] == [encode(old, text) for text in texts(100)]
+    assert new.control_ids["<|user|>"] in new.end_ids

@@ -1,13 +1,17 @@
 """Models by their Hugging Face names."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
 from huggingface_hub import constants, hf_api
 
 from attention_service import plan
 from benchmarks.support.rewrite import rewrite
-from moesplit import MoesplitError
+from moesplit import MoesplitError, Unavailable
 from moesplit.config.tools import PlanConfig
 from moesplit.host import system
+from moesplit.hub import calls
 from moesplit.hub.resolve import resolve_model
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
@@ -129,6 +133,9 @@ def test_files_in_raw_pieces_are_explained(hub, tmp_path):
     [
         ({"granitemoe.expert_count": None}, "is a dense model"),
         ({"tokenizer.ggml.pre": "novel"}, "has .*'novel'"),
+        ({"granitemoe.attention.head_count": 5}, ".*(head|shape)"),
+        ({"granitemoe.rope.scaling.type": "novel"}, ".*novel"),
+        ({"tokenizer.ggml.merges": None}, "lacks .*merges"),
     ],
 )
 def test_a_model_that_cannot_be_run_is_not_downloaded(metadata, message, hub, tiny, tmp_path):
@@ -140,10 +147,7 @@ def test_a_model_that_cannot_be_run_is_not_downloaded(metadata, message, hub, ti
     assert not hub.fetched
 
 
-def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_path, capsys):
-    parts = llama.split(tiny.gguf, tmp_path / "parts", "--split-max-tensors", 7)
-    hub.files, hub.gives_ranges = {part.name: part.read_bytes() for part in parts}, True
-
+def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, parts, capsys):
     outputs = []
     for model in (NAME, str(tiny.gguf)):
         plan.run(PlanConfig(model=model, nodes=((1 << 30, 1.0),) * 2, device_memory=1 << 30))
@@ -152,6 +156,95 @@ def test_plan_downloads_nothing_and_a_node_only_its_parts(hub, tiny, llama, tmp_
 
     path = resolve_model(NAME, False, range(2, 3))
     assert ExpertLayer.find(Checkpoint(path, lazily=True), 2) and len(hub.fetched) < len(parts)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Those between attempts, which are noted and skipped."""
+    noted = []
+    monkeypatch.setattr(calls, "time", SimpleNamespace(sleep=noted.append, time=lambda: 0))
+    return noted
+
+
+@pytest.fixture
+def parts(hub, tiny, llama, tmp_path):
+    parts = llama.split(tiny.gguf, tmp_path / "parts", "--split-max-tensors", 7)
+    hub.files = {part.name: part.read_bytes() for part in parts}
+    hub.gives_ranges = True
+    return parts
+
+
+def on_ranges(*troubles):
+    left = list(troubles)
+    is_first = lambda request: "Range" in request.headers and "00001-of" in request.path  # noqa: E731
+    return lambda request: left.pop(0) if left and is_first(request) else None
+
+
+def test_passing_failures_are_waited_out_for_as_long_as_the_hub_asks(hub, parts, pauses):
+    hub.trouble = on_ranges((429, "17"), (503, None), (429, "Thu, 01 Jan 1970 00:01:00 GMT"))
+
+    resolve_model(NAME, False, range(2, 3))
+
+    assert pauses == [17, 2, 60]
+    assert 0 < len(hub.fetched) < len(parts)
+
+
+@pytest.mark.parametrize(
+    ("troubles", "cause"),
+    [([(429, "1")] * 9, "429"), ([(429, "86400")], "a pause of 86400 s"), ([(403, None)], "403")],
+)
+def test_headers_that_cannot_be_had_never_enlarge_a_download(troubles, cause, hub, parts, pauses):
+    hub.trouble = on_ranges(*troubles)
+
+    with pytest.raises(Unavailable, match=cause):
+        resolve_model(NAME, False, range(2, 3))
+
+    assert not hub.fetched
+    assert len(pauses) == min(4, len(troubles) - 1)
+
+
+def test_nor_does_a_server_that_gives_no_ranges(hub, parts):
+    hub.gives_ranges = False
+
+    with pytest.raises(MoesplitError, match=r"which parts .* have these --layers"):
+        resolve_model(NAME, False, range(2, 3))
+
+    assert not hub.fetched
+
+
+@pytest.mark.parametrize("where", ["models/someone/model$", "/tree/", "00002-of"])
+def test_a_silent_hub_is_given_up(where, hub, parts, pauses, monkeypatch):
+    monkeypatch.setattr(calls, "TIMEOUT_S", 0.5)
+    silences = ["silence"]
+    hub.trouble = lambda request: re.search(where, request.path) and silences and silences.pop()
+
+    assert resolve_model(NAME).exists()
+    assert not silences
+
+
+def test_a_node_with_some_layers_starts_again_offline(hub, parts, monkeypatch):
+    path = resolve_model(NAME, False, range(2, 3))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    for model in (NAME, f"{NAME}:{parts[0].name}"):
+        assert resolve_model(model, False, range(2, 3)) == path
+    with pytest.raises(Unavailable, match="offline"):
+        resolve_model(NAME, False, range(1))
+
+
+@pytest.mark.parametrize("revision", ["b" * 40, "v1.0", "refs/pr/7"])
+def test_a_revision_gives_its_own_files_also_offline(revision, hub, monkeypatch):
+    hub.older = {"b" * 40: {"M-Q4_K_S.gguf": b"old"}}
+    hub.tags = dict.fromkeys(["v1.0", "refs/pr/7"], "b" * 40)
+    models = f"{NAME}@{revision}:Q4_K_S", f"{NAME}:Q4_K_S"
+
+    paths = [resolve_model(model) for model in models]
+
+    assert [path.read_text() for path in paths] == ["old", "M-Q4_K_S.gguf"]
+    with pytest.raises(MoesplitError, match="no such branch, tag or commit"):
+        resolve_model(f"{NAME}@v2:Q4_K_S")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [resolve_model(model) for model in models] == paths
 
 
 @pytest.fixture
@@ -190,3 +283,14 @@ def test_a_checkpoint_whose_tokenizer_cannot_be_read_costs_no_weights(checkpoint
     with pytest.raises(MoesplitError, match="has no tokenizer"):
         resolve_model(NAME)
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
+
+
+def test_each_revision_of_a_checkpoint_has_its_own_conversion(checkpoint, hub, monkeypatch):
+    hub.older = {"b" * 40: hub.files}
+    hub.tags = {"v1": "b" * 40}
+
+    path = resolve_model(f"{NAME}@v1")
+
+    assert path.name == f"someone--model@{'b' * 40}-Q8_0.gguf"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model(f"{NAME}@v1") == resolve_model(f"{NAME}@{'b' * 40}") == path

@@ -13,9 +13,24 @@ NAME = "someone/model"
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, path = self.server.files, unquote(self.path.partition("?")[0])
+        files = self.server.files
+        path = unquote(self.path.partition("?")[0])
         match = re.fullmatch(f"/{NAME}/resolve/(\\w+)/(.*)", path)
-        if path.startswith(f"/api/models/{NAME}/tree/"):
+        revision = path.removeprefix(f"/api/models/{NAME}/revision/")
+        if match:
+            files = self.server.older.get(match[1], files)
+        trouble = self.server.trouble(self)
+        if trouble == "silence":
+            self.rfile.read(1)  # until the client gives up
+        elif trouble:
+            self._reply(trouble[0], b"", retry_after=trouble[1])
+        elif revision != path:
+            commit = self.server.tags.get(revision, revision)
+            is_known = commit in (*self.server.older, self.server.commit)
+            body = json.dumps({"id": NAME, "sha": commit}).encode()
+            self._reply(200, body) if is_known else self._reply(404, b"", "RevisionNotFound")
+        elif path.startswith(f"/api/models/{NAME}/tree/"):
+            files = self.server.older.get(path.rpartition("/")[2], files)
             sizes = {name: len(data) for name, data in files.items()} | self.server.claimed_sizes
             entries = [{"type": "file", "path": n, "size": s, "oid": "0"} for n, s in sizes.items()]
             self._reply(200, json.dumps(entries).encode())
@@ -35,8 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _reply(self, status, body, error="", commit=""):
+    def _reply(self, status, body, error="", commit="", retry_after=None):
         self.send_response(status)
+        if retry_after:
+            self.send_header("Retry-After", retry_after)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", commit)
@@ -54,6 +71,9 @@ def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.files, server.claimed_sizes, server.fetched = {}, {}, []
         server.commit, server.gives_ranges = "a" * 40, False
+        server.older = {}  # the files of other commits
+        server.tags = {}
+        server.trouble = lambda request: None  # or "silence", or a status with its Retry-After
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

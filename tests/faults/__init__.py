@@ -1,0 +1,1 @@
+"""What real deployments do to the services."""

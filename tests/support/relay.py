@@ -1,0 +1,56 @@
+"""A slow link, in the place of a service's unix socket."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from moesplit.net.sockets import hang_up
+
+
+class Relay:
+    """Those who connect to the address from now on go through it."""
+
+    def __init__(self, address):
+        self.delay_s = 0.0  # for each read
+        self.read_bytes = 1 << 16
+        self.is_open = threading.Event()  # otherwise it holds everything back
+        self.is_open.set()
+        path = Path(address.removeprefix("unix:"))
+        self._behind = str(path.rename(f"{path}-behind"))
+        self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self.is_open.set()
+        hang_up(self._listener)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[near], daemon=True).start()
+
+    def _serve(self, near):
+        with near, socket.socket(socket.AF_UNIX) as far, suppress(OSError):
+            far.connect(self._behind)
+            back = threading.Thread(target=self._carry, args=[far, near], daemon=True)
+            back.start()
+            self._carry(near, far)
+            back.join()
+
+    def _carry(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(self.read_bytes):
+                self.is_open.wait()
+                time.sleep(self.delay_s)
+                target.sendall(data)
+        hang_up(source)
+        hang_up(target)
+
+
+def relay_stream(node):
+    """In front of a node's stream port, so that its heartbeats stay quick."""
+    return Relay(node.wait_for_log(r"listening on \S+ and (\S+?):?\s")[1])

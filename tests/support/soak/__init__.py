@@ -1,0 +1,1 @@
+"""A small cluster, with mixed requests and random faults."""
