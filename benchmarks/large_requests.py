@@ -111,9 +111,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the cases whose names have this")
     arguments = parser.parse_args()
-    print(
-        "|Request|MB|Status|Seconds|MB in the gateway|MB in all|Longest pause, ms|The next token, ms|"
-    )
+    print("|Request|MB|Status|Seconds|MB in the gateway|MB in all|Pause, ms|Next token, ms|")
     for case in (case for case in CASES if arguments.only in case.name):
         rounds = [_measure(arguments.model, case) for _ in range(arguments.rounds)]
         size, status, _ = rounds[0]

@@ -16,8 +16,9 @@ _STATUSES = {
     "401": "The API key is missing or wrong",
     "403": "The Host or Origin is not allowed",
     "404": "There is no such model",
+    "408": "The body did not arrive in time",
     "413": "The body is too large",
-    "429": "The queue is full",
+    "429": "The queue, or the memory for bodies, is full",
     "503": "No attention service is ready",
 }
 
