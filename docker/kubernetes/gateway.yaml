@@ -33,10 +33,10 @@ spec:
             httpGet: {path: /metrics, port: http}
             timeoutSeconds: 5
             failureThreshold: 12
-          # SIGTERM ends a gateway's open requests, so they get time to finish before it.
+          # A draining gateway refuses new requests, so the Service first gets time to drop it.
           lifecycle:
             preStop:
-              exec: {command: [sleep, "100"]}
+              exec: {command: [sleep, "10"]}
 ---
 apiVersion: v1
 kind: Service
