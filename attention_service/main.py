@@ -102,7 +102,7 @@ def run(config: AttentionConfig) -> None:
         runner = loaded.runner
         cleanup.callback(runner.close)
         fleet.is_needed = loaded.needs_nodes
-        limits = sizes.limits
+        limits = loaded.limits
         kv_tokens = limits.pages * PAGE_TOKENS
         settings = GenerationSettings(
             tokenizer,

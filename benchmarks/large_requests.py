@@ -18,6 +18,7 @@ from benchmarks.support.services import serving, status_mb
 
 _CHAT = "/v1/chat/completions"
 _RAW = "/v1/completions"
+_TURN = {"role": "user", "content": "the cat sat"}
 _MB = 10**6
 
 
@@ -54,9 +55,11 @@ CASES = (
     Case("Halves of characters", _CHAT, lambda: _chat("\ud83d" * (5 * _MB))),
     Case("600,000 content parts", _CHAT, lambda: _chat([{"type": "text", "text": "a"}] * 600_000)),
     Case("130,000 content parts", _CHAT, lambda: _chat([{"type": "text", "text": "a"}] * 130_000)),
+    Case("16,000 messages, 16 at once", _CHAT, lambda: {"messages": [_TURN] * 16_000}, 16),
     Case("2,000,000 token ids", _RAW, lambda: {"prompt": [1000] * 2_000_000}),
     Case("60 prompts of 500 KB", _RAW, lambda: {"prompt": [_prose(500_000)] * 60}),
     Case("`/tokenize`", "/tokenize", lambda: {"prompt": _prose(4 * _MB)}),
+    Case("`/tokenize` of Russian", "/tokenize", lambda: {"prompt": "привет мир " * 200_000}),
     Case("`/tokenize`, four at once", "/tokenize", lambda: {"prompt": _prose(4 * _MB)}, 4),
     Case(
         "`/tokenize` of one word, four at once", "/tokenize", lambda: {"prompt": "a" * 4 * _MB}, 4

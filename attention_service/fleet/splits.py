@@ -1,6 +1,7 @@
 """The two ways to divide experts among nodes. Each says what they keep, and gives routes."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,6 +17,8 @@ from moesplit.errors import MoesplitError
 from moesplit.v1 import experts_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+_CROWDED_S = 2.0  # by then, other clients have heard of the same change in the nodes
 
 
 class Split(Protocol):
@@ -88,13 +91,20 @@ class SplitByExperts:
     """Each node keeps some whole experts, and any node of a layer can stand in for another."""
 
     def __init__(self, layers: range, experts: int, replicas: int) -> None:
-        self.missing_bytes = 0
+        self._unplaced_bytes = 0
+        self._unheld_bytes = 0  # also counts what other clients crowd out
+        self._crowded_since = 0.0
         self._layers = layers
         self._experts = experts
         self._replicas = replicas
         self._placement: Placement | None = None
         self._placed_for: object = None  # the arguments that gave it
         self._scores: dict[Node, NDArray[np.float64]] = {}
+
+    @property
+    def missing_bytes(self) -> int:
+        has_lasted = time.monotonic() >= self._crowded_since + _CROWDED_S
+        return self._unheld_bytes if has_lasted else self._unplaced_bytes
 
     def check(self, node: Node, description: pb.DescribeResponse) -> None:
         """Any node of the model will do."""
@@ -125,18 +135,28 @@ class SplitByExperts:
             # `resident` lags the request: alone, it would bring back what is being evicted.
             node.ask_to_keep([*tiers, node.resident & node.requested & ~node.assigned & unsettled])
 
-        # Other clients can take the memory that the placement counts on. That shows only once a
-        # node has loaded what it can of the request above.
-        lacking = np.isfinite(placement.scores).any(axis=0)
-        for node in staying:
-            held = node.assigned & node.resident if node.is_settled else node.assigned
-            lacking &= ~held
-        self.missing_bytes = int(lacking.sum(axis=1) @ np.array(list(expert_bytes.values())))
-
+        self._count_missing(list(staying), placement, np.array(list(expert_bytes.values())))
         leavers = {
             node: self._scores[node] for node in in_touch if node.leaving and node in self._scores
         }
         self._scores = dict(zip(staying, placement.scores, strict=True)) | leavers
+
+    def _count_missing(
+        self, nodes: Sequence[Node], placement: Placement, sizes: NDArray[np.int64]
+    ) -> None:
+        """Other clients can take the memory that the placement counts on.
+
+        That shows only once a node has loaded what it can of its request.
+        """
+        unplaced = np.isfinite(placement.scores).any(axis=0)
+        unheld = unplaced.copy()
+        for node in nodes:
+            unplaced &= ~node.assigned
+            unheld &= ~(node.assigned & node.resident if node.is_settled else node.assigned)
+        if self._unheld_bytes == self._unplaced_bytes:
+            self._crowded_since = time.monotonic()
+        self._unplaced_bytes = int(unplaced.sum(axis=1) @ sizes)
+        self._unheld_bytes = int(unheld.sum(axis=1) @ sizes)
 
     def _place(self, expert_bytes: dict[int, int], members: list[Member]) -> Placement:
         if self._placement is None or self._placed_for != (expert_bytes, members):

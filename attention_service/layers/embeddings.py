@@ -36,4 +36,4 @@ class Embeddings:
 
 
 def overwritten(file: ModelFile) -> str:
-    return f"{file.path.name} has been overwritten; restart the attention service"
+    return f"{file.path.name} has been overwritten; put it back, or restart the attention service"

@@ -69,6 +69,7 @@ class _CheckedExperts:
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    limits: Limits
     backend: Backend
     runner: GraphRunner
     at_start: pb.DeviceStatus
@@ -143,7 +144,7 @@ def _load(
     else:
         runner = GraphRunner(model, backend, HostExperts(), checked.experts)
     status.checks.extend(checked.checks)
-    return LoadedModel(backend, runner, status, checked.experts, checked.problem)
+    return LoadedModel(limits, backend, runner, status, checked.experts, checked.problem)
 
 
 def load(

@@ -41,7 +41,7 @@ def _forked(parent: Connection) -> Connection:
     return ours
 
 
-def _answer(channel: Connection, form: str, if_overwhelmed: str, wait_s: float) -> bytes:
+def _answer(channel: Connection, grammar: "Grammar", if_overwhelmed: str, wait_s: float) -> bytes:
     """Raises UnenforceableConstraint for what would happen again, and otherwise Unavailable."""
     answer: bytes | str | int | None = None
     with suppress(EOFError, OSError):
@@ -49,9 +49,9 @@ def _answer(channel: Connection, form: str, if_overwhelmed: str, wait_s: float) 
     if isinstance(answer, bytes):
         return answer
     if isinstance(answer, str):
-        raise refusal_for(form, answer)
+        raise refusal_for(grammar.form, grammar.text, answer)
     if answer in OVERWHELMED:
-        raise refusal_for(form, if_overwhelmed)
+        raise refusal_for(grammar.form, grammar.text, if_overwhelmed)
     raise Unavailable(_LOST)
 
 
@@ -63,7 +63,7 @@ class Grammar:
         self.form = form
         self.first: bytes | None = None  # the tokens that can start it
         self.has_failed = False  # for no fault of its own, so the next request compiles it anew
-        self._text = text
+        self.text = text
         self._refusal: str | None = None
         self._lock = threading.Lock()
 
@@ -84,9 +84,9 @@ class Grammar:
 
     def _compile(self) -> None:
         with suppress(OSError):
-            self.channel.send((self.form, self._text, JSON_WHITESPACE))
+            self.channel.send((self.form, self.text, JSON_WHITESPACE))
         try:
-            self.first = _answer(self.channel, self.form, TOO_LARGE, PATIENCE_S)
+            self.first = _answer(self.channel, self, TOO_LARGE, PATIENCE_S)
         except UnenforceableConstraint as error:
             self._refusal = str(error)
         except Unavailable:
@@ -114,7 +114,7 @@ class Constraint:
         if self._bits is None:
             wait_s = max(0, self._give_up_at - time.monotonic())
             try:
-                self._bits = _answer(self._channel, self._grammar.form, TOO_SLOW, wait_s)
+                self._bits = _answer(self._channel, self._grammar, TOO_SLOW, wait_s)
             except Unavailable:
                 self._grammar.has_failed = True
                 raise

@@ -21,14 +21,19 @@ _REMEDIES = {
 }
 
 
-def refusal_for(form: str, message: str) -> UnenforceableConstraint:
+def refusal_for(form: str, text: str, message: str) -> UnenforceableConstraint:
     """`message` is llguidance's."""
+    is_beyond_limits = message in (TOO_LARGE, TOO_SLOW) or bool(_LIMITS.search(message))
+    has_schema = "%json" in text  # as the gateway wraps an answer's or a tool's
     is_schema = form == "json_schema" or _SCHEMA_FAILURE in message
+    is_schema |= has_schema and is_beyond_limits
     lines = message.splitlines()[: 1 if is_schema else 4]
     form = "json_schema" if is_schema else form
     reason = " ".join(line[:300].strip() for line in lines).removesuffix(" <non-verbose/>")
     reason = reason.partition(_SCHEMA_FAILURE)[2] or reason
     if _LIMITS.search(reason):
-        reason = _TOO_COMPLEX + _SCHEMA_ADVICE * is_schema
-    reason = next((text for start, text in _REMEDIES.items() if reason.startswith(start)), reason)
+        reason = _TOO_COMPLEX + (_SCHEMA_ADVICE if is_schema else "")
+    reason = next(
+        (remedy for start, remedy in _REMEDIES.items() if reason.startswith(start)), reason
+    )
     return UnenforceableConstraint(f"this {form} cannot be enforced: {reason}")

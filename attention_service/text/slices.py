@@ -3,10 +3,11 @@
 The `tokenizers` library needs about 100 bytes for each byte that it is given.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from attention_service.text.subwords import WORD_END, Subwords
+from attention_service.text.subwords import Subwords
 from moesplit.errors import InvalidRequest
 
 SHORT_CHARACTERS = 1 << 12  # quicker to encode than to hand to another thread
@@ -18,11 +19,11 @@ _SLICES = ThreadPoolExecutor(2, "tokenizer")
 _LONG_RUNS = ThreadPoolExecutor(1, "tokenizer")
 
 
-def _next_cut(text: str, earliest: int) -> int:
+def _next_cut(word_end: re.Pattern[str] | None, text: str, earliest: int) -> int:
     for start in range(earliest, len(text), SLICE_CHARACTERS):
-        word_end = WORD_END.search(text, start, start + SLICE_CHARACTERS + 1)
-        if word_end:
-            return word_end.end()
+        found = word_end and word_end.search(text, start, start + SLICE_CHARACTERS + 1)
+        if found:
+            return found.end()
     return len(text)
 
 
@@ -38,7 +39,7 @@ def encode_slices(subwords: Subwords, text: str, check: Callable[[], None]) -> I
 
     start = 0
     while start < len(text):
-        end = _next_cut(text, start + SLICE_CHARACTERS) if subwords.ends_at_words else len(text)
+        end = _next_cut(subwords.word_end, text, start + SLICE_CHARACTERS)
         size = end - start
         if size > MAX_RUN_CHARACTERS:
             raise InvalidRequest(

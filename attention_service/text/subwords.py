@@ -10,14 +10,13 @@ from tokenizers import models, normalizers
 
 from attention_service.text.end_tokens import GEMMA_ENDS
 from moesplit.text.byte_level import token_bytes
-from moesplit.text.pre_tokenizers import GEMMA_MARKUP, PreTokenizer, pre_tokenizer_of
+from moesplit.text.pre_tokenizers import GEMMA_MARKUP, WORD_ENDS, PreTokenizer, pre_tokenizer_of
 from moesplit.text.special_tokens import DSML
 from moesplit.weights.checkpoint import Checkpoint
 
 KEY = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _GEMMA_CONTROLS = {*GEMMA_MARKUP, *GEMMA_ENDS, "<|turn>", "<|think|>", "<|tool>", "<tool|>"}
-WORD_END = re.compile(r"[A-Za-z](?=[ \n])")
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -27,7 +26,7 @@ class Subwords:
     spell: Callable[[str], bytes]  # a normal or a byte token
     adds_space: bool  # its text is to start with one
     adds_bos: bool
-    ends_at_words: bool = True  # no token goes on past a WORD_END
+    word_end: re.Pattern[str] | None  # no token goes on past it
 
 
 def token_types(checkpoint: Checkpoint, tokens: list[str]) -> list[int]:
@@ -77,7 +76,13 @@ def _byte_pairs(
     if rules.nfc:
         encoder.normalizer = normalizers.NFC()
     adds_bos = checkpoint.get(f"{KEY}.add_bos_token", bool, False)
-    return Subwords(encoder, token_bytes, adds_space=False, adds_bos=adds_bos)
+    return Subwords(
+        encoder,
+        token_bytes,
+        adds_space=False,
+        adds_bos=adds_bos,
+        word_end=re.compile(rules.word_end),
+    )
 
 
 def _piece_ids(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> dict[str, int]:
@@ -93,17 +98,16 @@ def _piece_encoder(ids: dict[str, int], merges: list[tuple[str, str]]) -> tokeni
     return encoder
 
 
-def _ends_at_words(tokens: Iterable[str]) -> bool:
-    return not any(WORD_END.search(token.replace(_SPACE, " ")) for token in tokens)
+def _word_end(tokens: Iterable[str]) -> re.Pattern[str] | None:
+    spellings = "\0".join(tokens).replace(_SPACE, " ")
+    return next((end for end in map(re.compile, WORD_ENDS) if not end.search(spellings)), None)
 
 
 def _character_pairs(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Subwords:
     """Gemma 4's: SentencePiece's tokens, with listed merges. Early files omit its BOS."""
     ids = _piece_ids(checkpoint, tokens, types)
     encoder = _piece_encoder(ids, _listed_merges(checkpoint, tokens, ids))
-    return Subwords(
-        encoder, _spell_piece, adds_space=False, adds_bos=True, ends_at_words=_ends_at_words(ids)
-    )
+    return Subwords(encoder, _spell_piece, adds_space=False, adds_bos=True, word_end=_word_end(ids))
 
 
 def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Subwords:
@@ -123,7 +127,7 @@ def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) 
     encoder = _piece_encoder(ids, [(left, right) for _, _, left, right in ranked])
     adds_space = checkpoint.get(f"{KEY}.add_space_prefix", bool, True)
     adds_bos = checkpoint.get(f"{KEY}.add_bos_token", bool, True)
-    return Subwords(encoder, _spell_piece, adds_space, adds_bos, _ends_at_words(ids))
+    return Subwords(encoder, _spell_piece, adds_space, adds_bos, _word_end(ids))
 
 
 def _spell_piece(text: str) -> bytes:

@@ -112,8 +112,13 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_control: bool = False) -> str:
         """The text from its start: without the space that SentencePiece puts before it."""
         self.check_ids(ids)
-        parts = [b"" if skip_control and self.is_control(t) else self.spelling(t) for t in ids]
-        first = next((i for i, token in enumerate(ids) if not self.is_control(token)), None)
-        if self._subwords.adds_space and first is not None:
-            parts[first] = parts[first].removeprefix(b" ")
-        return b"".join(parts).decode(errors="replace")
+        text = bytearray()
+        is_start = self._subwords.adds_space
+        for token in ids:
+            spelling = self.spelling(token)
+            if self.is_control(token):
+                text += b"" if skip_control else spelling
+            else:
+                text += spelling.removeprefix(b" ") if is_start else spelling
+                is_start = False
+        return text.decode(errors="replace")

@@ -1,6 +1,5 @@
 """OpenAI's chat completions."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, Literal, NotRequired
@@ -43,6 +42,7 @@ from gateway.dialects.openai import (
     logprob_of,
     spelling_of,
 )
+from gateway.offloading import compute
 from gateway.upstream.answering import Answer, Finish, answer
 from gateway.upstream.balancer import Balancer
 from moesplit.v1 import inference_pb2 as pb
@@ -321,7 +321,7 @@ async def reply(balancer: Balancer, request: ChatRequest) -> Reply:
     candidates = request.top_logprobs if request.logprobs or request.top_logprobs else None
     options = request.to_request(request.max_completion_tokens or request.max_tokens, candidates)
     schema = request.response_format.to_schema()
-    conversation = await asyncio.to_thread(request.to_conversation, schema)
+    conversation = await compute(request.to_conversation, schema)
     running = await answer(balancer, conversation, options)
     writer = _Writer(request, running, candidates is not None)
     return Reply(

@@ -1,6 +1,5 @@
 """OpenAI's raw completions. A prompt is its author's own markup, so control tokens in it count."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
@@ -21,6 +20,7 @@ from gateway.dialects.openai import (
     logprob_of,
     spelling_of,
 )
+from gateway.offloading import compute
 from gateway.upstream.answering import GRAMMAR_CONFLICT, Started, start
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Session, with_ids
@@ -210,8 +210,8 @@ def _requests(
 
 
 async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
-    prompts = await asyncio.to_thread(lambda: request.prompts)
-    requests = await asyncio.to_thread(_requests, request, prompts)
+    prompts = await compute(lambda: request.prompts)
+    requests = await compute(_requests, request, prompts)
 
     async def attempt(session: Session) -> tuple[list[str], Started]:
         echoes = [

@@ -1,6 +1,5 @@
 """The reply of Anthropic's Messages, whole and as events."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal, NotRequired
@@ -20,6 +19,7 @@ from gateway.dialects.common import (
     Reply,
 )
 from gateway.dialects.messages_input import MessagesRequest
+from gateway.offloading import compute
 from gateway.upstream.answering import Answer, AnswerUpdate, Finish, answer
 from gateway.upstream.balancer import Balancer
 
@@ -163,7 +163,7 @@ class _Writer:
 async def reply(balancer: Balancer, request: MessagesRequest) -> Reply:
     running = await answer(
         balancer,
-        await asyncio.to_thread(request.to_conversation),
+        await compute(request.to_conversation),
         request.to_proto(request.max_tokens, request.stop_sequences),
     )
     writer = _Writer(running)

@@ -1,6 +1,5 @@
 """The routes that generate nothing: the model's description, and its tokenizer."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from gateway.conversation import Conversation, Json
 from gateway.dialects.chat import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
+from gateway.offloading import compute, in_thread
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Session
 from moesplit.v1 import inference_pb2 as pb
@@ -103,7 +103,7 @@ async def model(balancer: Balancer, name: str) -> Model:
 
 async def _ids_of(session: Session, conversation: Conversation) -> Sequence[int]:
     return await session.tokenize(
-        (await asyncio.to_thread(session.template.render, conversation)).pieces, True
+        (await in_thread(session.template.render, conversation)).pieces, True
     )
 
 
@@ -113,7 +113,7 @@ async def tokenize(balancer: Balancer, request: TokenizeRequest) -> Tokens:
         if isinstance(body, RawPrompt):
             ids = await session.tokenize([pb.Piece(markup=body.prompt)], body.add_special_tokens)
         else:
-            conversation = await asyncio.to_thread(body.to_conversation)
+            conversation = await compute(body.to_conversation)
             conversation = replace(conversation, opens_answer=body.add_generation_prompt)
             ids = await _ids_of(session, conversation)
         return {"tokens": ids, "count": len(ids), "max_model_len": session.info.context_tokens}
@@ -126,7 +126,7 @@ async def detokenize(balancer: Balancer, request: DetokenizeRequest) -> Detokeni
 
 
 async def count_tokens(balancer: Balancer, request: CountRequest) -> TokenCount:
-    conversation = await asyncio.to_thread(request.to_conversation)
+    conversation = await compute(request.to_conversation)
     return {
         "input_tokens": len(await balancer.attempt(lambda session: _ids_of(session, conversation)))
     }

@@ -1,6 +1,5 @@
 """The reply of OpenAI's Responses."""
 
-import asyncio
 import itertools
 import json
 import time
@@ -14,6 +13,7 @@ from gateway.conversation import Call, Json, Text, Thought, new_id
 from gateway.dialects.common import Event, Reply
 from gateway.dialects.openai import CachedTokens
 from gateway.dialects.responses_input import ResponsesRequest
+from gateway.offloading import compute
 from gateway.upstream.answering import AnswerUpdate, answer
 from gateway.upstream.balancer import Balancer
 from moesplit.errors import ContextOverflow
@@ -193,7 +193,7 @@ async def reply(balancer: Balancer, request: ResponsesRequest) -> Reply:
     try:
         running = await answer(
             balancer,
-            await asyncio.to_thread(request.to_conversation),
+            await compute(request.to_conversation),
             request.to_proto(request.max_output_tokens),
         )
         started = running.started

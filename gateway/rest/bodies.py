@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from gateway.json_shape import Shape, mend_surrogates
+from gateway.offloading import compute
 from gateway.rest import parsing
 from gateway.rest.parsing import B
 from gateway.upstream.balancer import Balancer
@@ -22,7 +23,8 @@ MAX_HELD_BYTES = 256 << 20  # by the requests that an attention service has not 
 SILENCE_S = 30.0  # within an upload
 UPLOAD_S = 600.0
 _CONTAINER_BYTES = 1 << 10  # parsed and validated
-_SMALL_BYTES = 1 << 13  # parsed without a thread
+_VALUE_BYTES = 32
+_SMALL_BYTES = 1 << 16  # counted without a thread
 _LARGE_BYTES = 1 << 20  # parsed in a process, one at a time
 
 _HELD = ConnectionLimiter(2 * MAX_CONNECTIONS, MAX_HELD_BYTES)
@@ -77,21 +79,26 @@ class Upload:
         if self._body.startswith(codecs.BOM_UTF8):
             del self._body[: len(codecs.BOM_UTF8)]
 
+    async def weigh(self) -> int:
+        """Returns about how many bytes it will take when it is parsed."""
+        body = self._body
+        self._permit.priority = Priority.ACTIVE  # so that no upload evicts it
+        if len(body) < _SMALL_BYTES:
+            shape = _checked_shape(body)
+        else:
+            threads = _LARGE_BODIES if len(body) > _LARGE_BYTES else None
+            shape = await asyncio.get_running_loop().run_in_executor(threads, _checked_shape, body)
+        self._charge(shape.containers * _CONTAINER_BYTES)
+        return self._permit.nbytes + shape.commas * _VALUE_BYTES
+
     async def parse(self, kind: type[B], balancer: Balancer) -> B:
         body = self._body
-        if len(body) < _SMALL_BYTES:
-            _checked_shape(body)
-            return parsing.parse(body, kind)
+        if len(body) <= _LARGE_BYTES:
+            return await compute(parsing.parse, body, kind)
         run = asyncio.get_running_loop().run_in_executor
-        self._permit.priority = Priority.ACTIVE  # so that no upload evicts it
-        threads = _LARGE_BODIES if len(body) > _LARGE_BYTES else None
-        shape = await run(threads, _checked_shape, body)
-        self._charge(shape.containers * _CONTAINER_BYTES)
-        if not threads:
-            return await run(threads, parsing.parse, body, kind)
         context_tokens = (await balancer.session()).info.context_tokens
         try:
-            parsed = await run(threads, _PARSER.ask, body, kind, context_tokens)
+            parsed = await run(_LARGE_BODIES, _PARSER.ask, body, kind, context_tokens)
         except Overwhelmed as error:
             raise HTTPException(413, f"the body cannot be read: {error}") from None
         body.clear()

@@ -17,7 +17,8 @@ from moesplit.errors import MoesplitError
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 _encode_text = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
-_NUMBERS_AT_ONCE = 1 << 15
+_NUMBERS_AT_ONCE = 1 << 13
+_BYTES_AT_ONCE = 1 << 15
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ async def _cancel(reply: Reply) -> None:
 
 
 def _pieces(value: Json) -> Iterator[str]:
-    """As `json.dumps` would write it, but long lists in slices, so that others get the GIL."""
+    """As `json.dumps` would write it, but long lists in slices, so that others get their turns."""
     for index, (key, item) in enumerate(value.items()):
         yield f"{',' if index else '{'}{_encode_text(key)}:"
         if isinstance(item, str) or not isinstance(item, Sequence):
@@ -58,8 +59,14 @@ def _pieces(value: Json) -> Iterator[str]:
 
 
 async def json_response(value: Json) -> Response:
-    body = await asyncio.to_thread(lambda: b"".join(map(str.encode, _pieces(value))))
-    return Response(body, media_type="application/json")
+    body = bytearray()
+    pause_at = _BYTES_AT_ONCE
+    for piece in _pieces(value):
+        body += piece.encode()
+        if len(body) > pause_at:
+            pause_at = len(body) + _BYTES_AT_ONCE
+            await asyncio.sleep(0)
+    return Response(memoryview(body), media_type="application/json")
 
 
 async def respond(request: Request, reply: Reply, as_stream: bool) -> Response:

@@ -1,6 +1,5 @@
 """Runs a conversation on an attention service, and reads its answers as they arrive."""
 
-import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from gateway.conversation import Call, Conversation, Part, new_id
+from gateway.offloading import compute, in_thread
 from gateway.prompting.template import Prompt
 from gateway.tool_formats.grammars import grammar_for
 from gateway.tool_formats.readers import reader_for
@@ -71,12 +71,12 @@ async def answer(
 ) -> Answer:
     async def attempt(session: Session) -> Answer:
         template = session.template
-        prompt = await asyncio.to_thread(template.render, conversation)
-        request = await asyncio.to_thread(_with_prompt, options, prompt)
+        prompt = await in_thread(template.render, conversation)
+        request = await compute(_with_prompt, options, prompt)
 
         async def enforced(loose: bool) -> Started:
             arguments = conversation, template.form, template.control_ids, prompt.stage, loose
-            request.constraint.grammar = await asyncio.to_thread(grammar_for, *arguments)
+            request.constraint.grammar = await in_thread(grammar_for, *arguments)
             return await start(session, [request])
 
         if conversation.schema is None and conversation.tool_choice != "required":

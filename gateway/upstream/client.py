@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from gateway.offloading import compute
 from gateway.prompting.template import ChatTemplate
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
 from moesplit.net import channels
@@ -69,7 +70,7 @@ class Session:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
         ids = [next(self._ids) for _ in requests]
         inbox = _Inbox()
-        message = await asyncio.to_thread(_start_message, ids, requests)
+        message = await compute(_start_message, ids, requests)
         if self.lost:
             raise Unavailable(str(self.lost))
         self._inboxes |= {request_id: (index, inbox) for index, request_id in enumerate(ids)}
@@ -107,7 +108,7 @@ class Session:
         return reply.ids  # as a list, they would take ten times as much
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        request = await asyncio.to_thread(with_ids, pb.DetokenizeRequest(), ids)
+        request = await compute(with_ids, pb.DetokenizeRequest(), ids)
         upstream = self._upstream
         with upstream.asking():
             reply = await upstream.stub.Detokenize(

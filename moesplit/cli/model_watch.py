@@ -24,6 +24,7 @@ class ModelWatch:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._first_inodes = self._inodes()
+        self._first_stamps = self._read_stamps()
         self._stamps: object = None
         self._judge_at: float | None = None  # None once these stamps have been judged
         self._can_open = False
@@ -32,9 +33,12 @@ class ModelWatch:
         """Whether another file has been renamed over one that the services have open."""
         return self._inodes() != self._first_inodes
 
+    def is_untouched(self) -> bool:
+        return self._read_stamps() == self._first_stamps
+
     def is_ready(self) -> bool:
         """Whether writing has stopped, and left a model. To be called often."""
-        stamps = [each and (each.st_size, each.st_ctime_ns) for each in self._statuses()]
+        stamps = self._read_stamps()
         if stamps != self._stamps:
             self._stamps = stamps
             self._judge_at = time.monotonic() + _QUIET_S
@@ -46,6 +50,9 @@ class ModelWatch:
 
     def _statuses(self) -> list[os.stat_result | None]:
         return [_status(part) for part in parts_of(self.path)]
+
+    def _read_stamps(self) -> list[tuple[int, int] | None]:
+        return [(each.st_size, each.st_ctime_ns) if each else None for each in self._statuses()]
 
     def _inodes(self) -> list[int | None]:
         return [each.st_ino if each else None for each in self._statuses()]

@@ -85,7 +85,8 @@ class Supervisor:
             if not all(child.is_ready for child in self._children) and self._is_healthy():
                 self._mark_ready()
             for child in self._children:
-                if end := child.end():
+                end = child.end()
+                if end and self._can_start(child):
                     self._restart(child, end)
             self._follow_model()
             time.sleep(0.1)
@@ -103,6 +104,11 @@ class Supervisor:
     def _mark_ready(self) -> None:
         for child in self._children:
             child.is_ready = True
+
+    def _can_start(self, child: Child) -> bool:
+        """On a file that is missing or half written, it would only die again."""
+        assert self._model
+        return child.name == "gateway" or self._model.is_untouched() or self._model.is_ready()
 
     def _restart(self, child: Child, end: str) -> None:
         assert self._model

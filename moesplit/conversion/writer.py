@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 import gguf
 import numpy as np
@@ -78,8 +79,10 @@ def start_writer(family: Family, folder: Path) -> gguf.GGUFWriter:
     return writer
 
 
-def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
-    """Checks everything before it reads a tensor. `target` appears whole or not at all."""
+def _prepare(
+    folder: Path, type_name: str, name: str
+) -> tuple[gguf.GGUFWriter, list[tuple[Planned, Type]], int]:
+    """Checks everything, and reads no tensor. The last is the size of them all."""
     config = JsonFile.read(folder / "config.json")
     family = family_of(config)
     source = Shards(folder, config)
@@ -100,7 +103,30 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), kind)
         total += math.prod(shape)
+    return writer, tensors, total
 
+
+def _write_header(writer: gguf.GGUFWriter, path: Path) -> BinaryIO:
+    writer.write_header_to_file(path)
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    assert writer.fout
+    [file] = writer.fout
+    writer.write_padding(file, file.tell())
+    return file
+
+
+def convert_headers(folder: Path, target: Path, type_name: str) -> None:
+    """To a sparse file that has zeros for weights."""
+    writer, tensors, total = _prepare(folder, type_name, target.stem)
+    with closing(writer):
+        file = _write_header(writer, target)
+        file.truncate(file.tell() + total + len(tensors) * writer.data_alignment)
+
+
+def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
+    """`target` appears whole or not at all."""
+    writer, tensors, total = _prepare(folder, type_name, name)
     progress = Progress(
         *Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)
     )
@@ -118,12 +144,7 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
             ThreadPoolExecutor(_THREADS) as pool,
         ):
             bar = progress.add_task("Converting", total=total)
-            writer.write_header_to_file(path)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            assert writer.fout
-            [file] = writer.fout
-            writer.write_padding(file, file.tell())
+            file = _write_header(writer, path)
             for tensor, kind in tensors:
                 for data in _encoded_slices(tensor, kind, pool):
                     progress.advance(bar, file.write(data))

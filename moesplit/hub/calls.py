@@ -29,19 +29,20 @@ def _give_deadline(request: Any) -> None:
     request.extensions["timeout"] = {kind: limit or TIMEOUT_S for kind, limit in limits.items()}
 
 
-def _asked_pause_s(error: Exception) -> float:
-    if not isinstance(error, errors.HfHubHTTPError):
-        return 0
-    asked = error.response.headers.get("retry-after", "")
+def _response_of(error: BaseException | None) -> Any:
+    """The hub's client wraps some errors in others."""
+    while error and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    return error.response if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _asked_pause_s(response: Any) -> float:
+    asked = "" if response is None else response.headers.get("retry-after", "")
     if asked.isdecimal():
         return float(asked)
     with suppress(ValueError):
         return parsedate_to_datetime(asked).timestamp() - time.time()
     return 0
-
-
-def _status_of(error: Exception) -> int | None:
-    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _explained(error: Exception, name: str) -> MoesplitError:
@@ -53,7 +54,9 @@ def _explained(error: Exception, name: str) -> MoesplitError:
     elif isinstance(error, errors.RevisionNotFoundError):
         cause = "it has no such branch, tag or commit"
     else:
-        return Unavailable(f"cannot download {name}: {' '.join(str(error).split())[:300]}")
+        is_wrapper = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        words = str(error.__cause__ if is_wrapper else error).split()
+        return Unavailable(f"cannot download {name}: {' '.join(words)[:300]}")
     return MoesplitError(f"cannot download {name}: {cause}")
 
 
@@ -69,8 +72,9 @@ def call_hub(name: str, call: Callable[[], T], attempts: int = ATTEMPTS) -> T:
             raise
         except Exception as error:  # the hub's client raises those of several HTTP libraries
             failure = _explained(error, name)
-            may_pass = _status_of(error) in (None, *_PASSING_STATUSES)
-            pause_s = max(_asked_pause_s(error), FIRST_PAUSE_S * 2**attempt)
+            response = _response_of(error)
+            may_pass = response is None or response.status_code in _PASSING_STATUSES
+            pause_s = max(_asked_pause_s(response), FIRST_PAUSE_S * 2**attempt)
         if pause_s > MAX_PAUSE_S:
             raise Unavailable(f"{failure}. The server asks for a pause of {pause_s:.0f} s")
         if not may_pass or constants.HF_HUB_OFFLINE or attempt == attempts - 1:

@@ -21,13 +21,12 @@ def remember_commit(name: HubName, commit: str) -> None:
     folder = _folder(name)
     mark = folder / _PINNED / commit
     with suppress(OSError):  # the cache may be read-only
-        if not name.revision:
+        if name.revision in ("", "main"):
             mark.unlink(missing_ok=True)
-            return
-        if not (folder / "snapshots" / commit).exists():
+        elif not (folder / "snapshots" / commit).exists():
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
-        if name.revision != commit:  # where the hub's own client notes it
+        if name.revision not in ("", commit):  # where the hub's own client notes it
             reference = folder / "refs" / name.revision
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(commit)

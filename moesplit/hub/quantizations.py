@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from moesplit.errors import MoesplitError
 from moesplit.hub.downloads import downloaded_files
 from moesplit.hub.names import HubName
-from moesplit.hub.remote_headers import remote_headers
+from moesplit.hub.remote_headers import open_servable, remote_headers
 from moesplit.hub.repository import DownloadRequirements, NoRanges, Repository
 from moesplit.sizes import show_size
 from moesplit.weights.checkpoint import Checkpoint
@@ -88,13 +88,9 @@ def choose_files(repository: Repository) -> list[str]:
 
 def _needed_files(repository: Repository, files: list[str], layers: range | None) -> list[str]:
     """Refuses from the headers what would be refused after the download."""
-    # The whole of a model's arithmetic is known there. It is slow to import, and seldom needed.
-    from attention_service.preflight import check_servable
-
     try:
         with remote_headers(repository, files) as path:
-            checkpoint = Checkpoint.open_supported(path)
-            check_servable(checkpoint)
+            checkpoint = open_servable(path)
             found = [ExpertLayer.find(checkpoint, i) for i in checkpoint.moe_layers]
     except NoRanges as error:
         if layers is not None and len(files) > 1:

@@ -91,7 +91,10 @@ def _fetched_before(name: HubName, layers: range | None = None) -> Path | None:
 
     from moesplit.hub.quantizations import find_downloaded
 
-    return find_downloaded(name, loosely=False, layers=layers)
+    path = find_downloaded(name, loosely=False, layers=layers)
+    if path:
+        log.info("using %s, as downloaded to %s", name, path)  # which names its commit
+    return path
 
 
 def _from_hub(name: HubName, holds_experts: bool, layers: range | None) -> Path:

@@ -1,5 +1,6 @@
 """Fetches a safetensors checkpoint from Hugging Face: its settings, and the files in its index."""
 
+import logging
 from pathlib import Path
 
 import gguf
@@ -7,9 +8,12 @@ import gguf
 from moesplit.conversion.families import family_of
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import INDEX, indexed_files
-from moesplit.conversion.writer import start_writer
+from moesplit.conversion.writer import convert_headers, start_writer
 from moesplit.errors import MoesplitError
-from moesplit.hub.repository import DownloadRequirements, Repository
+from moesplit.hub.remote_headers import open_servable, remote_headers
+from moesplit.hub.repository import DownloadRequirements, NoRanges, Repository
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -33,6 +37,20 @@ def _growth(config: JsonFile, type_name: str) -> float:
     dtype = config.values.get("dtype") or config.values.get("torch_dtype")
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     return size / values / (1 if method else 4 if dtype == "float32" else 2)
+
+
+def _check_headers(repository: Repository, shards: list[str], settings: Path, kind: str) -> None:
+    """Refuses what would be refused after the download, or after the conversion."""
+    try:
+        with remote_headers(repository, shards) as first:
+            folder = first.parent
+            for name in ("config.json", INDEX, *_SMALL_FILES):
+                if name in repository.sizes:
+                    (folder / name).symlink_to((settings / name).absolute())
+            convert_headers(folder, folder / "model.gguf", kind)
+            open_servable(folder / "model.gguf")
+    except NoRanges as error:
+        log.warning("cannot check the model before downloading it: %s", error)
 
 
 def download_checkpoint(
@@ -59,5 +77,6 @@ def download_checkpoint(
     for file in small:
         repository.fetch(file)
     start_writer(family, config.path.parent)  # which refuses what it can before the weights come
+    _check_headers(repository, shards, config.path.parent, type_name)
     repository.fetch_all(shards)
     return config.path.parent

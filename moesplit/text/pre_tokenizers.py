@@ -7,6 +7,10 @@ from tokenizers import Regex, pre_tokenizers
 
 from moesplit.weights.metadata import Metadata
 
+# After a word, text can be cut and its parts encoded apart. The first of these finds the most.
+_AFTER_WORD = r"(?=[ \n\u3001\u3002\uff0c])"  # with Chinese and Japanese commas and stops
+WORD_ENDS = (rf"[^\W\d_]{_AFTER_WORD}", r"[^\W\d_](?=[ \n])", r"[A-Za-z](?=[ \n])")
+
 
 @dataclass(frozen=True, slots=True)
 class PreTokenizer:
@@ -14,6 +18,7 @@ class PreTokenizer:
     # GGUF does not record these two.
     nfc: bool = False
     whole_pieces: bool = False  # a piece that is a token is taken without merging
+    word_end: str = WORD_ENDS[0]  # the patterns always split after it
 
     def splitter(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -88,7 +93,8 @@ PRE_TOKENIZERS = {
             r"\s+$",
             f"[{_characters('800-9FA5 AC00-D7FF')}]+",
             r"\p{N}+",
-        )
+        ),
+        word_end=rf"[A-Za-z\u0410-\u044f\u4e00-\u9fa5]{_AFTER_WORD}",  # others keep their spaces
     ),
 }
 

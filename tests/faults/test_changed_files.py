@@ -125,3 +125,17 @@ def test_serve_starts_again_on_the_new_weights(way, services, copy, tiny_model):
         [token] = complete(client, PROMPT, max_tokens=1).tokens
     assert token.logprob == pytest.approx(other.logprobs(PROMPT)[-1, token.id], abs=0.02)
     assert serve.descendants("gateway") == [gateway]
+
+
+def test_serve_waits_for_a_missing_file_before_it_restarts_a_node(services, copy):
+    serve, _ = services.serve(copy, *NATIVE)
+    [attention] = serve.descendants("attention")
+    away = copy.rename(f"{copy}.away")
+
+    serve.descendants("expert")[0].kill()
+    serve.wait_for_log("waiting for the changed model")
+    assert "starting it again" not in serve.log
+    away.rename(copy)
+
+    serve.wait_for_log("(?s)starting it again.*every expert has a node")
+    assert serve.descendants("attention") == [attention]

@@ -1,14 +1,18 @@
 """Bodies that would cost much to parse."""
 
 import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gateway import json_shape
 from gateway.json_shape import Shape, mend_surrogates
 from tests.support.gateway.rest import MESSAGES, post
+from tests.support.services import patched
 
 TEXTS = st.lists(st.sampled_from([*'\\"[{,ua', "\ud83d", "\ude42", "é", "\\ud83d"])).map("".join)
 VALUES = st.recursive(
@@ -40,6 +44,8 @@ def test_the_shape_is_that_of_the_parsed_value_wherever_the_slices_end(value, sl
 
 
 @given(TEXTS, st.integers(13, 40))
+@example("a\ud83d\ude42" * 9, 13)
+@example("\ud83d\ude42" * 9, 20)
 def test_lone_halves_are_mended_as_utf_16_would(text, slice_bytes):
     body = bytearray(json.dumps(text).encode())
 
@@ -106,3 +112,42 @@ def test_a_large_image_changes_nothing_and_a_lost_helper_is_replaced(server):
     for helper in helpers[0] + helpers[1]:
         helper.kill()
     assert answer(2 << 20) == answer(10)
+
+
+def test_costly_requests_take_one_thread_and_leave_the_rest_to_others(server, services, tmp_path):
+    gate = tmp_path / "gate"
+    hindered = patched(
+        "import os, time",
+        "from gateway.prompting.template import ChatTemplate",
+        "def render(self, conversation, render=ChatTemplate.render):",
+        "    if len(conversation.messages) > 1:",
+        "        print('held', flush=True)",
+        f"        while not os.path.exists({str(gate)!r}): time.sleep(0.01)",
+        "    return render(self, conversation)",
+        "ChatTemplate.render = render",
+    )
+    gateway = services.gateway(server.grpc, wrapper=hindered)
+    costly = {"messages": [{"role": "user"}] * 4500}
+
+    with ThreadPoolExecutor(8) as pool:
+        waiting = [pool.submit(post, gateway.address, "/tokenize", costly) for _ in range(8)]
+        try:
+            gateway.wait_for_log("held")
+            time.sleep(0.5)  # for the others to get as far as they can
+
+            assert post(gateway.address, "/v1/chat/completions", chat("a")).status_code == 200
+            assert gateway.log.count("held") == 1
+        finally:
+            gate.touch()
+        assert {future.result().status_code for future in waiting} == {200}
+
+
+def test_a_schema_that_is_too_complex_is_named_over_http_too(server):
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(3000)}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+    reply = post(
+        server.url, "/v1/chat/completions", chat("a", response_format=wanted, max_tokens=99)
+    )
+
+    assert re.search("json_schema .*fewer optional properties", reply.json()["error"]["message"])

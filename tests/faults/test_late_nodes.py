@@ -21,11 +21,15 @@ def impatient(monkeypatch):
 
 @pytest.mark.usefixtures("impatient")
 def test_only_the_late_node_is_blamed(services, tiny, rng):
+    """It trickles for longer than the others' deadline, and then stops."""
     nodes = services.experts(tiny.gguf, [], [], [])
     with closing(relay_stream(nodes[0])) as relay, connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng)
-        relay.is_open.clear()
-        threading.Timer(1.5, relay.is_open.set).start()
+        relay.read_bytes = 512
+        relay.delay_s = 0.1
+        threading.Timer(1, relay.is_open.clear).start()
+        threading.Timer(3, relay.is_open.set).start()
+        threading.Timer(3, setattr, [relay, "delay_s", 0]).start()
 
         work.check()
 

@@ -5,7 +5,7 @@ import threading
 from queue import SimpleQueue
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from attention_service.api import text_budget
@@ -85,6 +85,7 @@ SPELLINGS = st.lists(st.text("<|ab", min_size=1, max_size=4), max_size=8)
 
 
 @given(SPELLINGS, st.text("<|ab ", max_size=60), st.booleans())
+@example(["a"], "a" + " " * 20 + "b", True)
 def test_searching_in_windows_finds_what_one_plain_search_does(spellings, text, only_last):
     plain = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
     ending = r"(?=\s*\Z)" if only_last else ""

@@ -91,11 +91,11 @@ def test_a_service_whose_nodes_hold_another_split_is_degraded(services, tiny):
     with connected(tiny.gguf, nodes, split="width"):
         second = services.attention(tiny.gguf, nodes, *NATIVE)
 
+        second.wait_for_log("degraded: .* another attention service's split")
         text = run("status", "--attention", second.address).stdout
 
         assert re.search(r"Degraded: the nodes lack 1\.7 MiB.*\n.*another attention service", text)
         assert "-0%" not in text
-        second.wait_for_log("degraded: .* another attention service's split")
     with InferenceClient(second.address) as client:
         wait_until(lambda: not client.status().missing_bytes)
 

@@ -72,6 +72,9 @@ FRAGMENTS = [
         '"',
         "…",
         "。",
+        "\N{FULLWIDTH COMMA}",
+        "、",
+        "عربي",
         "🙂",
     ],
     *(" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", "\N{NO-BREAK SPACE}"),
@@ -390,7 +393,7 @@ def test_gemma_starts_and_ends_rightly_whatever_its_file_says(gemma):
 
 
 def assert_slices_change_nothing(tokenizer, monkeypatch):
-    pieces = [Piece(text=text) for text in texts(400)]
+    pieces = [Piece(text=text) for text in texts(4000)]
     monkeypatch.setattr(slices, "SLICE_CHARACTERS", 1 << 30)
     whole = tokenizer.encode(pieces)
 
@@ -406,6 +409,14 @@ def test_text_that_is_encoded_in_slices_gives_the_same_ids(pre, trained, tmp_pat
     tokenizer = Tokenizer(Checkpoint(write(tmp_path / "v.gguf", pre, *trained)))
 
     assert assert_slices_change_nothing(tokenizer, monkeypatch) > 20
+
+
+@pytest.mark.parametrize("sentence", ["привет Мир ", "漢字日本。"])
+@pytest.mark.parametrize("pre", ["qwen2", "deepseek-llm"])
+def test_other_scripts_are_sliced_too(sentence, pre, trained, tmp_path):
+    tokenizer = Tokenizer(Checkpoint(write(tmp_path / "v.gguf", pre, *trained)))
+
+    assert len(list(tokenizer.encode_slices([Piece(text=sentence * 20_000)], False))) > 5
 
 
 def test_sentencepiece_is_sliced_only_if_no_token_spans_words(tiny_model, tmp_path, monkeypatch):

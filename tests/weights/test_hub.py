@@ -1,6 +1,8 @@
 """Models by their Hugging Face names."""
 
+import json
 import re
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -294,3 +296,41 @@ def test_each_revision_of_a_checkpoint_has_its_own_conversion(checkpoint, hub, m
     assert path.name == f"someone--model@{'b' * 40}-Q8_0.gguf"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert resolve_model(f"{NAME}@v1") == resolve_model(f"{NAME}@{'b' * 40}") == path
+
+
+def test_a_refused_file_is_not_asked_for_again(hub, pauses):
+    hub.trouble = lambda request: request.command == "HEAD" and (403, None)
+
+    with pytest.raises(Unavailable, match="403"):
+        resolve_model(f"{NAME}:Q4_K_S")
+
+    assert pauses == []
+
+
+def test_the_main_branch_is_the_default_one(hub, monkeypatch):
+    hub.tags = {"main": hub.commit}
+    path = resolve_model(f"{NAME}@main:Q4_K_S")
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert resolve_model(f"{NAME}:Q4_K_S") == resolve_model(f"{NAME}@main:Q4_K_S") == path
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({}, None),
+        ({"intermediate_size": 32}, "config.json implies"),
+        ({"num_experts_per_tok": 40}, "40"),
+    ],
+)
+def test_a_checkpoint_is_judged_by_its_headers_as_its_conversion_would_be(
+    change, cause, checkpoint, hub
+):
+    hub.gives_ranges = True
+    hub.files["config.json"] = json.dumps(json.loads(checkpoint["config.json"]) | change).encode()
+
+    with pytest.raises(MoesplitError, match=cause) if cause else nullcontext():
+        resolve_model(NAME)
+
+    assert any(name.endswith(".safetensors") for name in hub.fetched) == (cause is None)
