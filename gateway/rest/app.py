@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from gateway import errors
 from gateway.conversation import Json
-from gateway.offloading import COST
+from gateway.offloading import costing
 from gateway.rest import openapi
 from gateway.rest.access import Access
 from gateway.rest.bodies import Upload
@@ -33,10 +33,10 @@ def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable
             raise HTTPException(503, STOPPING, {"Connection": "close"})
         with closing(Upload(request)) as upload:
             await upload.receive()
-            COST.set(await upload.weigh())
-            body = await while_connected(request, upload.parse(route.body, balancer))
-            # A reply waits to be accepted, so that a refusal gets its own status even in a stream.
-            result = await while_connected(request, route.handle(balancer, body))
+            async with costing(await upload.weigh()):
+                body = await while_connected(request, upload.parse(route.body, balancer))
+                # A reply waits to be accepted, so that a refusal gets its status even in a stream.
+                result = await while_connected(request, route.handle(balancer, body))
         if not route.streams:
             return await json_response(result)
         return await respond(request, result, getattr(body, "stream", False))

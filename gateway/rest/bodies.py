@@ -51,6 +51,7 @@ class Upload:
         self._body = bytearray()
         self._timeout: asyncio.Timeout | None = None
         self._is_evicted = False
+        self._parsed_bytes = 0
         self._permit: Permit = _HELD.acquire(self._evict)
 
     def close(self) -> None:
@@ -88,11 +89,12 @@ class Upload:
         else:
             threads = _LARGE_BODIES if len(body) > _LARGE_BYTES else None
             shape = await asyncio.get_running_loop().run_in_executor(threads, _checked_shape, body)
-        self._charge(shape.containers * _CONTAINER_BYTES)
-        return self._permit.nbytes + shape.commas * _VALUE_BYTES
+        self._parsed_bytes = shape.containers * _CONTAINER_BYTES + shape.commas * _VALUE_BYTES
+        return len(body) + self._parsed_bytes
 
     async def parse(self, kind: type[B], balancer: Balancer) -> B:
         body = self._body
+        self._charge(self._parsed_bytes)
         if len(body) <= _LARGE_BYTES:
             return await compute(parsing.parse, body, kind)
         run = asyncio.get_running_loop().run_in_executor

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
@@ -9,7 +10,7 @@ from typing import TypeAlias, TypeVar
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from gateway.offloading import compute
+from gateway.offloading import compute, end_turn
 from gateway.prompting.template import ChatTemplate
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
 from moesplit.net import channels
@@ -25,6 +26,7 @@ _TIMEOUT_S = 3.0
 _CALL_TIMEOUT_S = 60.0
 _MAX_UNREAD = 1 << 16
 _MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES * 15 // 16
+_BYTES_AT_ONCE = 2 << 20
 _IDS_AT_ONCE = 1 << 16
 STOPPING = "the gateway is stopping"
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -42,15 +44,17 @@ def with_ids(message: HasIds, ids: Sequence[int]) -> HasIds:
     return message
 
 
-def _start_message(
+def _start_messages(
     ids: list[int], requests: Sequence[pb.GenerateRequest]
-) -> pb.GenerateManyRequest:
-    if sum(request.ByteSize() for request in requests) > _MAX_MESSAGE_BYTES:
+) -> list[pb.GenerateManyRequest]:
+    """Several for large prompts, since the event loop waits while one is serialised."""
+    sizes = [request.ByteSize() for request in requests]
+    if sum(sizes) > _MAX_MESSAGE_BYTES:
         raise InvalidRequest(f"the prompts come to more than {_MAX_MESSAGE_BYTES >> 20} MiB")
-    message = pb.GenerateManyRequest()
-    for request_id, request in zip(ids, requests, strict=True):
-        message.start.add(id=request_id).request.CopyFrom(request)
-    return message
+    messages: defaultdict[int, pb.GenerateManyRequest] = defaultdict(pb.GenerateManyRequest)
+    for request_id, request, end in zip(ids, requests, itertools.accumulate(sizes), strict=True):
+        messages[end // _BYTES_AT_ONCE].start.add(id=request_id).request.CopyFrom(request)
+    return list(messages.values())
 
 
 class Session:
@@ -70,11 +74,13 @@ class Session:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
         ids = [next(self._ids) for _ in requests]
         inbox = _Inbox()
-        message = await compute(_start_message, ids, requests)
+        messages = await compute(_start_messages, ids, requests)
         if self.lost:
             raise Unavailable(str(self.lost))
         self._inboxes |= {request_id: (index, inbox) for index, request_id in enumerate(ids)}
-        self._outgoing.put_nowait(message)
+        while messages:
+            self._outgoing.put_nowait(messages.pop(0))
+        end_turn()
         unaccepted = set(range(len(ids)))
         unfinished = sum(request.n or 1 for request in requests)
         early: list[Arrival] = []
@@ -100,6 +106,7 @@ class Session:
 
     async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> Sequence[int]:
         request = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos)
+        end_turn()
         upstream = self._upstream
         with upstream.asking():
             reply = await upstream.stub.Tokenize(
@@ -109,6 +116,7 @@ class Session:
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         request = await compute(with_ids, pb.DetokenizeRequest(), ids)
+        end_turn()
         upstream = self._upstream
         with upstream.asking():
             reply = await upstream.stub.Detokenize(
@@ -130,7 +138,8 @@ class Session:
 
     async def _requests(self) -> AsyncIterator[pb.GenerateManyRequest]:
         while (message := await self._outgoing.get()) is not None:
-            yield message
+            if message.cancel or message.start[0].id in self._inboxes:  # else it is given up
+                yield message
 
     async def _keep_alive(self) -> None:
         while True:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gateway import json_shape
 from gateway.json_shape import Shape, mend_surrogates
 from tests.support.gateway.rest import MESSAGES, post
+from tests.support.gateway.scripted import scripted
 from tests.support.services import patched
 
 TEXTS = st.lists(st.sampled_from([*'\\"[{,ua', "\ud83d", "\ude42", "é", "\\ud83d"])).map("".join)
@@ -151,3 +152,14 @@ def test_a_schema_that_is_too_complex_is_named_over_http_too(server):
     )
 
     assert re.search("json_schema .*fewer optional properties", reply.json()["error"]["message"])
+
+
+def test_prompts_that_take_several_messages_all_arrive_in_order(services):
+    prompts = [f"{number}" * 900_000 for number in range(6)]
+    with scripted(services, ["well"]) as service:
+        reply = post(
+            services.gateway(service.address).address, "/v1/completions", {"prompt": prompts}
+        )
+
+    assert len(reply.json()["choices"]) == 6
+    assert [request.prompt[0].markup for request in service.requests] == prompts

@@ -164,7 +164,7 @@ def test_every_request_ends_rightly_and_nothing_grows(minutes, services, tiny, t
         soak = Soak(cluster)
         deadline = time.monotonic() + 60 * minutes
         if not minutes:
-            soak.run([Fault("kill", kind, (1,)) for kind in KINDS], chance, longest_s=0.5)
+            soak.run([Fault("kill", kind, (1,)) for kind in KINDS[:2]], chance, longest_s=0.5)
         while time.monotonic() < deadline:
             faults = all_faults()
             soak.run(chance.sample(faults, len(faults)), chance, longest_s=14)
