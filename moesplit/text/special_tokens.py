@@ -9,7 +9,7 @@ from itertools import groupby
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 
 _MAX_NESTING = 32
-_WINDOW = 1 << 16
+_WINDOW = 1 << 12
 
 
 def _nested(spellings: list[str], depth: int = 0) -> str:
