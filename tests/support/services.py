@@ -82,7 +82,7 @@ class Service:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)  # for all of its threads
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)  # for all of its threads
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
