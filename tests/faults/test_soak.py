@@ -189,8 +189,9 @@ def test_every_request_ends_rightly_and_nothing_grows(minutes, services, tiny, t
     ]
     assert wrong == []
     assert soak.counts.total() > 2 * sum(isinstance(e, Refused) for *_, e in soak.errors)
+    # Each of a service's threads has a heap, which keeps what its largest request needed.
     for kind in KINDS if usages else ():
         growth = [
             last - early for early, last in zip(usages[1][kind], usages[-1][kind], strict=True)
         ]
-        assert all(map(operator.le, growth, (16, 8, 8))), (kind, growth)
+        assert all(map(operator.le, growth, (32, 8, 8))), (kind, growth)
