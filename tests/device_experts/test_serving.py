@@ -176,7 +176,8 @@ def test_the_two_services_hold_the_experts_once(services, tmp_path):
 @pytest.mark.full
 @pytest.mark.real_model
 @pytest.mark.timeout(900)
-def test_granite_is_as_close_to_fp32_as_with_the_nodes_alone():
+def test_granite_is_as_close_to_fp32_as_with_the_nodes_alone(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # which would take hours
     alone, *others = device_accuracy.measure(resolve_model(GRANITE), PROSE)
 
     for each in others:

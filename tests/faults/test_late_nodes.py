@@ -9,6 +9,7 @@ from attention_service.fleet import node as node_module
 from attention_service.fleet.membership import Membership
 from moesplit import InferenceClient
 from tests.support.fleets import NATIVE, Work, before_loads, connected, memory_for, settled
+from tests.support.marks import long
 from tests.support.relay import relay_stream
 from tests.support.services import wait_until
 
@@ -20,12 +21,13 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.usefixtures("impatient")
-def test_only_the_late_node_is_blamed(services, tiny, rng):
+@pytest.mark.parametrize("late", [1, long(0), long(2)])
+def test_only_the_late_node_is_blamed(late, services, tiny, rng):
     """It trickles for longer than the others' deadline, and then stops."""
     nodes = services.experts(tiny.gguf, [], [], [])
-    with closing(relay_stream(nodes[0])) as relay, connected(tiny.gguf, nodes) as fleet:
+    with closing(relay_stream(nodes[late])) as relay, connected(tiny.gguf, nodes) as fleet:
         work = Work(fleet, rng)
-        relay.read_bytes = 512
+        relay.reply_bytes = 256
         relay.delay_s = 0.1
         threading.Timer(1, relay.is_open.clear).start()
         threading.Timer(3, relay.is_open.set).start()
@@ -33,19 +35,20 @@ def test_only_the_late_node_is_blamed(services, tiny, rng):
 
         work.check()
 
-        wait_until(lambda: fleet.nodes[0].losses)
-        assert [node.losses for node in fleet.nodes[1:]] == [0, 0]
+        wait_until(lambda: fleet.nodes[late].losses)
+        assert [index for index, node in enumerate(fleet.nodes) if node.losses] == [late]
 
 
 @pytest.mark.usefixtures("impatient")
-def test_a_reply_that_trickles_in_is_waited_for(services, tiny, rng):
+def test_a_reply_that_trickles_in_is_waited_for(services, tiny, rng, monkeypatch):
+    monkeypatch.setattr(node_module, "IDLE_TIMEOUT_S", 1)
     nodes = services.experts(tiny.gguf, [], [])
     with closing(relay_stream(nodes[0])) as relay, connected(tiny.gguf, nodes) as fleet:
-        work = Work(fleet, rng)
-        relay.read_bytes = 1024
+        work = Work(fleet, rng, tokens=4000, top_k=6)
+        relay.delay_s = 0.03  # a reply has three frames, which then take half a second each
+        threading.Timer(2.5, setattr, [relay, "delay_s", 0]).start()
 
-        relay.delay_s = 0.04  # so that a layer takes nearly a second
-        work.check(meanwhile=lambda: threading.Timer(1, setattr, [relay, "delay_s", 0]).start())
+        work.check()
 
         assert [node.losses for node in fleet.nodes] == [0, 0]
 

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from moesplit.net.sockets import hang_up
 
+_READ_BYTES = 1 << 16
+
 
 class Relay:
     """Those who connect to the address from now on go through it."""
 
     def __init__(self, address):
         self.delay_s = 0.0  # for each read
-        self.read_bytes = 1 << 16
+        self.reply_bytes = _READ_BYTES  # in one read
         self.is_open = threading.Event()  # otherwise it holds everything back
         self.is_open.set()
         path = Path(address.removeprefix("unix:"))
@@ -36,14 +38,14 @@ class Relay:
     def _serve(self, near):
         with near, socket.socket(socket.AF_UNIX) as far, suppress(OSError):
             far.connect(self._behind)
-            back = threading.Thread(target=self._carry, args=[far, near], daemon=True)
+            back = threading.Thread(target=self._carry, args=[far, near, True], daemon=True)
             back.start()
             self._carry(near, far)
             back.join()
 
-    def _carry(self, source, target):
+    def _carry(self, source, target, is_reply=False):
         with suppress(OSError):
-            while data := source.recv(self.read_bytes):
+            while data := source.recv(self.reply_bytes if is_reply else _READ_BYTES):
                 self.is_open.wait()
                 time.sleep(self.delay_s)
                 target.sendall(data)
