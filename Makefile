@@ -18,6 +18,9 @@ CONDA = micromamba create --yes --quiet --override-channels --channel conda-forg
 # A newer llama.cpp, for the sparse indexer. It compiles for minutes, so only test-full makes it.
 PEER := llama-cpp-python==0.3.38
 PEER_STAMP := $(VENV)/peer/.$(subst ==,-,$(PEER))
+# Coding agents, and a Node.js that is new enough for them. Likewise.
+AGENTS_STAMP := $(if $(LLAMA),$(VENV)/agents/.$(firstword $(shell cat tests/agents/package.json \
+	tests/agents/requirements.txt | cksum)))
 # Only there can the images be built and tested.
 IS_DEBIAN_ROOT = $(and $(filter 0,$(shell id -u)),$(shell command -v apt-get))
 CPP := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
@@ -47,7 +50,7 @@ wheel: $(VENV)/.built
 test: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP)
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-full: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP) $(PEER_STAMP)
+test-full: $(VENV)/.test $(LLAMA) $(TOOLS_STAMP) $(PEER_STAMP) $(AGENTS_STAMP)
 	$(if $(IS_DEBIAN_ROOT),@sh scripts/debian-programs.sh buildah debootstrap)
 	$(BIN)/pytest -n 2 -m '' $(ARGS)
 
@@ -128,6 +131,16 @@ $(PEER_STAMP): | $(BIN)/pip
 	@echo "Compiling $(PEER), for the tests to compare with. It takes several minutes."
 	@$(PYTHON) -m venv $(VENV)/peer
 	@$(VENV)/peer/bin/python -m pip install --disable-pip-version-check --quiet '$(PEER)'
+	@touch $@
+
+$(AGENTS_STAMP): | $(BIN)/pip
+	@echo "Installing the coding agents that the tests run."
+	@$(call CONDA,agents/node) 'nodejs>=22'
+	@cp tests/agents/package.json $(VENV)/agents
+	@cd $(VENV)/agents && PATH="$$PWD/node/bin:$$PATH" npm install --silent --no-package-lock
+	@$(PYTHON) -m venv $(VENV)/agents/aider
+	@$(VENV)/agents/aider/bin/python -m pip install --disable-pip-version-check --quiet \
+		-r tests/agents/requirements.txt
 	@touch $@
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/.test

@@ -1,5 +1,6 @@
 """What every dialect's request comes to, and what a model's answer is made of."""
 
+import json
 import secrets
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -30,7 +31,26 @@ class Call:
     id: str = ""
 
 
-Part: TypeAlias = Text | Thought | Call
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """Its Arguments follow, and then the whole Call, or CallAborted."""
+
+    name: str
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallAborted:
+    """What was begun is no call after all. Its text follows."""
+
+
+CallProgress: TypeAlias = CallStart | Arguments | CallAborted
+Part: TypeAlias = Text | Thought | Call | CallProgress
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +70,7 @@ class Tool:
     description: str = ""
     parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    is_listed: bool = True  # in the prompt. Others are defined by a later message
 
     @classmethod
     def of(
@@ -60,6 +81,10 @@ class Tool:
     def to_json(self) -> Json:
         body = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": body}
+
+    @property
+    def definition(self) -> str:
+        return json.dumps(self.to_json()["function"], ensure_ascii=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +135,10 @@ class Conversation:
             for m in takewhile(lambda m: m.role != "assistant", self.messages)
             if m.role == "user"
         )
+
+
+def joined(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def new_id(prefix: str) -> str:

@@ -39,6 +39,7 @@ class InvalidField(InvalidRequest):
     """All that is reported of a ValidationError, which also holds the whole input."""
 
     param: str | None = None
+    openai_code: str | None = None
 
     @classmethod
     def of(cls, error: ValidationError) -> "InvalidField":
@@ -68,6 +69,8 @@ def openai_body(error: Exception) -> Json:
     (message, param) = _explained(error)
     status = status_of(error)
     code = "invalid_api_key" if status == 401 else None
+    if isinstance(error, InvalidField):
+        code = error.openai_code
     if isinstance(error, ContextOverflow):  # by these words, clients know to shorten the chat
         message = f"This model's maximum context length is {error.context_tokens} tokens: {error}"
         code = "context_length_exceeded"

@@ -117,9 +117,10 @@ class Choice:
             response.stop = self._text.stopped or token.spelling.decode()
         elif full:
             response.finish_reason = pb.FINISH_REASON_LENGTH
-        if response.finish_reason:
+        generated = len(ids) - len(self.generation.prompt)
+        if response.finish_reason or generated == 1:
             response.usage.prompt_tokens = len(self.generation.prompt)
-            response.usage.completion_tokens = len(ids) - len(self.generation.prompt)
+            response.usage.completion_tokens = generated
             response.usage.cached_tokens = self.sequence.cached or 0
         return response
 

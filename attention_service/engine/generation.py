@@ -10,11 +10,9 @@ from attention_service.text.prompts import encode_prompt
 from attention_service.text.tokenizer import Tokenizer
 from moesplit.errors import Cancelled, InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
-from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS
+from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS, check_stops
 
 CANCELLED = "the request was cancelled"
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
 MAX_SALT_CHARACTERS = 1024
 
 
@@ -40,12 +38,7 @@ def _check_options(request: pb.GenerateRequest) -> None:
         count = getattr(request, name)
         if count > MAX_TOP_LOGPROBS:
             raise InvalidRequest(f"{name} can be at most {MAX_TOP_LOGPROBS}, not {count}")
-    if len(request.stop) > MAX_STOPS or not all(
-        0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop
-    ):
-        raise InvalidRequest(
-            f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
-        )
+    check_stops(request.stop)
     if len(request.cache_salt) > MAX_SALT_CHARACTERS:
         raise InvalidRequest(f"cache_salt can have at most {MAX_SALT_CHARACTERS} characters")
 

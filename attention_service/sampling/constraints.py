@@ -21,7 +21,7 @@ from moesplit.host.workers import OVERWHELMED, PATIENCE_S, Worker
 from moesplit.text.json_grammar import JSON_WHITESPACE
 from moesplit.v1 import inference_pb2 as pb
 
-MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_CONSTRAINT_BYTES = 8 << 20
 MAX_GRAMMARS = 256
 _KEPT_GRAMMARS = 16
 _WORKER = Path(__file__).with_name("grammar_worker.py")
@@ -141,7 +141,7 @@ class Grammars:
     def compiled(self, wanted: pb.Constraint) -> Grammar:
         """Raises MoesplitError."""
         if wanted.ByteSize() > MAX_CONSTRAINT_BYTES:
-            raise InvalidRequest(f"a constraint can have at most {MAX_CONSTRAINT_BYTES >> 10} KiB")
+            raise InvalidRequest(f"a constraint can have at most {MAX_CONSTRAINT_BYTES >> 20} MiB")
         if not self._tokenizer.end_ids:
             raise InvalidRequest("this model has no end token, so its output cannot be constrained")
         form = wanted.WhichOneof("kind") or ""

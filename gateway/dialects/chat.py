@@ -1,50 +1,28 @@
-"""OpenAI's chat completions."""
+"""The reply of OpenAI's chat completions."""
 
-import json
-from collections.abc import AsyncIterator, Iterable
-from typing import Annotated, Literal, NotRequired
+from collections.abc import AsyncIterator, Iterable, Set
+from typing import Literal, NotRequired
 
-from pydantic import Field
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.conversation import (
-    Call,
-    Conversation,
-    Json,
-    Message,
-    Part,
-    Text,
-    Thought,
-    Tool,
-    thinking_variables,
-)
-from gateway.dialects.common import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Body,
-    Candidates,
-    ContentPart,
-    Count,
-    Event,
-    Items,
-    Reply,
-    ToolName,
-    text_of,
-)
+from gateway.conversation import Arguments, Call, CallStart, Json, Part, Text, Thought
+from gateway.dialects.chat_input import ChatRequest
+from gateway.dialects.common import Event, Reply
+from gateway.dialects.custom_tools import InputStream, input_of
 from gateway.dialects.openai import (
     Chunks,
     FinishReason,
     Head,
-    OpenAiOptions,
+    TokenLogprob,
     UsageCounter,
     head_of,
-    logprob_of,
-    spelling_of,
+    token_logprobs,
 )
 from gateway.offloading import compute
-from gateway.upstream.answering import Answer, Finish, answer
+from gateway.upstream.answering import Answer, answer
 from gateway.upstream.balancer import Balancer
+from gateway.upstream.choice_reader import Finish
 from moesplit.v1 import inference_pb2 as pb
 
 _FINISH_REASONS: dict[Finish | None, FinishReason] = {
@@ -53,117 +31,6 @@ _FINISH_REASONS: dict[Finish | None, FinishReason] = {
     "length": "length",
     "calls": "tool_calls",
 }
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | Json = ""
-
-
-class PastCall(Body):
-    id: str = ""
-    function: CalledFunction
-
-    def to_call(self) -> Call:
-        arguments = self.function.arguments
-        return Call(
-            self.function.name,
-            arguments if isinstance(arguments, str) else json.dumps(arguments),
-            self.id,
-        )
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[ContentPart] = ""
-    name: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""
-    tool_calls: Items[PastCall] = []
-    tool_call_id: str = ""
-    function_call: None = Field(None, description="Refused: use tool_calls")
-
-    def to_message(self) -> Message:
-        content, has_media = text_of(self.content)
-        calls = tuple(call.to_call() for call in self.tool_calls if self.role == "assistant")
-        role = "system" if self.role == "developer" else self.role
-        return Message(
-            role,
-            content,
-            self.reasoning_content or self.reasoning,
-            calls,
-            self.tool_call_id,
-            self.name,
-            has_media,
-        )
-
-
-class Function(Body):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class ChatTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)]
-
-
-class AllowedChoice(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-class Dialogue(Body):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
-    continue_final_message: bool = False
-
-    def to_conversation(self, schema: Json | None = None) -> Conversation:
-        choice = self.tool_choice
-        messages = [message.to_message() for message in self.messages]
-        allowed = None
-        if isinstance(choice, AllowedChoice):
-            allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
-            choice = choice.allowed_tools.mode
-        return Conversation(
-            messages,
-            [Tool.of(**dict(tool.function)) for tool in self.tools],
-            "required" if isinstance(choice, ChatTool) else choice,
-            choice.function.name if isinstance(choice, ChatTool) else None,
-            self.parallel_tool_calls,
-            schema,
-            thinking_variables(effort=self.reasoning_effort) | self.chat_template_kwargs,
-            self.continue_final_message and messages[-1].role == "assistant",
-            allowed,
-        )
-
-
-class ChatRequest(OpenAiOptions, Dialogue):
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Candidates = 0
-
-
-class Candidate(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(Candidate):
-    top_logprobs: list[Candidate]
 
 
 class ChatLogprobs(TypedDict):
@@ -175,10 +42,16 @@ class FunctionCall(TypedDict):
     arguments: str
 
 
+class CustomCall(TypedDict):
+    name: str
+    input: str
+
+
 class ToolCall(TypedDict):
     id: str
-    type: Literal["function"]
-    function: FunctionCall
+    type: Literal["function", "custom"]
+    function: NotRequired[FunctionCall]
+    custom: NotRequired[CustomCall]
 
 
 class AssistantMessage(TypedDict):
@@ -200,40 +73,62 @@ class ChatCompletion(Head):
 
 
 def _logprobs(tokens: Iterable[pb.Token]) -> ChatLogprobs:
-    def entry(token: pb.Token) -> Candidate:
-        return {
-            "token": spelling_of(token),
-            "logprob": logprob_of(token),
-            "bytes": list(token.spelling),
-        }
-
-    # Control tokens are not part of the text, so they are not among its logprobs.
-    return {
-        "content": [
-            {**entry(t), "top_logprobs": list(map(entry, t.candidates))}
-            for t in tokens
-            if not t.control
-        ]
-    }
+    return {"content": token_logprobs(tokens)}
 
 
-def _tool_call(call: Call) -> ToolCall:
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments},
-    }
+def _tool_call(call: Call | CallStart, is_custom: bool) -> ToolCall:
+    """One that only starts has no arguments yet."""
+    if is_custom:
+        text = input_of(call.arguments) if isinstance(call, Call) else ""
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
+    text = call.arguments if isinstance(call, Call) else ""
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": text}}
 
 
-def _message(parts: list[Part]) -> AssistantMessage:
+class _Deltas:
+    """Of one choice."""
+
+    def __init__(self, custom_names: Set[str]) -> None:
+        self._custom_names = custom_names
+        self._index = -1  # of the last call
+        self._input: InputStream | None = None  # if that is custom
+
+    def of(self, parts: list[Part]) -> Json:
+        delta = Json()
+        for part in parts:
+            if isinstance(part, Text | Thought):
+                key = "content" if isinstance(part, Text) else "reasoning_content"
+                delta[key] = delta.get(key, "") + part.text
+            elif isinstance(part, CallStart):
+                self._index += 1
+                self._input = InputStream() if part.name in self._custom_names else None
+                started = {"index": self._index, **_tool_call(part, bool(self._input))}
+                delta.setdefault("tool_calls", []).append(started)
+            elif isinstance(part, Arguments):
+                self._extend(delta, self._input.feed(part.text) if self._input else part.text)
+            elif isinstance(part, Call) and self._input:
+                self._extend(delta, self._input.rest(part.arguments))
+        return delta
+
+    def _extend(self, delta: Json, text: str) -> None:
+        if not text:
+            return
+        kind, key = ("custom", "input") if self._input else ("function", "arguments")
+        calls = delta.setdefault("tool_calls", [{"index": self._index, kind: {key: ""}}])
+        calls[-1][kind][key] += text
+
+
+def _message(parts: list[Part], custom_names: Set[str]) -> AssistantMessage:
     content, reasoning = (
         "".join(p.text for p in parts if isinstance(p, kind)) for kind in (Text, Thought)
     )
     message: AssistantMessage = {"role": "assistant", "content": content}
     if reasoning:
         message["reasoning_content"] = reasoning
-    if calls := [_tool_call(part) for part in parts if isinstance(part, Call)]:
-        message["content"], message["tool_calls"] = content or None, calls
+    calls = [_tool_call(p, p.name in custom_names) for p in parts if isinstance(p, Call)]
+    if calls:
+        message["content"] = content or None
+        message["tool_calls"] = calls
     return message
 
 
@@ -242,6 +137,7 @@ class _Writer:
         self._updates = running.updates
         self._indices = range(request.n)
         self._has_logprobs = has_logprobs
+        self._custom_names = {tool.custom.name for tool in request.tools if tool.custom}
         self._usage_counter = UsageCounter(running.started.prompt_tokens)
         self._open = set(self._indices)
         self._head = head_of("chatcmpl-", "chat.completion", running.started.session.info.name)
@@ -265,7 +161,7 @@ class _Writer:
         choices: list[ChatChoice] = [
             {
                 "index": index,
-                "message": _message(parts[index]),
+                "message": _message(parts[index], self._custom_names),
                 "logprobs": _logprobs(tokens[index]) if self._has_logprobs else None,
                 "finish_reason": _FINISH_REASONS[finishes[index]],
             }
@@ -274,7 +170,7 @@ class _Writer:
         return {**self._head, "choices": choices, "usage": self._usage_counter.usage()}
 
     async def events(self) -> AsyncIterator[Event]:
-        calls = [0] * len(self._indices)
+        deltas = [_Deltas(self._custom_names) for _ in self._indices]
         for index in self._indices:
             yield self._chunk(index, {"role": "assistant", "content": ""})
         async for update in self._updates:
@@ -282,17 +178,8 @@ class _Writer:
                 yield None
                 continue
             index = update.response.choice
-            delta = Json()
             self._usage_counter.add(0, update.response)
-            for part in update.parts:
-                if isinstance(part, Call):
-                    delta.setdefault("tool_calls", []).append(
-                        {"index": calls[index], **_tool_call(part)}
-                    )
-                    calls[index] += 1
-                else:
-                    key = "content" if isinstance(part, Text) else "reasoning_content"
-                    delta[key] = delta.get(key, "") + part.text
+            delta = deltas[index].of(update.parts)
             if delta or update.finish or self._has_logprobs:
                 yield self._chunk(index, delta, update.response.tokens, update.finish)
         for chunk in self._chunks.last():
@@ -322,7 +209,7 @@ async def reply(balancer: Balancer, request: ChatRequest) -> Reply:
     options = request.to_request(request.max_completion_tokens or request.max_tokens, candidates)
     schema = request.response_format.to_schema()
     conversation = await compute(request.to_conversation, schema)
-    running = await answer(balancer, conversation, options)
+    running = await answer(balancer, conversation, options, request.stream)
     writer = _Writer(request, running, candidates is not None)
     return Reply(
         running.started, writer.events, writer.whole, writer.keep_alive, errors.openai_body, False

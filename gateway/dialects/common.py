@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
@@ -14,12 +14,16 @@ from moesplit.wire.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
+_THOUGHT_TYPES = ("thinking", "reasoning", "redacted_thinking")
+_CHOICE_ALIASES = {"any": "required", "": "auto"}
 _MAX_UINT32 = 2**32 - 1
 
 _Item = TypeVar("_Item")
 # Otherwise a long list of wrong items makes an error of each, which takes seconds.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
+# Clients of llama-server and LM Studio send -1 for no limit.
+TokenLimit = Annotated[Count | None, BeforeValidator(lambda n: None if n == -1 else n, int | None)]
 Candidates = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenId = Annotated[StrictInt, Field(ge=0, le=_MAX_UINT32)]
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
@@ -30,6 +34,15 @@ _Bias = Annotated[float, Field(ge=BIAS_RANGE[0], le=BIAS_RANGE[1])]
 
 # An event of a stream. A keep-alive becomes one only if nothing else has been sent since the last.
 Event: TypeAlias = Json | None
+
+
+def _canonical_choice(choice: Any) -> Any:
+    if isinstance(choice, dict) and choice.get("type") in ("auto", "none", "required", "any"):
+        choice = choice["type"]
+    return _CHOICE_ALIASES.get(choice, choice) if isinstance(choice, str) else choice
+
+
+ChoiceMode = Annotated[Literal["auto", "none", "required"], BeforeValidator(_canonical_choice)]
 
 
 def _range_of(name: str) -> Any:
@@ -48,6 +61,14 @@ class Body(BaseModel):
         return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
+def refuse_unsupported(body: Any, harmless: dict[str, tuple[object, ...]]) -> Any:
+    """For options that would change the answer, each with the values that leave it alone."""
+    for name, values in harmless.items():
+        if isinstance(body, dict) and body.get(name) not in (None, *values):
+            raise ValueError(f"{name} is not supported; leave it out")
+    return body
+
+
 class Options(Body):
     model: str = Field("", description="Ignored: a gateway has one model")
     stream: bool = False
@@ -61,6 +82,7 @@ class Options(Body):
     logit_bias: Annotated[
         dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], _Bias],
         Field(fail_fast=True),
+        BeforeValidator(lambda bias: {} if bias == [] else bias),
     ] = {}
     seed: int | None = None
     ignore_eos: bool = False
@@ -95,20 +117,37 @@ class ContentPart(Body):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    thinking: str | list[Json] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, part: Any) -> Any:
+        return {"text": part} if isinstance(part, str) else part
+
+    @property
+    def thought(self) -> str:
+        if isinstance(self.thinking, list):
+            return "".join(str(part.get("text", "")) for part in self.thinking)
+        return self.thinking or (self.text or "" if self.type in _THOUGHT_TYPES else "")
 
     @property
     def words(self) -> str | None:
-        return (
-            self.text
-            if self.text is not None
-            else self.refusal or ("" if self.type.endswith("text") else None)
-        )
+        if self.type in _THOUGHT_TYPES:
+            return ""
+        if self.text is not None:
+            return self.text
+        return self.refusal or ("" if self.type.endswith("text") else None)
 
 
 def text_of(content: str | Iterable[ContentPart]) -> tuple[str, bool]:
     """The text, with a note for each attachment, and whether there was any."""
     words = [content] if isinstance(content, str) else [part.words for part in content]
-    return "".join(MEDIA_NOTE if each is None else each for each in words), None in words
+    return lines_of(words), None in words
+
+
+def lines_of(words: Iterable[str | None]) -> str:
+    """None stands for an attachment."""
+    return "\n".join(filter(None, (MEDIA_NOTE if each is None else each for each in words)))
 
 
 @dataclass(frozen=True, slots=True)

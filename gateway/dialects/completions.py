@@ -34,7 +34,7 @@ _OPENING = 256  # characters or ids, by which a prompt finds the service that ha
 
 class CompletionRequest(OpenAiOptions):
     prompt: str | Items[TokenId] | Items[str | Items[TokenId]]
-    max_tokens: Annotated[int, Field(ge=0, description="0 needs echo")] = 16
+    max_tokens: Annotated[int, Field(ge=-1, description="0 needs echo, and -1 is no limit")] = 16
     logprobs: Candidates | None = None
     echo: bool = False
 
@@ -183,7 +183,8 @@ class _Writer:
 def _requests(
     request: CompletionRequest, prompts: list[str | list[int]]
 ) -> list[pb.GenerateRequest]:
-    options = request.to_request(request.max_tokens or 1, request.logprobs)
+    max_tokens = None if request.max_tokens == -1 else request.max_tokens or 1
+    options = request.to_request(max_tokens, request.logprobs)
     if len(prompts) * request.n > _MAX_COMPLETIONS:
         raise InvalidRequest(f"prompts times n can be at most {_MAX_COMPLETIONS}")
     if not (request.max_tokens or request.echo):

@@ -1,5 +1,7 @@
 """The reply of Anthropic's Messages, whole and as events."""
 
+import base64
+import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal, NotRequired
@@ -7,21 +9,14 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.conversation import (
-    Call,
-    Json,
-    Part,
-    Text,
-    new_id,
-)
-from gateway.dialects.common import (
-    Event,
-    Reply,
-)
+from gateway.conversation import Arguments, Call, CallStart, Json, Part, Text, Thought, new_id
+from gateway.dialects.common import Event, Reply
 from gateway.dialects.messages_input import MessagesRequest
 from gateway.offloading import compute
-from gateway.upstream.answering import Answer, AnswerUpdate, Finish, answer
+from gateway.upstream.answering import Answer, answer
 from gateway.upstream.balancer import Balancer
+from gateway.upstream.choice_reader import AnswerUpdate, Finish
+from moesplit.v1 import inference_pb2 as pb
 
 _STOP_REASONS: dict[Finish, str] = {
     "end": "end_turn",
@@ -68,10 +63,16 @@ def _usage(prompt_tokens: int, cached: int = 0, generated: int = 0) -> MessageUs
     }
 
 
+def _signature(thinking: str) -> str:
+    """Clients drop thinking that has none. It is not checked when it comes back."""
+    return base64.b64encode(hashlib.sha256(thinking.encode()).digest()).decode()
+
+
 class _Writer:
     """The whole message is what its events build up."""
 
-    def __init__(self, running: Answer) -> None:
+    def __init__(self, running: Answer, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
         self._updates = running.updates
         self._is_open = False
         self._message: AnthropicMessage = {
@@ -97,36 +98,46 @@ class _Writer:
                 yield event
 
     def _events_of(self, update: AnswerUpdate) -> Iterator[Json]:
-        for part in update.parts:
+        for part in update.parts if self._max_tokens != 0 else []:
             yield from self._add(part)
         if update.finish:
             yield from self._close()
-            message = self._message
-            usage = update.response.usage
-            message["stop_reason"], message["stop_sequence"] = (
-                _STOP_REASONS[update.finish],
-                update.response.stop or None,
-            )
-            message["usage"] = _usage(
-                usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-            )
-            delta = {
-                "stop_reason": message["stop_reason"],
-                "stop_sequence": message["stop_sequence"],
-            }
-            yield {"type": "message_delta", "delta": delta, "usage": message["usage"]}
-            yield {"type": "message_stop"}
+            yield from self._finish(update.finish, update.response)
+
+    def _finish(self, finish: Finish, response: pb.GenerateResponse) -> Iterator[Json]:
+        usage = response.usage
+        generated = usage.completion_tokens
+        reason = _STOP_REASONS[finish]
+        if self._max_tokens == 0:
+            generated = 0
+            reason = "max_tokens"
+        elif finish == "length" and generated != self._max_tokens:
+            reason = "model_context_window_exceeded"
+        stop = response.stop if reason == "stop_sequence" else None
+        message = self._message
+        message["stop_reason"] = reason
+        message["stop_sequence"] = stop
+        message["usage"] = _usage(usage.prompt_tokens, usage.cached_tokens, generated)
+        delta = {"stop_reason": reason, "stop_sequence": stop}
+        yield {"type": "message_delta", "delta": delta, "usage": message["usage"]}
+        yield {"type": "message_stop"}
 
     def _add(self, part: Part) -> Iterator[Json]:
-        blocks = self._message["content"]
-        if isinstance(part, Call):
+        if isinstance(part, Text | Thought):
+            yield from self._write(part)
+        elif isinstance(part, CallStart):
             yield from self._open(
                 {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
             )
-            blocks[-1]["input"] = json.loads(part.arguments)
-            yield self._delta({"type": "input_json_delta", "partial_json": part.arguments})
+        elif isinstance(part, Arguments):
+            yield self._delta({"type": "input_json_delta", "partial_json": part.text})
+        else:
+            if isinstance(part, Call):
+                self._message["content"][-1]["input"] = json.loads(part.arguments)
             yield from self._close()
-            return
+
+    def _write(self, part: Text | Thought) -> Iterator[Json]:
+        blocks = self._message["content"]
         kind: Literal["text", "thinking"] = "text" if isinstance(part, Text) else "thinking"
         if not (self._is_open and blocks[-1]["type"] == kind):
             yield from self._open(
@@ -155,18 +166,24 @@ class _Writer:
         }
 
     def _close(self) -> Iterator[Json]:
-        if self._is_open:
-            self._is_open = False
-            yield {"type": "content_block_stop", "index": len(self._message["content"]) - 1}
+        if not self._is_open:
+            return
+        self._is_open = False
+        blocks = self._message["content"]
+        if blocks[-1]["type"] == "thinking":
+            blocks[-1]["signature"] = _signature(blocks[-1]["thinking"])
+            yield self._delta({"type": "signature_delta", "signature": blocks[-1]["signature"]})
+        yield {"type": "content_block_stop", "index": len(blocks) - 1}
 
 
 async def reply(balancer: Balancer, request: MessagesRequest) -> Reply:
+    # To fill the cache, one token is generated and dropped.
+    max_tokens = 1 if request.max_tokens == 0 else request.max_tokens
+    options = request.to_proto(max_tokens, request.stop_sequences)
     running = await answer(
-        balancer,
-        await compute(request.to_conversation),
-        request.to_proto(request.max_tokens, request.stop_sequences),
+        balancer, await compute(request.to_conversation), options, request.stream
     )
-    writer = _Writer(running)
+    writer = _Writer(running, request.max_tokens)
     return Reply(
         running.started,
         writer.events,

@@ -1,127 +1,42 @@
 """The request of Anthropic's Messages."""
 
-import json
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from gateway.conversation import (
-    Call,
-    Conversation,
-    Json,
-    Message,
-    Tool,
-    thinking_variables,
-)
+from gateway.conversation import Conversation, Json, Message, Tool, joined, thinking_variables
 from gateway.dialects.common import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Body,
     ContentPart,
-    Count,
     Items,
     Options,
-    ToolName,
+    TokenLimit,
+    refuse_unsupported,
     text_of,
 )
+from gateway.dialects.messages_blocks import MessagesTool, Turn
+from gateway.dialects.toolbox import Toolbox
 
-_BILLING_BLOCK = (
-    "x-anthropic-billing-header:"  # it differs in every request, which defeats the cache
-)
-_NO_CONTENT = (
-    "tool_use",
-    "tool_result",
-    "thinking",
-    "redacted_thinking",
-    "server_tool_use",
-)
-
-
-class Source(Body):
-    type: str = ""
-    data: str = ""
-
-    @model_validator(mode="after")
-    def _without_media(self) -> Self:
-        if self.type != "text":
-            self.data = ""  # an image's megabytes
-        return self
-
-
-class Passage(ContentPart):
-    source: Source | str = ""
-    tool_name: str = ""
-    content: str | Items[ContentPart] | Json = ""
-
-    @property
-    def words(self) -> str | None:
-        if (
-            isinstance(self.source, Source) and self.source.type == "text"
-        ):  # a document of plain text
-            return self.source.data
-        if self.type == "search_result" and not isinstance(self.content, dict):
-            return text_of(self.content)[0]
-        if self.type == "tool_reference":
-            return self.tool_name
-        return (
-            "" if self.type in _NO_CONTENT or self.type.endswith("_tool_result") else super().words
-        )
-
-
-class Block(Passage):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str = ""
-    is_error: bool = False
-    content: str | Items[Passage] | Json = ""  # type: ignore[assignment]
-
-
-class Turn(Body):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
-
-    def to_messages(self) -> Iterator[Message]:
-        blocks = [] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for block in results:
-            content = (
-                json.dumps(block.content) if isinstance(block.content, dict) else block.content
-            )
-            yield Message(
-                "tool", "Error: " * block.is_error + text_of(content)[0], call_id=block.tool_use_id
-            )
-        text, has_media = text_of(self.content)
-        calls = [
-            Call(b.name, json.dumps(b.input), b.id)
-            for b in blocks
-            if b.type == "tool_use" and self.role == "assistant"
-        ]
-        if text or not results:
-            yield Message(
-                self.role,
-                text,
-                "".join(block.thinking for block in blocks),
-                tuple(calls),
-                has_media=has_media,
-            )
-
-
-class MessagesTool(Body):
-    """One without an input_schema is hosted by Anthropic, and is skipped."""
-
-    name: ToolName = "hosted"
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
+_BILLING_BLOCK = "x-anthropic-billing-header:"  # it differs in every request, and defeats the cache
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "compaction": (),
+    "thread": ({"type": "create"},),
+    "resumption": ({"type": "disabled"}, {"type": "enabled"}, {"type": "enabled", "token": None}),
+}
 
 
 class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, body: Any) -> Any:
+        return {"type": "any" if body == "required" else body} if isinstance(body, str) else body
 
 
 class Thinking(Body):
@@ -147,39 +62,65 @@ class CountRequest(Body):
     output_format: OutputFormat | None = None
     chat_template_kwargs: Json = {}
 
-    def to_conversation(self) -> Conversation:
+    @property
+    def _system(self) -> str:
         blocks = (
             [self.system]
             if isinstance(self.system, str)
             else [text_of([b])[0] for b in self.system]
         )
-        system = "\n\n".join(
-            filter(
-                None, (b.partition("\n")[2] if b.startswith(_BILLING_BLOCK) else b for b in blocks)
-            )
+        return joined(
+            *(b.partition("\n")[2] if b.startswith(_BILLING_BLOCK) else b for b in blocks)
         )
-        messages = [Message("system", system)] * bool(system) + [
-            m for turn in self.messages for m in turn.to_messages()
+
+    @property
+    def _declared_tools(self) -> list[Tool]:
+        """A deferred one waits to be named, unless the search for it would be Anthropic's."""
+        is_hosted_search = any(each.type.startswith("tool_search") for each in self.tools)
+        lists_all = is_hosted_search or all(each.defer_loading for each in self.tools)
+        return [
+            replace(tool, is_listed=lists_all or not each.defer_loading)
+            for each in self.tools
+            if (tool := each.to_tool())
         ]
+
+    def _messages(self, toolbox: Toolbox) -> list[Message]:
+        """Results do not clear a system message, which would change the prompt in a tool loop."""
+        asks = [at for at, t in enumerate(self.messages) if t.role == "user" and not t.has_results]
+        last_ask = max(asks, default=0)
+        messages = [Message("system", self._system)] if self._system else []
+        for at, turn in enumerate(self.messages):
+            converted = list(turn.to_messages(toolbox))
+            if turn.clear_at != "next_user_message" or at > last_ask:
+                messages += converted
+        return messages or [Message("user")]
+
+    def to_conversation(self) -> Conversation:
+        toolbox = Toolbox(self._declared_tools)
+        messages = self._messages(toolbox)
         choice = self.tool_choice
         form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled" if self.thinking else None
+        efforts = [self.output_config.effort, *(t.output_config.effort for t in self.messages)]
+        effort = next(filter(None, reversed(efforts)), None)
         return Conversation(
             messages,
-            [
-                Tool.of(t.name, t.description, t.input_schema, t.strict)
-                for t in self.tools
-                if t.input_schema is not None
-            ],
+            toolbox.tools,
             "auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
             choice.name if choice.type == "tool" else None,
             not choice.disable_parallel_tool_use,
             form.body if form else None,
-            thinking_variables(thinks, self.output_config.effort) | self.chat_template_kwargs,
+            thinking_variables(thinks, effort) | self.chat_template_kwargs,
             messages[-1].role == "assistant" and not messages[-1].calls,
+            toolbox.allowed(),
         )
 
 
 class MessagesRequest(Options, CountRequest):
-    max_tokens: Count | None = None
+    max_tokens: Literal[0] | TokenLimit = Field(None, description="0 only fills the prefix cache")
     stop_sequences: Items[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        return refuse_unsupported(body, _UNSUPPORTED)

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from gateway.conversation import Conversation, Json
-from gateway.dialects.chat import Dialogue
+from gateway.dialects.chat_input import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
 from gateway.offloading import compute, in_thread

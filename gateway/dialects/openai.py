@@ -1,20 +1,19 @@
 """What OpenAI's chat and completions have in common."""
 
 import time
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from gateway.conversation import Json, new_id
-from gateway.dialects.common import Body, Options, Stops
+from gateway.dialects.common import Body, Options, Stops, refuse_unsupported
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.request_limits import MAX_CHOICES
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
-# Options that would change the answer, with the values that leave it alone. Ignoring any other
-# value would answer a question that was not asked.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
@@ -23,6 +22,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     **dict.fromkeys(
         [
+            "moderation",
             "prompt_logprobs",
             "json_schema",
             "guided_json",
@@ -47,6 +47,16 @@ class Usage(TypedDict):
     prompt_tokens_details: CachedTokens
 
 
+class Candidate(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Candidate):
+    top_logprobs: list[Candidate]
+
+
 class Head(TypedDict):
     id: str
     object: str
@@ -65,11 +75,11 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(JsonSchema):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json"] | None = None
     json_schema: JsonSchema | None = None
 
     def to_schema(self) -> Json | None:
-        if self.type == "text":
+        if self.type == "text" or not (self.type or self.json_schema or self.body):
             return None
         return (self.json_schema or self).body or {"type": "object"}
 
@@ -84,10 +94,7 @@ class OpenAiOptions(Options):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
-        for name, harmless in _UNSUPPORTED.items():
-            if isinstance(body, dict) and body.get(name) not in (None, *harmless):
-                raise ValueError(f"{name} is not supported; leave it out")
-        return body
+        return refuse_unsupported(body, _UNSUPPORTED)
 
     def to_request(self, max_tokens: int | None, candidates: int | None) -> pb.GenerateRequest:
         constraint = pb.Constraint(grammar=self.grammar) if self.grammar else None
@@ -152,3 +159,19 @@ def spelling_of(token: pb.Token) -> str:
 
 def logprob_of(token: pb.Token) -> float:
     return max(token.logprob, -9999.0)  # JSON has no infinity
+
+
+def token_logprobs(tokens: Iterable[pb.Token]) -> list[TokenLogprob]:
+    def entry(token: pb.Token) -> Candidate:
+        return {
+            "token": spelling_of(token),
+            "logprob": logprob_of(token),
+            "bytes": list(token.spelling),
+        }
+
+    # Control tokens are not part of the text, so they are not among its logprobs.
+    return [
+        {**entry(token), "top_logprobs": list(map(entry, token.candidates))}
+        for token in tokens
+        if not token.control
+    ]

@@ -1,21 +1,22 @@
 """The reply of OpenAI's Responses."""
 
-import itertools
-import json
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Literal
+from collections.abc import AsyncIterator
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
 from gateway import errors
-from gateway.conversation import Call, Json, Text, Thought, new_id
+from gateway.conversation import Json, new_id
 from gateway.dialects.common import Event, Reply
-from gateway.dialects.openai import CachedTokens
+from gateway.dialects.openai import CachedTokens, token_logprobs
+from gateway.dialects.responses_history import Caller, History
 from gateway.dialects.responses_input import ResponsesRequest
-from gateway.offloading import compute
-from gateway.upstream.answering import AnswerUpdate, answer
+from gateway.dialects.responses_output import Output
+from gateway.offloading import compute, in_thread
+from gateway.upstream.answering import answer
 from gateway.upstream.balancer import Balancer
+from gateway.upstream.choice_reader import AnswerUpdate
 from moesplit.errors import ContextOverflow
 
 
@@ -44,38 +45,51 @@ class Response(TypedDict):
     tools: list[Json]
     tool_choice: str | Json
     parallel_tool_calls: bool
-    store: Literal[False]
+    store: bool
+    previous_response_id: str | None
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: Any
+
+
+def _new_response(request: ResponsesRequest, model: str, output: Output) -> Response:
+    given = request.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "output": output.items,
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "tools": given.get("tools", []),
+        "tool_choice": given.get("tool_choice", "auto"),
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "store": request.store,
+        "previous_response_id": request.previous_response_id or None,
+        "instructions": request.instructions or None,
+        "max_output_tokens": request.max_output_tokens,
+        "metadata": request.metadata,
+    }
 
 
 class _Writer:
     """The whole response is what its events build up."""
 
     def __init__(
-        self, request: ResponsesRequest, model: str, updates: AsyncIterator[AnswerUpdate | None]
+        self,
+        response: Response,
+        output: Output,
+        history: History,
+        updates: AsyncIterator[AnswerUpdate | None],
     ) -> None:
+        self._response = response
+        self._output = output
+        self._history = history
         self._updates = updates
-        self._numbers = itertools.count()
-        self._tools = {
-            tool.to_tool(space).name: (space, tool) for space, tool in request.usable_tools()
-        }
-        self._writing: type[Text | Thought] | None = None  # in the last item
         self._reasoning_tokens = 0
-        given = request.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
-        self._response: Response = {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "status": "in_progress",
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-            "tools": given.get("tools", []),
-            "tool_choice": given.get("tool_choice", "auto"),
-            "parallel_tool_calls": request.parallel_tool_calls,
-            "store": False,
-        }
 
     async def whole(self) -> Response:
         async for _ in self.events():
@@ -83,105 +97,50 @@ class _Writer:
         return self._response
 
     async def events(self) -> AsyncIterator[Event]:
-        yield self._event("created", response=self._response)
+        output = self._output
+        yield output.event("created", response=self._response)
         yield self.keep_alive()
         async for update in self._updates:
-            for event in self._events_of(update) if update else [None]:
-                yield event
+            if update is None:
+                yield None
+                continue
+            tokens = update.response.tokens
+            output.logprobs += token_logprobs(t for t in tokens if t.HasField("logprob"))
+            for part in update.parts:
+                for event in output.add(part):
+                    yield event
+            self._reasoning_tokens += len(tokens) * output.is_reasoning
+            if update.finish:
+                self._finish(update)
+                for event in output.close(self._response["status"]):
+                    yield event
+                if self._response["store"]:
+                    await self._history.keep(self._response, output.items)
+                yield output.event(self._response["status"], response=self._response)
 
     def keep_alive(self) -> Json:
-        return self._event("in_progress", response={**self._response, "output": []})
+        """With the output so far, since some clients replace their own copy with this one."""
+        return self._output.event("in_progress", response=self._response)
 
     def failure(self, error: Exception) -> Json:
         body = errors.openai_body(error)["error"]
         self._response["status"] = "failed"
         self._response["error"] = {"code": body["code"] or body["type"], "message": body["message"]}
-        return self._event("failed", response=self._response)
+        return self._output.event("failed", response=self._response)
 
-    def _events_of(self, update: AnswerUpdate) -> Iterator[Json]:
-        for part in update.parts:
-            yield from self._call(part) if isinstance(part, Call) else self._write(part)
-        self._reasoning_tokens += len(update.response.tokens) * (self._writing is Thought)
-        if update.finish:
-            response = self._response
-            usage = update.response.usage
-            is_cut = update.finish == "length"
-            response["status"] = "incomplete" if is_cut else "completed"
-            yield from self._close(response["status"])
-            response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
-            response["usage"] = {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            }
-            yield self._event(response["status"], response=response)
-
-    def _call(self, call: Call) -> Iterator[Json]:
-        namespace, tool = self._tools.get(call.name, ("", None))
-        item = {"call_id": call.id, "name": tool.name if tool else call.name} | (
-            {"namespace": namespace} if namespace else {}
-        )
-        kind = "function_call"
-        key = "arguments"
-        value = call.arguments
-        if tool and tool.type == "custom":
-            kind = "custom_tool_call"
-            key = "input"
-            value = str(json.loads(value).get("input", value))
-        yield from self._open({"id": new_id("fc_"), "type": kind, **item, key: ""})
-        self._response["output"][-1][key] = value
-        yield self._item_event(f"{kind}_{key}.delta", delta=value)
-        yield self._item_event(f"{kind}_{key}.done", **{key: value, "name": item["name"]})
-        yield self._done("completed")
-
-    def _write(self, part: Text | Thought) -> Iterator[Json]:
-        output = self._response["output"]
-        is_text = isinstance(part, Text)
-        if self._writing is not type(part):
-            item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
-            content: Json = {"type": "output_text", "text": "", "annotations": []}
-            if not is_text:
-                item = {"id": new_id("rs_"), "type": "reasoning", "summary": []}
-                content = {"type": "reasoning_text", "text": ""}
-            yield from self._open(item | {"content": []})
-            output[-1]["content"].append(content)
-            self._writing = type(part)
-            yield self._item_event("content_part.added", content_index=0, part=content)
-        content = output[-1]["content"][0]
-        content["text"] += part.text
-        yield self._item_event(
-            f"{content['type']}.delta", content_index=0, delta=part.text, logprobs=[]
-        )
-
-    def _open(self, item: Json) -> Iterator[Json]:
-        yield from self._close("completed")
-        output = self._response["output"]
-        output.append(item | {"status": "in_progress"})
-        yield self._event("output_item.added", output_index=len(output) - 1, item=output[-1])
-
-    def _close(self, status: str) -> Iterator[Json]:
-        if self._writing:
-            self._writing = None
-            content = self._response["output"][-1]["content"][0]
-            yield self._item_event(
-                f"{content['type']}.done", content_index=0, text=content["text"], logprobs=[]
-            )
-            yield self._item_event("content_part.done", content_index=0, part=content)
-            yield self._done(status)
-
-    def _done(self, status: str) -> Json:
-        output = self._response["output"]
-        output[-1]["status"] = status
-        return self._event("output_item.done", output_index=len(output) - 1, item=output[-1])
-
-    def _item_event(self, kind: str, **fields: object) -> Json:
-        output = self._response["output"]
-        return self._event(kind, item_id=output[-1]["id"], output_index=len(output) - 1, **fields)
-
-    def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+    def _finish(self, update: AnswerUpdate) -> None:
+        response = self._response
+        usage = update.response.usage
+        is_cut = update.finish == "length"
+        response["status"] = "incomplete" if is_cut else "completed"
+        response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
+        response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
 
 
 async def _failing(error: Exception) -> AsyncIterator[AnswerUpdate | None]:
@@ -189,23 +148,28 @@ async def _failing(error: Exception) -> AsyncIterator[AnswerUpdate | None]:
     raise error
 
 
-async def reply(balancer: Balancer, request: ResponsesRequest) -> Reply:
+async def reply(balancer: Balancer, request: ResponsesRequest, caller: Caller) -> Reply:
+    history = History(request, caller)
+    items = await history.items()
+    run = in_thread if history.has_stored_items else compute
+    conversation = await run(request.to_conversation, items)
+    output = Output(
+        await run(request.all_tools, items), "reasoning.encrypted_content" in request.include
+    )
+    has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+    candidates = request.top_logprobs if has_logprobs else None
+    options = request.to_proto(request.max_output_tokens, top_logprobs=candidates)
     try:
-        running = await answer(
-            balancer,
-            await compute(request.to_conversation),
-            request.to_proto(request.max_output_tokens),
-        )
+        running = await answer(balancer, conversation, options, request.stream)
         started = running.started
         updates = running.updates
         session = running.started.session
     except ContextOverflow as error:
         if not request.stream:
             raise
-        started, updates, session = (
-            None,
-            _failing(error),
-            await balancer.session(),
-        )  # Codex compacts only on the event
-    writer = _Writer(request, session.info.name, updates)
+        started = None
+        updates = _failing(error)  # Codex compacts only on the event
+        session = await balancer.session()
+    response = _new_response(request, session.info.name, output)
+    writer = _Writer(response, output, history, updates)
     return Reply(started, writer.events, writer.whole, writer.keep_alive, writer.failure, True)

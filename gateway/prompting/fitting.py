@@ -5,17 +5,16 @@ Changes are made in place, so that a longer conversation's prompt starts like th
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gateway.conversation import Call, Json, Message, Role, Tool
-from gateway.prompting.capabilities import SCHEMA_KEYWORDS, TemplateCapabilities
+from gateway.conversation import Call, Json, Message, Role, Tool, joined
+from gateway.prompting.capabilities import TemplateCapabilities
+from gateway.prompting.schema_losses import SchemaLosses
+from gateway.prompting.tool_turns import as_user_text
 from gateway.tool_formats.calls import CallFormat
 from gateway.tool_formats.values import parse_json
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def arguments_of(call: Call) -> Json:
@@ -27,63 +26,48 @@ def arguments_of(call: Call) -> Json:
 
 
 def _instructions(tools: list[Tool], form: CallFormat) -> str:
-    listed = "\n".join(json.dumps(tool.to_json()["function"], ensure_ascii=False) for tool in tools)
+    listed = "\n".join(tool.definition for tool in tools)
     example = form.write([("tool_name", {"parameter_name": "value"})])
     return f"# Tools\n\nYou can use these:\n{listed}\n\nTo call one, write this form:\n{example}"
 
 
-def _loses_parameters(schema: object, capabilities: TemplateCapabilities) -> bool:
-    if isinstance(schema, list):
-        return any(_loses_parameters(item, capabilities) for item in schema)
-    if not isinstance(schema, dict):
-        return False
-    names = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-    return (
-        (not capabilities.keeps_definitions and "$ref" in schema)
-        or (
-            not capabilities.keeps_keyword_parameters
-            and any(key in names for key in SCHEMA_KEYWORDS)
-        )
-        or _loses_parameters(list(schema.values()), capabilities)
-    )
-
-
-def fit_tool(tool: Tool, capabilities: TemplateCapabilities) -> Json:
-    if _loses_parameters(tool.parameters, capabilities):
-        schema = json.dumps(tool.parameters, ensure_ascii=False)
-        tool = replace(tool, description=_joined(tool.description, f"All parameters: {schema}"))
+def fit_tool(tool: Tool, losses: SchemaLosses) -> Json:
+    if lost := losses.of(tool.parameters):
+        note = f"More of its schema: {json.dumps(lost, ensure_ascii=False)}"
+        tool = replace(tool, description=f"{tool.description} {note}".lstrip())
     return tool.to_json()
 
 
 def _with_own_ids(messages: list[Message], form: CallFormat) -> Iterator[Message]:
-    # By the id that the client gave. Calls that share one, or have none, are answered in order.
-    renamed: dict[str, list[str]] = {}
+    unanswered: deque[Call] = deque()
     count = 0
     for message in messages:
-        calls = []
-        renamed |= {call.id: [] for call in message.calls}
+        if message.role == "tool":
+            yield replace(message, call_id=unanswered.popleft().id)
+            continue
+        unanswered = deque()
+        is_ambiguous = len({call.id for call in message.calls}) < len(message.calls)
         for call in message.calls:
             nine = hashlib.sha256(f"{count}".encode()).hexdigest()[:9]
-            names = {"any": call.id, "nine": nine, "numbered": f"functions.{call.name}:{count}"}
-            renamed[call.id].append(names[form.ids])
-            calls.append(replace(call, id=names[form.ids]))
+            ids = {
+                "any": nine if is_ambiguous else call.id,
+                "nine": nine,
+                "numbered": f"functions.{call.name}:{count}",
+            }
+            unanswered.append(replace(call, id=ids[form.ids]))
             count += 1
-        ids = renamed.get(message.call_id) or ["0" * 9 if form.ids == "nine" else message.call_id]
-        is_answered = message.role == "tool" and len(ids) > 1
-        yield replace(message, calls=tuple(calls), call_id=ids.pop(0) if is_answered else ids[0])
+        yield replace(message, calls=tuple(unanswered))
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Each call gets a message of its own, just before its result."""
-    waiting: list[Message] = []
+    waiting: deque[Message] = deque()
     for message in messages:
-        if message.role == "tool" and waiting:
-            yield waiting.pop(
-                next((i for i, m in enumerate(waiting) if m.calls[0].id == message.call_id), 0)
-            )
-        elif message.role != "tool":
+        if message.role == "tool":
+            yield waiting.popleft()
+        else:
             yield from waiting
-            waiting = [Message("assistant", calls=(call,)) for call in message.calls]
+            waiting = deque(Message("assistant", calls=(call,)) for call in message.calls)
             if waiting:
                 waiting[0] = replace(message, calls=message.calls[:1])
                 continue
@@ -95,24 +79,20 @@ def _in_known_roles(
     messages: list[Message], capabilities: TemplateCapabilities, form: CallFormat
 ) -> Iterator[Message]:
     is_opening = True
-    is_called = False
     count = 0
     for message in messages:
         is_opening &= message.role == "system"
-        is_called = bool(message.calls) or (is_called and message.role == "tool")
         if message.role == "system" and not (
             capabilities.keeps_system and (is_opening or capabilities.keeps_late_system)
         ):
             yield Message("user", message.content)
-        elif message.role == "tool" and not (capabilities.keeps_results and is_called):
-            yield Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        elif message.role == "tool" and not capabilities.keeps_results:
+            yield as_user_text(message)
         elif message.calls and not capabilities.keeps_calls:
             written = form.write([(c.name, arguments_of(c)) for c in message.calls], count)
-            yield replace(message, content=_joined(message.content, written), calls=())
+            yield replace(message, content=joined(message.content, written), calls=())
         elif message.calls and form.has_channels:  # it refuses both, and shows either as reasoning
-            yield replace(
-                message, content="", reasoning=_joined(message.reasoning, message.content)
-            )
+            yield replace(message, content="", reasoning=joined(message.reasoning, message.content))
         elif message.calls and capabilities.puts_text_after_results:
             yield replace(message, content="")  # see with_text_before_calls
         elif message.calls and message.content and not capabilities.keeps_text_beside_calls:
@@ -136,7 +116,7 @@ def _merged(messages: Iterator[Message], must_alternate: bool) -> list[Message]:
             runs += [[Message(due)]] * (message.role != due)
             due = "assistant" if message.role == "user" else "user"
         runs.append([message])
-    return [replace(run[0], content=_joined(*(m.content for m in run))) for run in runs]
+    return [replace(run[0], content=joined(*(m.content for m in run))) for run in runs]
 
 
 def _to_json(message: Message, capabilities: TemplateCapabilities) -> Json:
@@ -160,21 +140,39 @@ def _to_json(message: Message, capabilities: TemplateCapabilities) -> Json:
     return turn
 
 
+def _with_embedded_results(turns: list[Json]) -> list[Json]:
+    kept: list[Json] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            responses = kept[-1].setdefault("tool_responses", [])
+            name = kept[-1]["tool_calls"][len(responses)]["function"]["name"]
+            responses.append({"name": name, "response": turn["content"]})
+        else:
+            kept.append(turn)
+    return kept
+
+
+def _lacks_user(messages: list[Message]) -> bool:
+    return all(m.role != "user" or m.content.startswith("<tool_response>") for m in messages)
+
+
 def fit(
     messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities, form: CallFormat
 ) -> list[Json]:
+    """The messages are in the order of `in_call_order`."""
+    at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    if capabilities.needs_user and _lacks_user(messages):
+        messages = [*messages[:at], Message("user"), *messages[at:]]
     if capabilities.forgets_system and messages and messages[-1].role != "user":
         capabilities = replace(capabilities, keeps_system=False)
     if tools and not capabilities.keeps_tools:
-        at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
         messages = [*messages[:at], Message("system", _instructions(tools, form)), *messages[at:]]
     messages = list(_with_own_ids(messages, form))
     if not capabilities.keeps_parallel_calls:
         messages = list(_one_call_each(messages))
     known = _in_known_roles(messages, capabilities, form)
-    return [
-        _to_json(message, capabilities) for message in _merged(known, capabilities.must_alternate)
-    ]
+    turns = [_to_json(m, capabilities) for m in _merged(known, capabilities.must_alternate)]
+    return _with_embedded_results(turns) if capabilities.embeds_results else turns
 
 
 def with_text_before_calls(rendered: str, messages: list[Message], form: CallFormat) -> str:

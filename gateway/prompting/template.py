@@ -5,16 +5,19 @@ import logging
 import re
 import secrets
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from gateway.conversation import Call, Conversation, Json, Message, Tool
+from gateway.conversation import Call, Conversation, Json, Message, Tool, thinking_variables
 from gateway.json_shape import check_arguments
 from gateway.prompting import sandbox
 from gateway.prompting.capabilities import TemplateCapabilities, probe_capabilities
+from gateway.prompting.efforts import nearest_effort
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
+from gateway.prompting.schema_losses import SchemaLosses, SchemaProbe
+from gateway.prompting.tool_turns import in_call_order, with_reminders_in_results
 from gateway.tool_formats import recognise
-from gateway.tool_formats.readers import CHANNEL, MESSAGE, Stage
+from gateway.tool_formats.calls import CHANNEL, MESSAGE, Stage
 from moesplit.errors import InvalidRequest
 from moesplit.text.special_tokens import any_of, split_at, unfinished
 from moesplit.v1 import inference_pb2 as pb
@@ -22,6 +25,7 @@ from moesplit.v1 import inference_pb2 as pb
 log = logging.getLogger(__name__)
 
 _MAX_SPELLINGS = 100_000
+_MAX_EFFORT_CHARACTERS = 256
 
 
 class _ControlTokenEscaper:
@@ -84,7 +88,9 @@ class ChatTemplate:
         self._info = info
         self.source = source or info.chat_template
         self.form = recognise(self.source)
+        self.can_think = self.form.has_channels or self.form.end_think in self.source
         self.control_ids = {token.spelling.decode(): token.id for token in info.control_tokens}
+        self._knows_effort = lru_cache(16)(self._try_effort)
 
     @cached_property
     def _suspects(self) -> re.Pattern[str]:
@@ -98,6 +104,27 @@ class ChatTemplate:
     @cached_property
     def _capabilities(self) -> TemplateCapabilities:
         return probe_capabilities(self._render, self.form)
+
+    @cached_property
+    def _schema_probe(self) -> SchemaProbe:
+        return SchemaProbe(lambda schema: self._try([Tool("probe", "It", schema).to_json()], {}))
+
+    def _try_effort(self, effort: str) -> bool:
+        return bool(self._try(None, thinking_variables(True) | {"reasoning_effort": effort}))
+
+    def _try(self, tools: list[Json] | None, variables: Json) -> str:
+        try:
+            return self._render([{"role": "user", "content": "Ask"}], tools, variables)
+        except sandbox.TemplateFailure:
+            return ""
+
+    def _with_known_effort(self, variables: Json) -> Json:
+        wanted = variables.get("reasoning_effort")
+        if not isinstance(wanted, str):
+            return variables
+        effort = nearest_effort(wanted[:_MAX_EFFORT_CHARACTERS], self._knows_effort)
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        return others if effort is None else others | {"reasoning_effort": effort}
 
     def _render(
         self,
@@ -122,14 +149,19 @@ class ChatTemplate:
         check_arguments(call.arguments for each in conversation.messages for call in each.calls)
         escaper = _ControlTokenEscaper(self._suspects)
         messages = escaper.hide(conversation.messages)
-        tools = escaper.hide(conversation.tools)
+        tools = escaper.hide([tool for tool in conversation.tools if tool.is_listed])
         begun = messages.pop().content if conversation.continues else None
-        variables = escaper.hide(conversation.variables)
+        variables = self._with_known_effort(escaper.hide(conversation.variables))
         capabilities = self._capabilities
+        keeps_system = capabilities.keeps_system_after_results and capabilities.keeps_late_system
+        messages = with_reminders_in_results(in_call_order(messages), keeps_system)
         opens_answer = conversation.opens_answer or conversation.continues
 
         def attempt(capabilities: TemplateCapabilities) -> str:
-            listed = [fit_tool(tool, capabilities) for tool in tools if capabilities.keeps_tools]
+            listed = []
+            if tools and capabilities.keeps_tools:
+                losses = SchemaLosses(self._schema_probe)
+                listed = [fit_tool(tool, losses) for tool in tools]
             return self._render(
                 fit(messages, tools, capabilities, self.form), listed, variables, opens_answer
             )
@@ -154,5 +186,5 @@ class ChatTemplate:
     def _stage(self, rendered: str) -> Stage:
         if rendered.endswith(self.form.think):
             return "thinking"
-        can_think = self.form.has_channels or self.form.end_think in self.source
-        return "free" if can_think and not rendered.endswith(self.form.end_think) else "answering"
+        has_thought = rendered.endswith(self.form.end_think)
+        return "free" if self.can_think and not has_thought else "answering"

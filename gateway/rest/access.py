@@ -1,5 +1,6 @@
 """Who may call: API keys, CORS, and on loopback the Host and Origin headers."""
 
+import hashlib
 import ipaddress
 import secrets
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ class Access:
         own = origin is None or origin.lower().partition("://")[2] == host
         if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):
             return HTTPException(403, "this Origin is not allowed; add it to --cors-origins")
-        if self.api_key and path not in OPEN_PATHS and not self._has_key(headers, self.api_key):
+        if self.api_key and path not in OPEN_PATHS and self._key_in(headers) is None:
             fault = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
             return HTTPException(
                 401,
@@ -66,13 +67,16 @@ class Access:
             is_own = f".{name.rstrip('.')}".endswith(".localhost")
         return is_own or name in self.hosts or host in self.hosts or "*" in self.hosts
 
-    @staticmethod
-    def _has_key(headers: Headers, keys: str) -> bool:
+    def owner(self, headers: Headers) -> bytes:
+        """Stands for the caller's key."""
+        return hashlib.sha256(self._key_in(headers) or b"").digest()
+
+    def _key_in(self, headers: Headers) -> bytes | None:
+        """One that is accepted. A gateway without keys accepts any."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        return any(
-            secrets.compare_digest(each.strip().encode("latin-1"), key.strip().encode())
-            for key in (keys, *keys.split(","))
-            for each in given
-            if key.strip()
-        )
+        texts = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        given = [text.strip().encode("latin-1") for text in texts if text.strip()]
+        if self.api_key:
+            keys = [key.strip().encode() for key in (self.api_key, *self.api_key.split(","))]
+            given = [each for each in given if any(secrets.compare_digest(each, k) for k in keys)]
+        return given[0] if given else None

@@ -12,22 +12,30 @@ from starlette.types import ASGIApp
 
 from gateway import errors
 from gateway.conversation import Json
+from gateway.dialects.responses_history import Caller
+from gateway.metrics import GENERATIONS
 from gateway.offloading import costing
+from gateway.response_store import ResponseStore
 from gateway.rest import openapi
 from gateway.rest.access import Access
 from gateway.rest.bodies import Upload
 from gateway.rest.openapi_page import page
 from gateway.rest.replies import json_response, respond, while_connected
-from gateway.rest.routes import GENERATIONS, ROUTES, Route
+from gateway.rest.routes import ROUTES, Route
 from gateway.status_page.files import FILES, endpoint
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import STOPPING
 
 
-def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(
+    route: Route, balancer: Balancer, access: Access, store: ResponseStore
+) -> Callable[[Request], Awaitable[Response]]:
     async def handle(request: Request) -> Response:
+        named = dict(request.path_params)
+        if route.takes_caller:
+            named["caller"] = Caller(store, access.owner(request.headers), request.query_params)
         if route.body is None:
-            result = await route.handle(balancer, **request.path_params)
+            result = await route.handle(balancer, **named)
             return result if isinstance(result, Response) else JSONResponse(result)
         if balancer.is_draining:
             raise HTTPException(503, STOPPING, {"Connection": "close"})
@@ -36,7 +44,7 @@ def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable
             async with costing(await upload.weigh()):
                 body = await while_connected(request, upload.parse(route.body, balancer))
                 # A reply waits to be accepted, so that a refusal gets its status even in a stream.
-                result = await while_connected(request, route.handle(balancer, body))
+                result = await while_connected(request, route.handle(balancer, body, **named))
         if not route.streams:
             return await json_response(result)
         return await respond(request, result, getattr(body, "stream", False))
@@ -55,10 +63,10 @@ def _endpoint(balancer: Balancer, route: Route) -> Callable[[Request], Awaitable
 
 def create_app(balancer: Balancer, access: Access) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    store = ResponseStore()
     for route in ROUTES:
-        app.add_route(
-            route.path.replace("{name}", "{name:path}"), _endpoint(balancer, route), [route.method]
-        )
+        path = route.path.replace("/models/{name}", "/models/{name:path}")
+        app.add_route(path, _endpoint(route, balancer, access, store), [route.method])
 
     @cache
     def document() -> Json:

@@ -15,7 +15,7 @@ _STATUSES = {
     "400": "The request is wrong, or too long for the context",
     "401": "The API key is missing or wrong",
     "403": "The Host or Origin is not allowed",
-    "404": "There is no such model",
+    "404": "There is no such model, response or item",
     "408": "The body did not arrive in time",
     "413": "The body is too large",
     "429": "The queue, or the memory for bodies, is full",
@@ -82,12 +82,13 @@ def document(routes: Sequence[Route]) -> Json:
         "bearer": {"type": "http", "scheme": "bearer"},
         "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
+    paths: dict[str, Json] = {route.path: {} for route in routes}
+    for route in routes:
+        paths[route.path][route.method.lower()] = _operation(route, schemas)
     about = "In a request, unknown fields are ignored, and null counts as absent."
     return {
         "openapi": "3.1.0",
         "info": {"title": "moesplit", "version": version("moesplit"), "description": about},
-        "paths": {
-            route.path: {route.method.lower(): _operation(route, schemas)} for route in routes
-        },
+        "paths": paths,
         "components": {"schemas": shared["$defs"] | _ERRORS, "securitySchemes": keys},
     }

@@ -4,32 +4,19 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
-    CollectorRegistry,
-    Counter,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from gateway.dialects import chat, completions, messages, model, responses
+from gateway.dialects import chat, completions, messages, model, responses, responses_history
+from gateway.dialects.chat_input import ChatRequest
 from gateway.dialects.messages_input import CountRequest, MessagesRequest
 from gateway.dialects.responses_input import ResponsesRequest
+from gateway.metrics import REGISTRY
 from gateway.rest import status
 from gateway.upstream.balancer import Balancer
 from moesplit.errors import Unavailable
-
-_REGISTRY = CollectorRegistry()
-ProcessCollector(registry=_REGISTRY)
-GENERATIONS = Counter(
-    "moesplit_http_generations",
-    "Generation requests, by their status",
-    ["status"],
-    registry=_REGISTRY,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +27,12 @@ class Route:
     reply: type | None
     body: type[BaseModel] | None = None
     streams: bool = False  # it gives a Reply
+    takes_caller: bool = False
+    deletes: bool = False
 
     @property
     def method(self) -> str:
-        return "POST" if self.body else "GET"
+        return "POST" if self.body else "DELETE" if self.deletes else "GET"
 
 
 class Health(TypedDict):
@@ -57,7 +46,7 @@ async def _health(balancer: Balancer) -> Health:
 
 
 async def _metrics(balancer: Balancer) -> Response:
-    return Response(generate_latest(_REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 ROUTES = (
@@ -66,7 +55,7 @@ ROUTES = (
         "OpenAI's chat",
         chat.reply,
         chat.ChatCompletion,
-        chat.ChatRequest,
+        ChatRequest,
         True,
     ),
     Route(
@@ -79,11 +68,27 @@ ROUTES = (
     ),
     Route(
         "/v1/responses",
-        "OpenAI's Responses, without storage",
+        "OpenAI's Responses",
         responses.reply,
         responses.Response,
         ResponsesRequest,
         True,
+        takes_caller=True,
+    ),
+    Route(
+        "/v1/responses/{name}",
+        "A stored response",
+        responses_history.retrieve,
+        responses.Response,
+        takes_caller=True,
+    ),
+    Route(
+        "/v1/responses/{name}",
+        "Forgets it",
+        responses_history.delete,
+        responses_history.Deleted,
+        takes_caller=True,
+        deletes=True,
     ),
     Route(
         "/v1/messages",

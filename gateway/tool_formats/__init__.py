@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gateway.tool_formats.braces import Braces
 from gateway.tool_formats.calls import CallFormat
-from gateway.tool_formats.tags import Tags
+from gateway.tool_formats.tags import PARAMETER_TAGS, Tags
 from moesplit.text.special_tokens import DSML
 
 
@@ -16,32 +16,44 @@ def _deepseek(words: str) -> str:
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 
-QWEN = CallFormat(f"<tool_call>\n{_JSON_HEAD}", "}\n</tool_call>", ("<tool_call>",), "</tool_call>")
+QWEN = CallFormat(
+    f"<tool_call>\n{_JSON_HEAD}",
+    "}\n</tool_call>",
+    opens=("<tool_call>",),
+    close="</tool_call>",
+    inner_opens=("<function=",),
+    inner_closes=("</function>",),
+)
 GRANITE = CallFormat(
     _JSON_HEAD,
     "}",
     opens=("<|tool_call|>", "<tool_call>"),  # the smallest model spells it out, without the bars
     close=None,
+    inner_closes=("</tool_call>",),
     begin="<|tool_call|>[",
     separator=", ",
     end="]",
     answer_tags=("<response>", "</response>"),
 )
 MISTRAL = replace(
-    GRANITE, opens=("[TOOL_CALLS]",), begin="[TOOL_CALLS][", answer_tags=(), ids="nine"
+    GRANITE,
+    opens=("[TOOL_CALLS]",),
+    links=("[ARGS]",),
+    inner_closes=(),
+    begin="[TOOL_CALLS][",
+    answer_tags=(),
+    ids="nine",
 )
 QWEN_CODER = replace(
     QWEN,
     head="<tool_call>\n<function=NAME>\n",
     tail="</function>\n</tool_call>",
-    pattern=r"<function=(?P<name>[^>]+)>(?P<arguments>.*)</function>",
-    notation=Tags("<parameter=", ">\n", "\n</parameter>", "\n"),
+    notation=PARAMETER_TAGS,
 )
 GLM = replace(
     QWEN,
     head="<tool_call>NAME\n",
     tail="</tool_call>",
-    pattern=r"(?P<name>[^<\s]+)(?P<arguments>.*)",
     notation=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n"),
 )
 GLM_4_7 = replace(
@@ -53,36 +65,35 @@ GLM_4_7 = replace(
 MINIMAX = CallFormat(
     '<invoke name="NAME">\n',
     "</invoke>\n",
-    opens=("<invoke name=",),
+    opens=("<invoke name=", "<minimax:tool_call>"),
     close="</invoke>",
     begin="<minimax:tool_call>\n",
     separator="",
     end="</minimax:tool_call>",
-    pattern=r'"(?P<name>[^"]+)">(?P<arguments>.*)',
     notation=Tags('<parameter name="', '">', "</parameter>", "\n"),
 )
 DEEPSEEK = CallFormat(
     f"{_deepseek('call begin')}NAME{_deepseek('sep')}",
     _deepseek("call end"),
-    opens=(_deepseek("call begin"),),
+    opens=(_deepseek("call begin"), _deepseek("calls begin")),
     close=_deepseek("call end"),
+    links=(_deepseek("sep"), "```json"),
+    inner_closes=("```",),
     begin=_deepseek("calls begin"),
     separator="",
     end=_deepseek("calls end"),
-    pattern=rf"(?P<name>[^<]+){_deepseek('sep')}(?P<arguments>.*)",
 )
 DEEPSEEK_R1 = replace(
     DEEPSEEK,
     head=f"{_deepseek('call begin')}function{_deepseek('sep')}NAME\n```json\n",
     tail=f"\n```{_deepseek('call end')}",
     separator="\n",
-    pattern=rf"function{_deepseek('sep')}(?P<name>\S+)\s*```(?:json)?(?P<arguments>.*)```",
 )
 DEEPSEEK_V3_2 = replace(
     MINIMAX,
     head=f'<{DSML}invoke name="NAME">\n',
     tail=f"</{DSML}invoke>\n",
-    opens=(f"<{DSML}invoke name=",),
+    opens=(f"<{DSML}invoke name=", f"<{DSML}function_calls>"),
     close=f"</{DSML}invoke>",
     begin=f"<{DSML}function_calls>\n",
     end=f"</{DSML}function_calls>",
@@ -101,21 +112,22 @@ GEMMA = CallFormat(
     opens=("<|tool_call>",),
     close="<tool_call|>",
     separator="",
-    pattern=r"call:(?P<name>[^{\s]+)\s*(?P<arguments>\{.*)",
     notation=Braces(),
-    think="<|channel>thought",
+    name_pattern="call:(.*)",
+    thinks=("<|channel>thought", "<|channel>"),
     end_think="<channel|>",
     interleaves=True,
 )
 KIMI = CallFormat(
     "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>",
     "<|tool_call_end|>",
-    opens=("<|tool_call_begin|>",),
+    opens=("<|tool_call_begin|>", "<|tool_calls_section_begin|>"),
     close="<|tool_call_end|>",
+    links=("<|tool_call_argument_begin|>",),
+    name_pattern=r"(?:functions\.)?(.*?)(?::\d+)?",
     begin="<|tool_calls_section_begin|>",
     separator="",
     end="<|tool_calls_section_end|>",
-    pattern=r"(?:functions\.)?(?P<name>[^<\s]+?)(?::\d+)?\s*<\|tool_call_argument_begin\|>(?P<arguments>.*)",
     ids="numbered",
 )
 HARMONY = CallFormat(

@@ -1,8 +1,10 @@
 """A tool's schema as rules for Gemma's arguments. llguidance compiles a schema only to JSON."""
 
+import json
+
 from gateway.conversation import Json, Tool
 from gateway.tool_formats.braces import QUOTE, Braces, in_order
-from gateway.tool_formats.lark import Rules, plain
+from gateway.tool_formats.lark import Rules, plain, without_annotations
 from gateway.tool_formats.schemas import (
     COMBINING,
     members_of,
@@ -11,7 +13,6 @@ from gateway.tool_formats.schemas import (
     target_of,
 )
 
-_ANY: Json = {}
 _ANY_KEY = r'/[^\s:,{}\[\]<"][^\n:,{}\[\]<"]*:/'
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -33,27 +34,30 @@ class _Compiler:
     def __init__(self, rules: Rules, tool: Tool) -> None:
         self._rules = rules
         self._tool = tool
-        self._names: dict[int, str] = {}  # by identity: the tool keeps its schemas alive
-        self._waiting: list[Json] = []
+        self._waiting: list[tuple[str, Json]] = []
 
     def arguments(self) -> str:
         schema = resolved(self._tool.parameters, self._tool)
         self._skip(schema, (*_UNHELD, *COMBINING))
         start = self._object(schema)
         while self._waiting:
-            schema = self._waiting.pop()
-            self._rules.define(self._names[id(schema)], " | ".join(self._cases(schema)))
+            name, schema = self._waiting.pop()
+            self._rules.define(name, " | ".join(self._cases(schema)))
         return start
 
     def _skip(self, schema: Json, keywords: tuple[str, ...]) -> None:
         refuse_if_strict(self._tool, schema, keywords)
 
     def _value(self, schema: object) -> str:
-        own = schema if isinstance(schema, dict) and schema else _ANY
-        if id(own) not in self._names:
-            self._names[id(own)] = self._rules.new_name()
-            self._waiting.append(own)
-        return self._names[id(own)]
+        """Equal schemas share a rule, across tools too, unless they refer to their tool's."""
+        own = schema if isinstance(schema, dict) else {}
+        text = json.dumps(without_annotations(own))
+        key = (self._tool.name if "$ref" in text else "", self._tool.strict, text)
+        names = self._rules.value_names
+        if key not in names:
+            names[key] = self._rules.new_name()
+            self._waiting.append((names[key], own))
+        return names[key]
 
     def _cases(self, schema: Json) -> list[str]:
         if members := members_of(schema):
@@ -112,14 +116,11 @@ class _Compiler:
         if not properties and others is not False:
             pair = f"{_ANY_KEY} {self._value(others)}"
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
-        # From the last key back: what is left of the object if no pair came before, and if one did.
-        first = later = '"}"'
-        for key in reversed(in_order(properties)):
-            pair = f"{plain(f'{key}:')} {self._value(properties[key])}"
-            is_required = key in required
-            first = self._rules.rule(f"{pair} {later}" + ("" if is_required else f" | {first}"))
-            later = self._rules.rule(f'("," {pair}){"" if is_required else "?"} {later}')
-        return f'"{{" {first}'
+        pairs = [
+            (f"{plain(f'{key}:')} {self._value(properties[key])}", key in required)
+            for key in in_order(properties)
+        ]
+        return self._rules.members(pairs, '","')
 
 
 def braced_arguments(rules: Rules, tool: Tool) -> str:

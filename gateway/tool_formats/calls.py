@@ -1,45 +1,93 @@
-"""A family's way of writing tool calls, and the reading and writing of one."""
+"""A family's way of writing reasoning and tool calls."""
 
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, TypeAlias
 
-from gateway.conversation import Call, Json, Tool
+from gateway.conversation import Json
 from gateway.tool_formats.braces import Braces
-from gateway.tool_formats.tags import Tags
-from gateway.tool_formats.values import lenient_json
+from gateway.tool_formats.tags import PARAMETER_TAGS, Tags
 
 TOOL_NAME = r"[\w.:/-]{1,128}"
 
+# Harmony's markers.
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 
-@dataclass(frozen=True, slots=True)
+# Where the prompt leaves the model: free to reason, reasoning, or past that.
+Stage: TypeAlias = Literal["free", "thinking", "answering"]
+
+
+@dataclass(frozen=True)
 class CallFormat:
     """Calls are written as `begin`, each one's head, arguments and tail, and `end`."""
 
     head: str  # with NAME, and perhaps INDEX
     tail: str
-    # A reader takes what lies between one of `opens` and `close`, or else the end of the answer.
+    # A reader goes by these markers: before the name, after it, and after the arguments.
     opens: tuple[str, ...]
     close: str | None
+    inner_opens: tuple[str, ...] = ()
+    links: tuple[str, ...] = ()
+    inner_closes: tuple[str, ...] = ()
     begin: str = ""
     separator: str | None = "\n"  # None if a message has only one call
     end: str = ""
-    pattern: str | None = None  # for that text. Without one, it is JSON with a name and arguments
+    name_pattern: str = "(.*)"  # for the name among its affixes
     notation: Tags | Braces | None = None  # of the arguments, if it is not JSON
     ids: Literal["any", "nine", "numbered"] = "any"
     answer_tags: tuple[str, ...] = ()  # around what follows the reasoning
     has_channels: bool = False
-    think: str = "<think>"
+    thinks: tuple[str, ...] = ("<think>",)  # the right spelling comes first
     end_think: str = "</think>"
     interleaves: bool = False  # reasoning may start anywhere, and a call may end it
     follows_blanks: bool = False  # the model writes some before its calls, even with no text
 
     @property
-    def fillers(self) -> tuple[str, ...]:
-        """Markers that mean nothing to a reader."""
-        return (self.begin.strip(), self.end.strip()) if self.close and self.begin else ()
+    def think(self) -> str:
+        return self.thinks[0]
+
+    @property
+    def tags(self) -> Tags:
+        """Models that are to write JSON slip into the commonest tags."""
+        return self.notation if isinstance(self.notation, Tags) else PARAMETER_TAGS
+
+    @cached_property
+    def strays(self) -> tuple[str, ...]:
+        """The closing markers that are this format's alone, and so mean nothing in an answer."""
+        return tuple(filter(None, (self.close, self.end.strip()))) if self.close else ()
+
+    @cached_property
+    def closes(self) -> tuple[str, ...]:
+        return *self.inner_closes, *self.strays
+
+    @cached_property
+    def call_tags(self) -> tuple[str, ...]:
+        return *self.opens, *self.inner_opens, *self.closes
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """Every control token of a call is part of one of these."""
+        markers = self.notation.markers if self.notation else ()
+        return self.begin, self.head, self.tail, self.end, *self.links, *markers
+
+    def bare_name(self, written: str) -> str:
+        match = re.fullmatch(self.name_pattern, written)
+        return match[1] if match else written
+
+    def is_marked_rightly(self, markers: list[str]) -> bool:
+        """Those around all calls together are not judged, but for being doubled."""
+        own = [marker for marker in markers if marker in self.head + self.tail]
+        due = {
+            marker for marker in (*self.call_tags, *self.links) if marker in self.head + self.tail
+        }
+        return set(own) == due and len(set(markers)) == len(markers)
 
     def write(self, calls: Sequence[tuple[str, Json]], first_index: int = 0) -> str:
         written = [
@@ -54,49 +102,3 @@ class CallFormat:
         if self.notation:
             return self.notation.write(arguments)
         return json.dumps(arguments, ensure_ascii=False)
-
-    def is_within_value(self, text: str, was_within: bool) -> bool:
-        """Whether `close` would be part of an argument, given the text since the last one."""
-        if self.notation:
-            return self.notation.is_within_value(text, was_within)
-        return was_within != (re.sub(r"\\.", "", text).count('"') % 2 == 1)
-
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[list[Call], str]:
-        """The calls, and any text after them. Raises ValueError."""
-        if self.pattern is None:
-            try:
-                text = text.lstrip()
-                _, end = json.JSONDecoder(strict=False).raw_decode(text)
-            except RecursionError:
-                raise ValueError("it is nested too deeply") from None
-            value = lenient_json(text[:end])
-            items = value if isinstance(value, list) and value else [value]
-            return list(map(_call_in, items)), text[end:].strip().removeprefix("</tool_call>")
-        match = re.fullmatch(self.pattern, text.strip(), re.DOTALL)
-        if not match:
-            raise ValueError("this is no call")
-        name = match["name"].strip()
-        arguments = match["arguments"]
-        if self.notation:
-            tool = next((tool for tool in tools if tool.name == name), None)
-            if tool is None and not arguments.strip():
-                raise ValueError("this is prose about the tags")
-            return [make_call(name, self.notation.read(arguments, tool))], ""
-        return [make_call(name, arguments)], ""
-
-
-def _call_in(item: object) -> Call:
-    if not isinstance(item, dict):
-        raise ValueError("this is no call")
-    return make_call(item.get("name"), item.get("arguments", item.get("parameters", {})))
-
-
-def make_call(name: object, arguments: object) -> Call:
-    """Raises ValueError."""
-    if isinstance(arguments, str):
-        arguments = lenient_json(arguments.strip() or "{}")
-    if not (
-        isinstance(name, str) and re.fullmatch(TOOL_NAME, name) and isinstance(arguments, dict)
-    ):
-        raise ValueError("this is no call")
-    return Call(name, json.dumps(arguments, ensure_ascii=False))

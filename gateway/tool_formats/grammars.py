@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from gateway.conversation import Conversation, Tool
 from gateway.tool_formats.brace_grammar import braced_arguments
 from gateway.tool_formats.braces import Braces
-from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.calls import CHANNEL, END, MESSAGE, START, CallFormat, Stage
 from gateway.tool_formats.lark import Rules, plain
-from gateway.tool_formats.readers import CHANNEL, END, MESSAGE, START, Stage
 from gateway.tool_formats.schemas import (
     COMBINING,
     members_of,
     properties_of,
     refuse_if_strict,
+    required_of,
     resolved,
     types_of,
 )
@@ -20,6 +20,22 @@ from gateway.tool_formats.tags import Tags
 
 _BLANKS = r"/[ \n]{1,4}/?"
 _ANY_KEY = r'/[^<>"\n]+/'
+# llguidance has room for 65,000 symbols, and takes about ten for each parameter of a whole schema.
+_MANY_PARAMETERS = 1000
+_PLAIN_KEYWORDS = frozenset(
+    ["type", "properties", "required", "$defs", "definitions", "$schema", "title", "description"]
+)
+
+
+def _is_plain_object(tool: Tool) -> bool:
+    keywords = {key for key, value in tool.parameters.items() if value is not False}
+    names = properties_of(tool).keys()
+    return (
+        bool(names)
+        and "" not in names
+        and keywords <= _PLAIN_KEYWORDS
+        and required_of(tool) <= names
+    )
 
 
 class _Writer(Rules):
@@ -30,7 +46,8 @@ class _Writer(Rules):
 
     def calls(self, tools: list[Tool], several: bool) -> str:
         form = self._form
-        call = self.rule(" | ".join(map(self._call, tools)))
+        is_large = sum(len(properties_of(tool)) + 1 for tool in tools) > _MANY_PARAMETERS
+        call = self.rule(" | ".join(self._call(tool, is_large) for tool in tools))
         more = (
             f"({self.literal(form.separator)} {call})*"
             if several and form.separator is not None
@@ -38,7 +55,7 @@ class _Writer(Rules):
         )
         return f"{self.literal(form.begin)} {call} {more} {self.literal(form.end)}"
 
-    def _call(self, tool: Tool) -> str:
+    def _call(self, tool: Tool, is_one_of_many: bool) -> str:
         head = " /[0-9]{1,6}/ ".join(
             self.literal(p.replace("NAME", tool.name)) for p in self._form.head.split("INDEX")
         )
@@ -48,9 +65,20 @@ class _Writer(Rules):
             arguments = self._arguments(notation, tool, exact)
         elif isinstance(notation, Braces):
             arguments = braced_arguments(self, tool if exact else Tool(tool.name))
+        elif exact and is_one_of_many and _is_plain_object(tool):
+            arguments = self._json_members(tool)
         else:
             arguments = self.json((tool.parameters if exact else {}) | {"type": "object"})
         return f"{head} {arguments} {self.literal(self._form.tail)}"
+
+    def _json_members(self, tool: Tool) -> str:
+        """Values of one type share a rule here, across all tools."""
+        required = required_of(tool)
+        pairs = [
+            (f"{plain(plain(key))} /: ?/ {self.json(schema, tool.parameters)}", key in required)
+            for key, schema in properties_of(tool).items()
+        ]
+        return self.members(pairs, "/, ?/")
 
     def _arguments(self, tags: Tags, tool: Tool, exact: bool) -> str:
         def pair(key: str, schema: object) -> str:
@@ -60,7 +88,7 @@ class _Writer(Rules):
         own = resolved(tool.parameters, tool)
         properties = properties_of(tool)
         refuse_if_strict(tool, own, COMBINING)
-        required = own["required"] if isinstance(own.get("required"), list) else []
+        required = required_of(tool)
         others = own.get("additionalProperties")
         if others and not properties:
             return f"{pair(_ANY_KEY, others)}*"

@@ -8,6 +8,10 @@ from gateway.conversation import Json, Tool
 from moesplit.errors import UnenforceableConstraint
 
 COMBINING = ("anyOf", "oneOf", "allOf")
+# The keywords whose value holds further schemas: by name, in a list, or just one.
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+LISTED_SCHEMAS = (*COMBINING, "prefixItems")
+SINGLE_SCHEMAS = ("items", "additionalProperties")
 _MOST_CASES, _MOST_REFERENCES = 16, 4  # that are followed
 _TYPES = {
     type(None): "null",
@@ -85,6 +89,13 @@ def properties_of(tool: Tool | None) -> Json:
         for key, schemas in others.items()
         if key not in properties
     }
+
+
+def required_of(tool: Tool | None) -> set[str]:
+    required = resolved(tool and tool.parameters, tool).get("required")
+    return (
+        {key for key in required if isinstance(key, str)} if isinstance(required, list) else set()
+    )
 
 
 def types_of(schema: object, tool: Tool | None, depth: int = 0) -> set[str]:

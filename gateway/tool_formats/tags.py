@@ -3,28 +3,14 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
-from gateway.conversation import Json, Tool
-from gateway.tool_formats.schemas import properties_of, type_of, types_of
-from gateway.tool_formats.values import PYTHON_WORDS, parse_json
+from gateway.conversation import Json
 
-
-def _typed(text: str, types: set[str]) -> Any:
-    try:
-        value = PYTHON_WORDS[text.strip()] if text.strip() in PYTHON_WORDS else parse_json(text)
-    except ValueError:
-        return text
-    kind = type_of(value)
-    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-    return text if "string" in types and not fits else value
+_PARAMETER_OPENINGS = ("<parameter=", "<parameter name=")  # models mix these up
 
 
-def _loosely(tag: str) -> str:
-    return re.escape(tag).replace("\\\n", r"\n?").replace("><", r">\n?<")
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tags:
     before_key: str
     after_key: str
@@ -37,6 +23,30 @@ class Tags:
     def markers(self) -> tuple[str, ...]:
         return self.before_key, self.after_key, self.after_value
 
+    @cached_property
+    def openings(self) -> tuple[str, ...]:
+        own = self.before_key.removesuffix('"')
+        return _PARAMETER_OPENINGS if own in _PARAMETER_OPENINGS else (own,)
+
+    @cached_property
+    def links(self) -> tuple[str, ...]:
+        """The whole tags between a key and its value."""
+        return tuple(re.findall("<[^>]+>", self.after_key))
+
+    @cached_property
+    def key_endings(self) -> tuple[str, ...]:
+        """Where the key is within its tag, the ways in which that ends."""
+        own = (self.after_key.strip(), self.before_string or ">")
+        return () if self.links else (*own, '">', ">")
+
+    @cached_property
+    def closing(self) -> str:
+        return self.after_value.strip()
+
+    @cached_property
+    def spellings(self) -> tuple[str, ...]:
+        return *self.openings, *self.links, self.closing
+
     def write(self, arguments: Json) -> str:
         return "".join(
             f"{self.before_key}{key}{self._value(value)}{self.after_value}{self.gap}"
@@ -48,28 +58,5 @@ class Tags:
             return (self.before_string or self.after_key) + value
         return self.after_key + json.dumps(value, ensure_ascii=False)
 
-    def is_within_value(self, text: str, was_within: bool) -> bool:
-        opened = text.rfind(self.before_key)
-        closed = text.rfind(self.after_value.strip())
-        return was_within if opened == closed else opened > closed
 
-    def read(self, text: str, tool: Tool | None) -> Json:
-        before, middle, after = map(_loosely, self.markers)
-        string = _loosely(self.before_string) if self.before_string else "(?!)"
-        # A value may have the closing tag in it, so it ends only before another key or the end.
-        pair = re.compile(
-            rf"\s*{before}([^<>\n]+?)(?:{middle}|({string}))(.*?){after}\s*(?={before}|\Z)",
-            re.DOTALL,
-        )
-        arguments = {}
-        at = 0
-        end = len(text.rstrip())
-        while at < end:
-            match = pair.match(text, at)
-            if not match:
-                raise ValueError("these are no arguments")
-            key, is_string, value = match.groups()
-            types = set() if self.before_string else types_of(properties_of(tool).get(key), tool)
-            arguments[key] = value if is_string else _typed(value, types)
-            at = match.end()
-        return arguments
+PARAMETER_TAGS = Tags("<parameter=", ">\n", "\n</parameter>", "\n")

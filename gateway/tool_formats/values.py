@@ -13,11 +13,3 @@ def parse_json(text: str) -> Any:
     value = from_json(text, allow_inf_nan=False)
     json.dumps(value, allow_nan=False)  # 1e999 parses, to infinity
     return value
-
-
-def lenient_json(text: str) -> Any:
-    """Models write line breaks within strings as they are."""
-    try:
-        return parse_json(json.dumps(json.loads(text, strict=False)))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None

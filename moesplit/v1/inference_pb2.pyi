@@ -220,7 +220,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 @_typing.final
 class Constraint(_message.Message):
     """The answer is made to match this, unless a limit or a stop string cuts it short. One that cannot be
-    enforced in full is refused with the reason. At most 256 KiB.
+    enforced in full is refused with the reason. At most 8 MiB.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -339,7 +339,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 @_typing.final
 class GenerateResponse(_message.Message):
     """The first response has no tokens, and says that the request was accepted. Each choice's last has a
-    finish reason. These have the usage.
+    finish reason. These have the usage, and so has the one with a choice's first token.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -1,11 +1,16 @@
 """What a request may ask of an attention service. The gateway and the flags keep to the same."""
 
 import math
+from collections.abc import Sequence
+
+from moesplit.errors import InvalidRequest
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_DETOKENIZE_IDS = 1 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
 BIAS_RANGE = (-100, 100)
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, math.inf),
@@ -16,3 +21,10 @@ SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.001, 100),
 }
+
+
+def check_stops(stops: Sequence[str]) -> None:
+    if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stops):
+        raise InvalidRequest(
+            f"stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
+        )

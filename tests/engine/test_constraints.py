@@ -99,7 +99,7 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15000)) + 'a1
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root ::= ("}, "GBNF"),
         ({"grammar": CHAIN}, "nested too deeply"),  # which would overflow the server's stack
-        ({"regex": "a" * 300_000}, "at most 256 KiB"),
+        ({"regex": "a" * 9_000_000}, "at most 8 MiB"),
         ({"regex": "a", "json_object": True}, "only one of"),
     ],
     ids=lambda value: str(value)[:30],

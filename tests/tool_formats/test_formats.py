@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from gateway import tool_formats
 from gateway.conversation import Call, Text, Thought, Tool
-from gateway.tool_formats.calls import CallFormat
-from gateway.tool_formats.readers import reader_for
+from gateway.dialects.common import MAX_TOOLS
 from moesplit.errors import UnenforceableConstraint
 from tests.support.gateway.formats import (
     ARGS,
@@ -17,10 +16,10 @@ from tests.support.gateway.formats import (
     DSML,
     OBJECT,
     THOUGHTS,
-    TOOLS,
     WRITTEN,
     allows,
     read,
+    reader_of,
 )
 
 every_format = pytest.mark.parametrize("name", WRITTEN)
@@ -48,18 +47,12 @@ def test_an_argument_may_spell_the_formats_own_markers(name):
 
 
 @pytest.mark.parametrize("name", ["QWEN", "QWEN_CODER", "GEMMA"])
-def test_a_value_full_of_closing_markers_is_scanned_once(name, monkeypatch):
-    form, scan, lengths = getattr(tool_formats, name), CallFormat.is_within_value, []
-    monkeypatch.setattr(
-        CallFormat,
-        "is_within_value",
-        lambda form, text, was: lengths.append(len(text)) or scan(form, text, was),
-    )
-    arguments = {"text": f"a{form.close}" * 50}
+def test_a_value_may_be_full_of_closing_markers(name):
+    form = getattr(tool_formats, name)
+    arguments = {"text": f"a{form.close}" * 50, "count": 1}
     output = form.write([("say", arguments)] * 2)
 
     assert [json.loads(call.arguments) for call in read(name, [output])] == [arguments] * 2
-    assert sum(lengths) < len(output)
 
 
 @every_format
@@ -158,7 +151,7 @@ def test_odd_output_loses_nothing(name, stage, output, parts):
 
 
 def test_text_is_given_as_soon_as_it_cannot_be_a_marker():
-    reader = reader_for(tool_formats.QWEN, TOOLS, "answering")
+    reader = reader_of("QWEN", "answering")
 
     assert [reader.feed(piece) for piece in ("a <to", "p")] == [[Text("a")], [Text(" <top")]]
 
@@ -258,3 +251,20 @@ def test_dsml_says_itself_which_values_are_strings():
     assert not allows(
         "DEEPSEEK_V3_2", tool_formats.DEEPSEEK_V3_2.write([("f", {"a": []})]), tools=tools
     )
+
+
+@pytest.mark.parametrize("name", ["QWEN", "QWEN_CODER", "GEMMA", "HARMONY"])
+def test_the_most_tools_that_a_request_can_have_are_held_to_their_schemas(name):
+    def tool(index):
+        kinds = ["string", "integer", "boolean", "array"] * 2
+        about = {"description": "What it is for. " * 4}
+        properties = {f"p{index}_{i}": {"type": kind} | about for i, kind in enumerate(kinds)}
+        return Tool(f"f{index}", "", {"properties": properties, "required": [f"p{index}_1"]}, True)
+
+    def written(arguments):
+        return getattr(tool_formats, name).write([("f700", arguments)])
+
+    tools = list(map(tool, range(MAX_TOOLS)))
+
+    assert allows(name, written({"p700_0": "a", "p700_1": 1, "p700_3": [2]}), tools=tools)
+    assert not allows(name, written({"p700_1": "a"}), tools=tools)

@@ -57,7 +57,10 @@ def test_any_arguments_that_the_template_writes_are_read_back(value, template):
     [
         ("{ 'a' : 'b' , c: [ null ] }", {"a": "b", "c": [None]}),
         ('{"a": "b\\n", c:"d"}', {"a": "b\n", "c": "d"}),
-        *[(wrong, None) for wrong in ("{a:b,c:1}", "{a:[1 2]}", "{a:1}}", "{a:'b}", "{a:1e999}")],
+        *[
+            (wrong, None)
+            for wrong in ("{a:b,c:1}", "{a:[1 2]}", "{a:1},b:2}", "{a:'b}", "{a:1e999}")
+        ],
         ("{a:" + "[" * 5000 + "]" * 5000 + "}", None),
     ],
     ids=lambda value: str(value)[:20],

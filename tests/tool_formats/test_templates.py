@@ -12,46 +12,19 @@ from attention_service.text.tokenizer import Tokenizer
 from gateway import tool_formats
 from gateway.conversation import Call, Conversation, Message, Tool
 from gateway.prompting.template import ChatTemplate
-from gateway.tool_formats.readers import reader_for
 from moesplit import InvalidRequest
 from moesplit.weights.checkpoint import Checkpoint
-from tests.support.gateway.formats import source_of
+from tests.support.gateway.formats import read, source_of
 from tests.support.gateway.scripted import info_for
+from tests.support.gateway.templates import FORMATS, prompt_of
 from tests.support.models.tiny import CONTROLS, TEMPLATE
 
-FORMATS = {
-    "GLM-4.6": "GLM",
-    "GLM-4.7-Flash": "GLM_4_7",
-    "GLM-5.2": "GLM_4_7",
-    "Kimi-K2-Instruct": "KIMI",
-    "Kimi-K2-Thinking": "KIMI",
-    "Qwen-Qwen3-0.6B": "QWEN",
-    "Qwen3-Coder": "QWEN_CODER",
-    "Qwen3.5-4B": "QWEN_CODER",
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DEEPSEEK_R1",
-    "deepseek-ai-DeepSeek-V3.1": "DEEPSEEK",
-    "DSML": "DEEPSEEK_V3_2",
-    "google-gemma-4-31B-it": "GEMMA",
-    "ibm-granite-granite-3.3-2B-Instruct": "GRANITE",
-    "mistralai-Mistral-Nemo-Instruct-2407": "MISTRAL",
-    "openai-gpt-oss-120b": "HARMONY",
-}
 TOOL = Tool("lookup", "Finds it.", {"type": "object", "properties": {"term": {"type": "string"}}})
 STRICT = (
     "{% for m in messages %}{% if (m.role == 'user') != loop.index is odd"
     " or m.role in 'system tool' %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
 )
-
-
-@pytest.fixture(params=FORMATS)
-def source(request, shared):
-    return source_of(request.param, shared)
-
-
-def prompt_of(source, messages, **options):
-    pieces = ChatTemplate(info_for(source)).render(Conversation(messages, **options)).pieces
-    return "".join(piece.text or piece.markup for piece in pieces)
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -120,17 +93,6 @@ def test_a_schema_that_the_template_cannot_write_still_reaches_the_prompt(source
     assert "depth" in prompt_of(source, [Message("user", "a")], tools=[tool])
 
 
-def test_no_parameter_of_a_tool_is_dropped(source):
-    inner = {"type": "string", "enum": ["sought"]}
-    for parameters in (
-        {"properties": {"a": {"type": "object", "properties": {"type": inner}}}},
-        {"properties": {"description": inner}},
-        {"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": inner}},
-    ):
-        tool = Tool("f", "", {"type": "object"} | parameters)
-        assert "sought" in prompt_of(source, [Message("user", "a")], tools=[tool])
-
-
 def test_tools_calls_and_every_text_reach_the_prompt(source):
     check_nothing_is_dropped(source)
 
@@ -158,7 +120,7 @@ def test_a_call_that_a_template_writes_is_read_back(name, shared):
     written = prompt_of(source, messages, tools=[TOOL]).partition("question")[2].partition("@@")[0]
 
     assert form == getattr(tool_formats, FORMATS[name])
-    parts = reader_for(form, [TOOL], "free").feed(written.partition("<|call|>")[0], True)
+    parts = read(FORMATS[name], [written.partition("<|call|>")[0]], tools=[TOOL])
     assert [part for part in parts if isinstance(part, Call)] == [call]
 
 

@@ -1,14 +1,29 @@
 """One call as each family writes it, and the means to try a format's reader and grammar."""
 
+import json
 from itertools import groupby
 from types import SimpleNamespace
 
+import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from gateway import tool_formats
-from gateway.conversation import Call, Conversation, Message, Tool
+from gateway.conversation import (
+    Arguments,
+    Call,
+    CallAborted,
+    CallProgress,
+    CallStart,
+    Conversation,
+    Message,
+    Text,
+    Thought,
+    Tool,
+)
+from gateway.reading import reader_for
+from gateway.reading.names import ToolNames
+from gateway.reading.reader import ReaderSettings
 from gateway.tool_formats.grammars import grammar_for
-from gateway.tool_formats.readers import reader_for
 from moesplit.text.special_tokens import any_of
 
 PROPERTIES = {
@@ -98,14 +113,40 @@ def source_of(template, shared):
     return DSML_TEMPLATE if template == "DSML" else path.read_text()
 
 
-def read(name, pieces, stage="free", tools=TOOLS, **options):
-    reader = reader_for(getattr(tool_formats, name), tools, stage, **options)
-    parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", True)
+def reader_of(name, stage="free", tools=TOOLS, allowed=None, **options):
+    names = ToolNames(tools, allowed) if tools else None
+    return reader_for(ReaderSettings(getattr(tool_formats, name), stage, names, **options))
+
+
+def stream(name, pieces, stage="free", tools=TOOLS, is_cut=False, **options):
+    """All parts, with neighbouring pieces joined."""
+    reader = reader_of(name, stage, tools, **options)
+    parts = [part for piece in pieces for part in reader.feed(piece)]
     merged = []
-    for kind, group in groupby(parts, type):
+    for kind, group in groupby(parts + reader.feed("", True, is_cut), type):
         run = list(group)
-        merged += run if kind is Call else [kind("".join(part.text for part in run))]
+        is_piece = kind in (Text, Thought, Arguments)
+        merged += [kind("".join(part.text for part in run))] if is_piece else run
     return merged
+
+
+def read(name, pieces, stage="free", tools=TOOLS, **options):
+    """As a whole reply has it. Each call must have been streamed, and no other may be valid."""
+    parts = stream(name, pieces, stage, tools, **options)
+    whole = []
+    for at, part in enumerate(parts):
+        if isinstance(part, Call):
+            assert parts[at - 2 : at] == [CallStart(part.name), Arguments(part.arguments)]
+        if isinstance(part, CallStart):
+            assert isinstance(parts[at + 2], Call | CallAborted)
+        if isinstance(part, CallAborted):
+            with pytest.raises(ValueError):
+                json.loads(parts[at - 1].text)
+        if isinstance(part, Text | Thought) and whole and type(whole[-1]) is type(part):
+            whole[-1] = type(part)(whole[-1].text + part.text)
+        elif not isinstance(part, CallProgress):
+            whole.append(part)
+    return whole
 
 
 CONTROLS = [

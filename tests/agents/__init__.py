@@ -1,0 +1,1 @@
+"""Real coding agents, against a scripted model behind the gateway."""
