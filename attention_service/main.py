@@ -33,10 +33,14 @@ from moesplit.net.address import Address
 from moesplit.net.grpc_server import Server
 from moesplit.net.metrics_server import Probes, serving_probes
 from moesplit.net.security import Security
+from moesplit.net.source_service import SourceService
 from moesplit.sizes import show_size
 from moesplit.text.pre_tokenizers import pre_tokenizer_of
 from moesplit.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from moesplit.v1.source_pb2_grpc import add_SourceServicer_to_server
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_bytes import FileExperts
+from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.fingerprints import remember_contents
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
@@ -75,6 +79,16 @@ def _load(
     return loaded, sizes.without_experts() if loaded.experts_problem else sizes
 
 
+def _source(architecture: str, experts: FileExperts, fleet: Fleet, engine: Engine) -> SourceService:
+    return SourceService(
+        architecture,
+        experts.descriptions,
+        lambda layer, expert, span, _: experts.read(layer, expert, span),
+        fleet.join,
+        is_busy=lambda: engine.requests > 0 and not fleet.problem(),
+    )
+
+
 def run(config: AttentionConfig) -> None:
     security = config.credentials.load()
     listen = config.listen.claim()
@@ -87,11 +101,11 @@ def run(config: AttentionConfig) -> None:
     device = choose_device(
         config.engine.backend, config.engine.device, config.threads, config.engine.plain_ops or ()
     )
-    beside_nodes = Membership(config.experts).names_this_host()
+    beside_nodes = Membership(config.experts or ()).names_this_host()
     sizes = fit(checkpoint, footprint, device, config.engine.cache, beside_nodes)
 
     with ExitStack() as cleanup:
-        fleet = Fleet(checkpoint, config.experts, config.fleet, security)
+        fleet = Fleet(checkpoint, config.experts or (), config.fleet, security, config.accept_nodes)
         cleanup.callback(fleet.close)
         fleet.is_needed = not (sizes.experts and sizes.experts.holds_all)
         fleet.start()  # the nodes load while this service does
@@ -113,6 +127,9 @@ def run(config: AttentionConfig) -> None:
             boundaries=frozenset(tokenizer.control_ids.values() if limits.states else ()),
         )
         info = model_info(checkpoint, settings, kv_tokens)
+        architecture = checkpoint.architecture
+        layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
+        experts = FileExperts(layers, checkpoint.files)
         del checkpoint  # with its list of merges
 
         pages = PagePool(limits.pages, runner.copy_page)
@@ -131,6 +148,7 @@ def run(config: AttentionConfig) -> None:
             fleet.wake()
 
         add_InferenceServicer_to_server(service, server.grpc)
+        add_SourceServicer_to_server(_source(architecture, experts, fleet, engine), server.grpc)
         probes = Probes(health.problem, partial(metrics_of, engine, fleet, loaded.experts_status))
         cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
         cleanup.enter_context(server.running())

@@ -55,6 +55,7 @@ class ExpertLoader:
         self._failure: str | None = None  # of the last attempt to load
         self.resident: ExpertSet = np.zeros((len(store.layers), store.expert_count), np.bool_)
         self._wanted = self.resident.copy()
+        self._requested = self.resident.copy()  # also what does not fit
         self._strip = self._wanted_strip = _WHOLE
         self._sizes = self._sizes_of(_WHOLE)
         self.expert_bytes: list[int] = self._sizes[:, 0].tolist()
@@ -160,6 +161,7 @@ class ExpertLoader:
             wanted[layers[fitting], experts[fitting]] = True
             room -= sizes[layers[fitting], experts[fitting]].sum()
         self._wanted = wanted
+        self._requested = np.any([wanted, *(tier for c in clients for tier in c.tiers)], axis=0)
         self._wanted_strip = strip
         self._changed.notify()
 
@@ -202,6 +204,7 @@ class ExpertLoader:
 
     def _catch_up(self) -> None:
         began = time.monotonic()
+        self._store.expect(self._requested)
         try:
             while self._advance():
                 pass
@@ -209,6 +212,9 @@ class ExpertLoader:
             log.warning("out of memory, so the other experts are read from disk; lower --memory")
             with self._changed:
                 self._wanted &= self.resident
+        if self._requested.any():
+            self._store.expect(self._requested)
+            self._store.settle()
         log.info(
             "holding %d experts in %s, after %.1f s",
             self.resident.sum(),

@@ -1,8 +1,10 @@
 """`moesplit expert`."""
 
 import logging
+import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -10,21 +12,29 @@ from functools import partial
 from pathlib import Path
 
 from expert_service import metrics, sharing
+from expert_service.announcer import announce
+from expert_service.fetched_store import FetchedStore, claim_cache, first_manifest
+from expert_service.file_store import FileStore
 from expert_service.loader import ExpertLoader
 from expert_service.server import ExpertService
+from expert_service.source_client import SourceClient
 from expert_service.store import ExpertStore
 from moesplit import _kernels
 from moesplit.config.services import ExpertConfig
-from moesplit.errors import MoesplitError
+from moesplit.conversion.cache import cache_folder
+from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.host import memory_budget, process, system
 from moesplit.host.cpu import Cpu
 from moesplit.host.process import Condition
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.address import Address
 from moesplit.net.metrics_server import Probes, serving_probes
+from moesplit.net.security import Security
 from moesplit.net.sockets import accepting
+from moesplit.net.source_service import SourceService
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
+from moesplit.v1.source_pb2_grpc import add_SourceServicer_to_server
 from moesplit.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -71,7 +81,42 @@ def _advertised(stream_listen: Address, listen: Address) -> str:
     return f":{stream_listen.port}" if same_host else str(stream_listen)
 
 
+def _open_store(
+    config: ExpertConfig, name: str, security: Security, cleanup: ExitStack
+) -> tuple[ExpertStore, Cpu]:
+    if config.from_ is None:
+        assert config.model
+        path = resolve_model(config.model, holds_experts=False, layers=config.layers)
+        checkpoint = Checkpoint.open_supported(path, lazily=bool(config.layers))
+        cpu = Cpu.start(config.threads)
+        return FileStore(checkpoint, cpu, config.layers), cpu
+    root = Path(config.disk.cache_dir or cache_folder())
+    disk, lock = claim_cache(root, name, config.disk.cache_size)
+    cleanup.callback(lock.release)
+    log.info("keeping up to %s of experts in %s", show_size(disk.limit_bytes), disk.folder)
+    source = SourceClient(config.from_, security)
+    manifest = first_manifest(source, disk)
+    cpu = Cpu.start(config.threads)
+    return FetchedStore(source, manifest, disk, cpu, config.layers), cpu
+
+
+def _source_service(store: ExpertStore) -> SourceService:
+    def join(address: Address, instance_id: str, hops: int) -> None:
+        if not isinstance(store, FetchedStore):
+            raise InvalidRequest("its source is a node that knows no attention service")
+        store.source.join(address, instance_id, hops + 1)
+
+    return SourceService(store.architecture, store.descriptions, store.read, join, store.is_busy)
+
+
 def run(config: ExpertConfig) -> None:
+    if _serve(config):
+        log.warning("starting again, since the source now has another model")
+        os.execv(sys.executable, sys.orig_argv)
+
+
+def _serve(config: ExpertConfig) -> bool:
+    """Says whether the node should start again."""
     security = config.credentials.load()
     listen = config.listen.claim()
     numa_bytes = None if config.numa_node is None else _bind(config.numa_node)
@@ -84,16 +129,14 @@ def run(config: ExpertConfig) -> None:
         if stream_listen.path:
             cleanup.callback(Path(stream_listen.path).unlink, missing_ok=True)
 
-        path = resolve_model(config.model, holds_experts=False, layers=config.layers)
-        checkpoint = Checkpoint.open_supported(path, lazily=bool(config.layers))
-        cpu = Cpu.start(config.threads)
-        store = ExpertStore(checkpoint, cpu, config.layers)
+        name = config.name or f"{socket.gethostname()}:{listen.path or listen.port}"
+        store, cpu = _open_store(config, name, security, cleanup)
         loader = ExpertLoader(store, memory_budget.room_for_experts(memory, store.hidden_size))
         share_path = sharing.socket_path(listen, config.share_folder)
         offer = sharing.offering(share_path, store.caches, loader.between_loads)
         description = pb.DescribeResponse(
-            name=config.name or f"{socket.gethostname()}:{listen.path or listen.port}",
-            architecture=checkpoint.architecture,
+            name=name,
+            architecture=store.architecture,
             layers=store.descriptions,
             stream_address=_advertised(stream_listen, listen),
             instruction_set=cpu.isa,
@@ -106,10 +149,10 @@ def run(config: ExpertConfig) -> None:
             ),
             sharing=cleanup.enter_context(offer),
         )
-        del checkpoint  # with its vocabulary, which a node has no use for
 
         service = ExpertService(store, loader, cpu, description)
         server = service.grpcio_server(listen, security)
+        add_SourceServicer_to_server(_source_service(store), server.grpc)
         if listen.is_loopback:  # or it has been said already
             security.warn_if_open(stream_listen)
         server.set_healthy(True)
@@ -134,9 +177,18 @@ def run(config: ExpertConfig) -> None:
             store.layers[-1],
             cpu,
         )
+        is_outdated = threading.Event()
+        if isinstance(store, FetchedStore):
+            work = partial(
+                announce, store, loader, listen, description.instance_id, is_outdated.set
+            )
+            process.vital_thread("announcer", work).start()
         while not stopping.wait(_HEALTH_S):
+            if is_outdated.is_set():
+                return True
             server.set_healthy(not loader.problem)
             process.report(Condition.FILE_CHANGED if store.problem else Condition.RUNNING)
         loader.draining = True
         server.set_healthy(False)
         _drain(loader, store, config.operations.drain_wait)
+    return False

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
+from expert_service.fetched_store import FetchedStore
 from expert_service.loader import ExpertLoader
 from expert_service.server import ExpertService
 from expert_service.store import ExpertStore
@@ -46,3 +47,9 @@ def collect(store: ExpertStore, loader: ExpertLoader, service: ExpertService) ->
         "Those thrown out to make room",
         sum(each.evictions for each in limiters),
     )
+    if isinstance(store, FetchedStore):
+        yield metric("expert_fetched_bytes_total", "From the source", store.source.fetched_bytes)
+        yield metric(
+            "expert_fetch_retries_total", "Reads that were sent again", store.source.retries
+        )
+        yield metric("expert_disk_bytes", "What the disk cache holds", store.disk.size_bytes)

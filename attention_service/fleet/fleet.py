@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from attention_service.fleet.dispatch import Dispatcher
-from attention_service.fleet.membership import Membership
+from attention_service.fleet.joiners import Joiners
+from attention_service.fleet.membership import MAX_NODES, Membership
 from attention_service.fleet.node import Node, NodeSettings
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.node_state import NodeState
 from attention_service.fleet.routes import Routes
 from attention_service.fleet.splits import Split, SplitByExperts, SplitByWidth, in_touch_with
 from moesplit.config.groups import FleetConfig
-from moesplit.errors import MoesplitError
+from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.host import process
 from moesplit.net.address import Address
 from moesplit.net.security import Security
@@ -48,6 +49,7 @@ class Fleet:
         sources: Sequence[Address | str],
         config: FleetConfig | None = None,
         security: Security | None = None,
+        accepts_nodes: bool = False,
     ) -> None:
         layers = checkpoint.moe_layers
         experts = checkpoint.size("expert_count")
@@ -65,6 +67,8 @@ class Fleet:
         )
         self._model = {index: ExpertLayer.find(checkpoint, index).outline() for index in layers}
         self._membership = Membership(sources)
+        self._joiners = Joiners(MAX_NODES) if accepts_nodes else None
+        self._is_fixed = self._membership.is_fixed and not accepts_nodes
         self._changed = threading.Event()
         self._closed = threading.Event()
         self._settings = NodeSettings(
@@ -127,6 +131,16 @@ class Fleet:
         for name, work in ("membership", self._follow_membership), ("fleet", self._run):
             process.vital_thread(name, work).start()
 
+    def join(self, address: Address, instance_id: str, hops: int) -> None:
+        """For a node that announces itself. Any thread may call it."""
+        if self._joiners is None:
+            raise InvalidRequest(
+                "the attention service takes only the nodes of its --experts, since it lacks --accept-nodes"
+            )
+        known = in_touch_with(self.nodes)
+        if not any(said.instance_id == instance_id for said in known.values()):
+            self._joiners.add(address)
+
     def wake(self) -> None:
         """Has `on_change` called soon."""
         self._changed.set()
@@ -173,10 +187,13 @@ class Fleet:
         """On a thread of its own, since looking up a name can hang."""
         while True:
             listed = self._membership.addresses()
+            if self._joiners:
+                in_touch = {node.address for node in in_touch_with(self.nodes)}
+                listed = list(dict.fromkeys([*listed, *self._joiners.addresses(in_touch)]))
             if listed != self._listed:
                 self._listed = listed
                 self._changed.set()
-            if self._membership.is_fixed or self._closed.wait(_MEMBERSHIP_S):
+            if self._is_fixed or self._closed.wait(_MEMBERSHIP_S):
                 return
 
     def _run(self) -> None:
@@ -255,7 +272,7 @@ class Fleet:
         if not outage and all(node.warmed for node in nodes if node.link and node.assigned.any()):
             self._ever_warm = True
         # With a file or a name, the right nodes may yet be listed.
-        if not self._membership.is_fixed or process.is_restart():
+        if not self._is_fixed or process.is_restart():
             return
         refusal = next(filter(None, (node.refusal for node in nodes)), None)
         if refusal:

@@ -76,7 +76,7 @@ def _working_link(node: Node) -> Link | None:
 def _problems(nodes: Sequence[Node], otherwise: str) -> str:
     listed = [node for node in nodes if node.listed]
     if not listed:
-        return "--experts names none"
+        return "--experts names none, and none has joined"
     problems = []
     for node in listed:
         problem = "has drained" if node.may_leave else node.problem

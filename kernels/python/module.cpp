@@ -94,16 +94,33 @@ void BindWeights(nb::module_& module) {
 }
 
 // A type, a file, an offset, a stride, a grid and a bias, as in StoredMatrix.
-using Stored = std::tuple<std::string, std::shared_ptr<File>, int64_t, int64_t, nb::bytes, Floats>;
+using Stored = std::tuple<std::string, std::optional<std::shared_ptr<File>>, int64_t, int64_t,
+                          nb::bytes, Floats>;
 
 StoredMatrix Unpack(const Stored& stored) {
   const auto& [type, file, offset, stride, grid, bias] = stored;
   return {type,
-          file,
+          file.value_or(nullptr),
           offset,
           stride,
           {static_cast<const std::byte*>(grid.data()), grid.size()},
           {bias.data(), bias.data() + bias.size()}};
+}
+
+// `open` returns descriptors, which are closed here.
+void OpenWith(ExpertLayer& layer, nb::callable open) {
+  layer.OpenWith([open](const std::vector<int>& experts, bool is_awaited) {
+    const std::vector<int> descriptors = InPython([&] {
+      try {
+        return nb::cast<std::vector<int>>(open(experts, is_awaited));
+      } catch (const nb::python_error& error) {
+        throw Unreadable(nb::str(error.value()).c_str());
+      }
+    });
+    ExpertLayer::Files files;
+    for (const int descriptor : descriptors) files.push_back(File::Adopt(descriptor));
+    return files;
+  });
 }
 
 void BindExperts(nb::module_& module) {
@@ -125,6 +142,7 @@ void BindExperts(nb::module_& module) {
       .def(
           "reset", [](ExpertLayer& self, int strip, int strips) { self.Reset({strip, strips}); },
           WithoutGil())
+      .def("open_with", OpenWith)
       .def("load", &ExpertLayer::Load, WithoutGil())
       .def("evict", &ExpertLayer::Evict, WithoutGil())
       .def("matches_file", &ExpertLayer::MatchesFile, WithoutGil())

@@ -88,12 +88,33 @@ const float* ExpertLayer::Bias(const Slice& slice, Role role, int panel) const {
                panel * kPanelRows];
 }
 
+const File& ExpertLayer::FileOf(const Slice& slice, Role role) const {
+  return slice.own_file ? *slice.own_file : *matrices_[role].file;
+}
+
+ExpertLayer::Files ExpertLayer::Open(std::span<Slice* const> slices, bool is_awaited) const {
+  Files files;
+  if (opener_) {
+    std::vector<int> experts;
+    for (const Slice* slice : slices) experts.push_back(slice->expert);
+    files = opener_(experts, is_awaited);
+    Require(files.size() == slices.size(), "each expert needs one file");
+    for (size_t i = 0; i < slices.size(); ++i) slices[i]->own_file = files[i].get();
+  } else {
+    for (const Role role : kRoles)
+      Require(matrices_[role].file != nullptr, "the layer has no file");
+  }
+  for (const Slice* slice : slices) Announce(*slice);
+  return files;
+}
+
 void ExpertLayer::Announce(const Slice& slice) const {
   for (const Role role : kRoles) {
     const StoredMatrix& matrix = matrices_[role];
     const size_t skipped = role == kDown ? 0 : slice.first * RowBytes(role);
-    matrix.file->Announce(matrix.offset + slice.expert * matrix.expert_stride + skipped,
-                          Rows(slice, role) * RowBytes(role));
+    FileOf(slice, role)
+        .Announce(matrix.offset + slice.expert * matrix.expert_stride + skipped,
+                  Rows(slice, role) * RowBytes(role));
   }
 }
 
@@ -105,7 +126,7 @@ bool ExpertLayer::ReadPanel(const Slice& slice, Role role, int panel, std::byte*
   const int rows = std::min(kPanelRows, Rows(slice, role) - panel * kPanelRows);
   const int64_t offset = matrix.offset + slice.expert * matrix.expert_stride + first * row_bytes;
   std::memset(out, 0, PanelBytes(slice, role));
-  if (!matrix.file->Read(offset, rows * row_bytes, spare)) return false;
+  if (!FileOf(slice, role).Read(offset, rows * row_bytes, spare)) return false;
   const size_t skipped = role == kDown ? packings_[role].format().FileBytes(slice.first) : 0;
   packings_[role].Repack(spare + skipped, row_bytes, rows, Columns(slice, role), out);
   return true;
@@ -113,13 +134,17 @@ bool ExpertLayer::ReadPanel(const Slice& slice, Role role, int panel, std::byte*
 
 bool ExpertLayer::ReadSlices(const std::vector<int>& experts, Strip strip, int threads,
                              std::byte* out, size_t stride) const {
-  for (const int expert : experts) Announce(Bounds(expert, strip));
+  std::vector<Slice> slices;
+  std::vector<Slice*> unopened;
+  for (const int expert : experts) slices.push_back(Bounds(expert, strip));
+  for (Slice& slice : slices) unopened.push_back(&slice);
+  const Files files = Open(unopened, /*is_awaited=*/false);
   const int tasks = static_cast<int>(experts.size()) * 3;
   Pool readers(std::max(1, std::min(threads, tasks)), {});  // the Cpu's own goes on serving
   std::vector<std::byte> spares(spare_bytes_ * readers.threads());
   std::atomic<bool> whole = true;
   readers.Run(tasks, [&](int task, int thread) {
-    const Slice slice = Bounds(experts[task / 3], strip);
+    const Slice& slice = slices[task / 3];
     const Role role = kRoles[task % 3];
     for (int panel = 0; panel < Panels(slice, role) && whole; ++panel) {
       std::byte* to = out + task / 3 * stride + PanelOffset(slice, role, panel);
@@ -217,8 +242,9 @@ void ExpertLayer::Evict(int expert) {
 }
 
 bool ExpertLayer::MatchesFile(int expert) const {
-  std::vector<std::byte> slice(Bytes(expert, strip_));
+  const size_t bytes = Bytes(expert, strip_);
   if (places_[expert] == nullptr) return true;
+  std::vector<std::byte> slice(bytes);
   if (!ReadSlices({expert}, strip_, 1, slice.data(), 0)) throw std::runtime_error(kUnreadable);
   return std::memcmp(slice.data(), places_[expert], slice.size()) == 0;
 }

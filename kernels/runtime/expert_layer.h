@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -31,7 +32,7 @@ struct Strip {
 // Where a tensor of [experts][rows][columns] lies.
 struct StoredMatrix {
   std::string type;
-  std::shared_ptr<const File> file;
+  std::shared_ptr<const File> file;  // null if each expert has a file of its own
   int64_t offset, expert_stride;
   std::span<const std::byte> grid;  // see Packing
   std::vector<float> bias;          // empty, or [experts][rows]
@@ -45,7 +46,12 @@ class ExpertLayer {
   struct Slice {
     int expert, first, width;
     const std::byte* resident;  // null if it has to be read from the file
+    const File* own_file = nullptr;
   };
+
+  using Files = std::vector<std::unique_ptr<const File>>;
+  // Gives each of these experts' own file, and may take long. It throws Unreadable.
+  using Opener = std::function<Files(const std::vector<int>& experts, bool is_awaited)>;
 
   ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
               std::array<StoredMatrix, 3> matrices, Activation activation);
@@ -90,7 +96,10 @@ class ExpertLayer {
 
   // Enough for any one panel, in the file's form or repacked.
   size_t spare_bytes() const { return spare_bytes_; }
-  void Announce(const Slice& slice) const;
+  // For a layer whose experts each have a file. It must be called before any is read.
+  void OpenWith(Opener opener) { opener_ = std::move(opener); }
+  // Makes the slices readable, for as long as the result is kept, and starts the disk on them.
+  [[nodiscard]] Files Open(std::span<Slice* const> slices, bool is_awaited) const;
   // Reads through `spare`, and says whether that worked.
   [[nodiscard]] bool ReadPanel(const Slice& slice, Role role, int panel, std::byte* spare,
                                std::byte* out) const;
@@ -105,6 +114,8 @@ class ExpertLayer {
   };
 
   Slice Bounds(int expert, Strip strip) const;
+  const File& FileOf(const Slice& slice, Role role) const;
+  void Announce(const Slice& slice) const;
   size_t RowBytes(Role role) const;
   [[nodiscard]] bool ReadSlices(const std::vector<int>& experts, Strip strip, int threads,
                                 std::byte* out, size_t stride) const;
@@ -119,6 +130,7 @@ class ExpertLayer {
   std::array<StoredMatrix, 3> matrices_;  // with each expert's biases padded to whole panels
   std::vector<Packing> packings_;
   Activation activation_;
+  Opener opener_;
   size_t spare_bytes_ = 0;
   Strip strip_;
   std::optional<SharedRegion> shared_;

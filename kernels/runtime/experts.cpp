@@ -81,10 +81,6 @@ void Experts::GroupByExpert(const ExpertRequest& request, Entry& entry) {
       largest_share_ = std::max(largest_share_, count);
       widest_slice_ = std::max(widest_slice_, slice.width);
       entry.tokens[expert].fetch_add(count, std::memory_order_relaxed);
-      if (slice.resident == nullptr) {
-        ++counters_.experts_from_file;
-        layer_->Announce(slice);
-      }
     }
     pairs += count;
   }
@@ -98,6 +94,16 @@ void Experts::GroupByExpert(const ExpertRequest& request, Entry& entry) {
     weights_[pair] = At<float>(request.weights.data(), slot);
   }
   counting_.Fit(pairs);
+}
+
+ExpertLayer::Files Experts::OpenAbsent() {
+  std::vector<ExpertLayer::Slice*> absent;
+  for (Share& share : shares_) {
+    if (share.slice.resident == nullptr) absent.push_back(&share.slice);
+  }
+  if (absent.empty()) return {};
+  counters_.experts_from_file += std::ssize(absent);
+  return layer_->Open(absent, /*is_awaited=*/true);
 }
 
 // A token is quantised by the first thread that needs it, which saves the pool a join.
@@ -291,6 +297,7 @@ int64_t Experts::Run(const ExpertRequest& request, std::span<std::byte> out) {
   layer_ = entry.layer.get();
   unreadable_ = false;
   GroupByExpert(request, entry);
+  const ExpertLayer::Files files = OpenAbsent();
   GateAndUp(request, tokens);
   DownAndSum(tokens, request.sum_dtype, out.data());
   const int64_t taken = NowNs() - started_ns;

@@ -80,6 +80,7 @@ class Experts {
 
   int Check(const ExpertRequest& request) const;
   void GroupByExpert(const ExpertRequest& request, Entry& entry);
+  [[nodiscard]] ExpertLayer::Files OpenAbsent();
   void QuantizeInputs(const ExpertRequest& request, std::span<const int32_t> tokens, int thread);
   Share Within(const Share& share, int first, int end) const;
   const std::byte* Resident(const Share& share, Role role, int panel) const;

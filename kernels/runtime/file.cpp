@@ -14,6 +14,12 @@ File::File(int descriptor) : descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) 
   Require(descriptor_ >= 0, "cannot keep the file open");
 }
 
+std::unique_ptr<File> File::Adopt(int descriptor) {
+  std::unique_ptr<File> file(new File);
+  file->descriptor_ = descriptor;
+  return file;
+}
+
 File::~File() { close(descriptor_); }
 
 bool File::Read(int64_t offset, size_t bytes, std::byte* out) const {

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace moesplit {
 
@@ -11,6 +12,8 @@ class File {
  public:
   // Keeps a descriptor of its own.
   explicit File(int descriptor);
+  // Takes over the descriptor.
+  static std::unique_ptr<File> Adopt(int descriptor);
   File(const File&) = delete;
   ~File();
 
@@ -20,7 +23,9 @@ class File {
   void Announce(int64_t offset, size_t bytes) const;
 
  private:
-  int descriptor_;
+  File() = default;
+
+  int descriptor_ = -1;
 };
 
 }  // namespace moesplit

@@ -17,7 +17,13 @@ from moesplit.cli.local_nodes import local_nodes
 from moesplit.cli.model_watch import ModelWatch
 from moesplit.config.flag import environment_for
 from moesplit.config.parse import LOCAL
-from moesplit.config.services import AttentionConfig, ExpertConfig, GatewayConfig, ServeConfig
+from moesplit.config.services import (
+    AttentionConfig,
+    ExpertConfig,
+    GatewayConfig,
+    ServeConfig,
+    check_joining,
+)
 from moesplit.errors import MoesplitError
 from moesplit.host import process
 from moesplit.host.process import Condition
@@ -48,6 +54,7 @@ class Supervisor:
         self._config = config
         http = Address(config.http.host, config.http.port)
         grpc = Address(_grpc_host(config), config.grpc_port)
+        check_joining(config.accept_nodes, http, config.credentials)
         with http.listen("--port") as first, grpc.listen("--grpc-port") as second:
             self._http = http.bound_to(first)
             self._grpc = grpc.bound_to(second)
@@ -142,13 +149,14 @@ class Supervisor:
         config = self._config
         nodes = local_nodes(model, config, folder)
         for node in nodes:
-            self._start(folder, ["expert", node.model], node)
+            self._start(folder, ["expert", str(model)], node)
 
         other_nodes = [source for source in config.experts or () if source != LOCAL]
         attention = AttentionConfig(
             model=str(model),
             listen=self._grpc,
             experts=(*other_nodes, *(node.listen for node in nodes)),
+            accept_nodes=config.accept_nodes,
             threads=config.threads,
             engine=config.engine,
             sampling=config.sampling,

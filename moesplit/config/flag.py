@@ -22,15 +22,15 @@ class Flag:
     help: str
     default: str | None = None
     required: bool = False
-    key: str = ""  # the name of its field
+    key: str = ""  # the name of its field, which ends in _ if Python has that word
 
     @property
     def option(self) -> str:
-        return f"--{self.key.replace('_', '-')}"
+        return f"--{self.key.rstrip('_').replace('_', '-')}"
 
     @property
     def variable(self) -> str:
-        return f"MOESPLIT_{self.key.upper()}"
+        return f"MOESPLIT_{self.key.rstrip('_').upper()}"
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
         text = self.help
@@ -40,7 +40,7 @@ class Flag:
             text += f"; default {self.default}"
         text += f" [{self.variable}]"
         if self.metavar:
-            parser.add_argument(self.option, help=text, metavar=self.metavar)
+            parser.add_argument(self.option, help=text, metavar=self.metavar, dest=self.key)
         else:
             parser.add_argument(self.option, help=text, action="store_const", const="1")
 
@@ -75,9 +75,10 @@ def flag(
     return field(default=MISSING if required else value, metadata={"flag": declared})
 
 
-def argument(help: str) -> Any:
+def argument(help: str, is_optional: bool = False) -> Any:
     """A field that is set by a positional argument."""
-    return field(metadata={"argument": help})
+    metadata = {"argument": help, "count": "?" if is_optional else None}
+    return field(default=None if is_optional else MISSING, metadata=metadata)
 
 
 def flags_of(config_type: Any) -> Iterator[Flag]:
@@ -92,7 +93,8 @@ def add_to_parser(config_type: Any, parser: argparse.ArgumentParser) -> None:
     for member in fields(config_type):
         if "argument" in member.metadata:
             text = member.metadata["argument"]
-            parser.add_argument(member.name, metavar=member.name.upper(), help=text)
+            count = member.metadata["count"]
+            parser.add_argument(member.name, metavar=member.name.upper(), help=text, nargs=count)
     for each in flags_of(config_type):
         each.add_to(parser)
 

@@ -19,8 +19,9 @@ MAX_STEP_TOKENS = 16384
 NODE_SOURCES = "addresses, DNS names with a port, or @FILE"
 
 
-def model_argument() -> Any:
-    return argument("a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M")
+def model_argument(is_optional: bool = False) -> Any:
+    text = "a GGUF file, a folder, or a Hugging Face name, such as NAME or NAME:Q4_K_M"
+    return argument(text, is_optional)
 
 
 def threads_flag() -> Any:
@@ -110,6 +111,18 @@ class CapacityConfig:
         "the node's budget, such as 64G; by default nine tenths of what there is",
     )
     weight: float = flag("W", parse.weight, "the node's share of the work, relative to others", "1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertDiskConfig:
+    """Of a node without the file."""
+
+    cache_dir: str | None = flag(
+        "FOLDER", parse.not_empty, "with --from, for the fetched experts; by default MOESPLIT_CACHE"
+    )
+    cache_size: int | None = flag(
+        "SIZE", parse_size, "the most that they take; by default nine tenths of the free space"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

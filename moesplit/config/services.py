@@ -11,6 +11,7 @@ from moesplit.config.groups import (
     CapacityConfig,
     ClientCredentials,
     EngineConfig,
+    ExpertDiskConfig,
     FleetConfig,
     HttpConfig,
     OperationsConfig,
@@ -21,11 +22,22 @@ from moesplit.config.groups import (
     own_experts_flag,
     threads_flag,
 )
+from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
 
 
 def _listen_flag() -> Any:
     return flag("ADDR", Address.parse, "HOST:PORT or unix:PATH for gRPC", required=True)
+
+
+def _accept_nodes_flag() -> Any:
+    return flag("", parse.switch, "give a share to any node that is started with --from", "0")
+
+
+def check_joining(accepts_nodes: bool, listen: Address, credentials: ServerCredentials) -> None:
+    """A node sees every hidden state, and decides every answer."""
+    if accepts_nodes and not (listen.is_loopback or credentials.token or credentials.tls_client_ca):
+        raise MoesplitError("--accept-nodes beyond loopback needs --token or --tls-client-ca")
 
 
 def _recovery_wait_flag() -> Any:
@@ -36,7 +48,10 @@ def _recovery_wait_flag() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertConfig:
-    model: str = model_argument()
+    model: str | None = model_argument(is_optional=True)
+    from_: Address | None = flag(
+        "ADDR", Address.parse, "in place of MODEL, an attention service or a node to fetch from"
+    )
     listen: Address = _listen_flag()
     stream_listen: Address | None = flag(
         "ADDR", Address.parse, "the fast Exchange port; by default a free one"
@@ -53,20 +68,25 @@ class ExpertConfig:
     threads: int | None = threads_flag()
     layers: range | None = flag("A-B", parse.layers, "hold only these layers, counted from 0")
     capacity: CapacityConfig = CapacityConfig()
+    disk: ExpertDiskConfig = ExpertDiskConfig()
     operations: OperationsConfig = OperationsConfig()
     credentials: ServerCredentials = ServerCredentials()
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.from_ is None):
+            raise MoesplitError(
+                "give either MODEL, or --from with the address of a service that has it"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
     model: str = model_argument()
     listen: Address = _listen_flag()
-    experts: tuple[Address | str, ...] = flag(
-        "ADDR,…",
-        parse.list_of(parse.expert_source),
-        f"the expert nodes: {NODE_SOURCES}",
-        required=True,
+    experts: tuple[Address | str, ...] | None = flag(
+        "ADDR,…", parse.list_of(parse.expert_source), f"the expert nodes: {NODE_SOURCES}"
     )
+    accept_nodes: bool = _accept_nodes_flag()
     threads: int | None = threads_flag()
     engine: EngineConfig = EngineConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -74,6 +94,11 @@ class AttentionConfig:
     recovery_wait: float = _recovery_wait_flag()
     operations: OperationsConfig = OperationsConfig()
     credentials: ServerCredentials = ServerCredentials()
+
+    def __post_init__(self) -> None:
+        if not (self.experts or self.accept_nodes):
+            raise MoesplitError("--experts ADDR,… is required, unless --accept-nodes is given")
+        check_joining(self.accept_nodes, self.listen, self.credentials)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +117,7 @@ class ServeConfig:
     http: HttpConfig = HttpConfig()
     grpc_port: int = flag("PORT", parse.port, "for the Inference service", str(GRPC_PORT))
     experts: tuple[Address | str, ...] | None = own_experts_flag()
+    accept_nodes: bool = _accept_nodes_flag()
     threads: int | None = threads_flag()
     capacity: CapacityConfig = CapacityConfig()
     engine: EngineConfig = EngineConfig()
@@ -104,4 +130,4 @@ class ServeConfig:
     @property
     def holds_all_experts(self) -> bool:
         """Whether this machine's memory must have room for the whole model."""
-        return not (self.experts or self.capacity.memory)
+        return not (self.experts or self.accept_nodes or self.capacity.memory)

@@ -14,7 +14,9 @@ from moesplit.net.address import Address
 from moesplit.net.admission import MAX_WAITING_CALLS, MAX_WATCHERS, AdmissionInterceptor
 from moesplit.net.connection_limiter import ConnectionLimiter, connection_limit
 from moesplit.net.security import Security
+from moesplit.v1 import source_pb2
 
+_SOURCE = source_pb2.DESCRIPTOR.services_by_name["Source"].full_name  # both kinds offer it
 _SPARE_THREADS = 32  # for short calls, such as health checks
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -58,7 +60,7 @@ class Server:
         self._healthy = True
         self.set_healthy(False)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [service, _SOURCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
         for address in addresses:
             security.warn_if_open(address)

@@ -13,7 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from expert_service.store import ExpertStore, Responder
+from expert_service.file_store import FileStore
+from expert_service.store import Responder
 from moesplit import ExpertClient, InvalidRequest, Security, _kernels
 from moesplit.host.cpu import Cpu
 from moesplit.net.address import Address
@@ -215,7 +216,7 @@ fields = st.fixed_dictionaries(
 
 @pytest.fixture(scope="module")
 def responder(tiny):
-    store = ExpertStore(Checkpoint(tiny.gguf), Cpu.start(1), None)
+    store = FileStore(Checkpoint(tiny.gguf), Cpu.start(1), None)
     return Responder(store, lambda nbytes: None, lambda: None)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from attention_service import plan
 from expert_service import loader
-from expert_service.store import ExpertStore
+from expert_service.file_store import FileStore
 from moesplit import InferenceClient, InvalidRequest, MoesplitError
 from moesplit.config.groups import FleetConfig
 from moesplit.config.tools import PlanConfig
@@ -202,7 +202,7 @@ def test_plan_comes_close_to_the_bytes_that_are_really_sent(
 
 class Kept:
     def __init__(self, path, experts):
-        store = ExpertStore(Checkpoint(path), Cpu.start(1), None)
+        store = FileStore(Checkpoint(path), Cpu.start(1), None)
         self.loader = loader.ExpertLoader(store, experts * EXPERT_BYTES)
 
     def prepare(self, client, *tiers, **options):

@@ -16,7 +16,7 @@ from attention_service.backends.torch.experts import PlainExpertOps
 from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes
 from benchmarks.models.random_models import plain_vocabulary, write_header
 from expert_service import sharing
-from expert_service.store import ExpertStore
+from expert_service.file_store import FileStore
 from moesplit.host.cpu import Cpu
 from moesplit.net.address import Address
 from moesplit.v1 import experts_pb2 as pb
@@ -140,7 +140,7 @@ class SharingNode:
     _instances = itertools.count()
 
     def __init__(self, file, strip=(0, 1)):
-        self.store = ExpertStore(file.checkpoint, Cpu.start(1), None)
+        self.store = FileStore(file.checkpoint, Cpu.start(1), None)
         self.layers = self.store.caches
         self._cleanup = ExitStack()
         self._errands = SimpleQueue()

@@ -13,7 +13,7 @@ from attention_service.backends.torch.ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
 from attention_service.models import check_model, load_model
 from attention_service.runner.graph_runner import GraphRunner
-from expert_service.store import ExpertStore
+from expert_service.file_store import FileStore
 from moesplit import _kernels
 from moesplit.host.cpu import Cpu
 from moesplit.weights.checkpoint import Checkpoint
@@ -79,7 +79,7 @@ class LocalExperts:
     """A node's store without its process, which is quicker to start."""
 
     def __init__(self, path):
-        self._store = ExpertStore(Checkpoint.open_supported(path), Cpu.start(1), None)
+        self._store = FileStore(Checkpoint.open_supported(path), Cpu.start(1), None)
         for cache in self._store.caches:
             cache.load(range(self._store.expert_count))
 
