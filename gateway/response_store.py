@@ -40,7 +40,7 @@ class _Responses:
     def __init__(self) -> None:
         self.size_bytes = 0
         self.by_id: OrderedDict[str, StoredResponse] = OrderedDict()  # the last used comes last
-        self.items_by_id: dict[str, StoredItem] = {}
+        self.items_by_id: dict[str, dict[StoredItem, None]] = {}  # the newest last
         self._shared: dict[StoredItem, _Shared] = {}
 
     def add(self, response: StoredResponse) -> None:
@@ -48,7 +48,9 @@ class _Responses:
         output = self._hold(response.output)
         history = self._hold(response.history)
         self.by_id[head.id] = StoredResponse(head, tools, output, history)
-        self.items_by_id |= {item.id: item for item in (*history, *output) if item.id}
+        for item in (*history, *output):
+            if item.id:
+                self.items_by_id.setdefault(item.id, {})[item] = None
 
     def remove(self, response_id: str) -> None:
         for item in self.by_id.pop(response_id).items:
@@ -58,8 +60,10 @@ class _Responses:
             if not shared.users:
                 del self._shared[item]
                 self.size_bytes -= _size_of(item)
-                if self.items_by_id.get(item.id) is item:
-                    del self.items_by_id[item.id]
+                namesakes = self.items_by_id.get(item.id, {})
+                namesakes.pop(item, None)
+                if not namesakes:
+                    self.items_by_id.pop(item.id, None)
 
     def _hold(self, items: Iterable[StoredItem]) -> tuple[StoredItem, ...]:
         held = []
@@ -105,7 +109,7 @@ class ResponseStore:
 
     def item(self, owner: bytes, item_id: str) -> StoredItem | None:
         responses = self._owners.get(owner)
-        return responses.items_by_id.get(item_id) if responses else None
+        return next(reversed(responses.items_by_id.get(item_id, {})), None) if responses else None
 
     def remove(self, owner: bytes, response_id: str) -> None:
         self._owners[owner].remove(response_id)

@@ -135,7 +135,7 @@ class Fleet:
         """For a node that announces itself. Any thread may call it."""
         if self._joiners is None:
             raise InvalidRequest(
-                "the attention service takes only the nodes of its --experts, since it lacks --accept-nodes"
+                "the attention service lacks --accept-nodes, so it takes only those of --experts"
             )
         known = in_touch_with(self.nodes)
         if not any(said.instance_id == instance_id for said in known.values()):

@@ -16,12 +16,11 @@ from gateway.dialects.common import (
     Items,
     TokenLimit,
     ToolName,
+    result_as_content,
     text_of,
 )
 from gateway.dialects.custom_tools import CustomFormat, arguments_for
 from gateway.dialects.openai import OpenAiOptions
-
-_PART_WORDS = ("text", "image", "audio", "video", "file", "document")  # in the type of a part
 
 
 class CalledFunction(Body):
@@ -70,14 +69,12 @@ class ChatMessage(Body):
     @model_validator(mode="before")
     @classmethod
     def _with_result_as_text(cls, body: Any) -> Any:
-        """A tool's result may be any JSON."""
-        if not (isinstance(body, dict) and body.get("role") == "tool"):
-            return body
-        content = body.get("content")
-        is_parts = isinstance(content, list) and all(map(_is_part, content))
-        if content is None or isinstance(content, str) or is_parts:
-            return body
-        return body | {"content": json.dumps(content, ensure_ascii=False)}
+        is_result = isinstance(body, dict) and body.get("role") == "tool"
+        return (
+            body | {"content": result_as_content(body["content"])}
+            if is_result and body.get("content") is not None
+            else body
+        )
 
     @property
     def _thought(self) -> str:
@@ -98,12 +95,6 @@ class ChatMessage(Body):
             self.name,
             has_media,
         )
-
-
-def _is_part(part: object) -> bool:
-    if not isinstance(part, dict):
-        return isinstance(part, str)
-    return "text" in part or any(word in str(part.get("type")) for word in _PART_WORDS)
 
 
 class Function(Body):

@@ -1,5 +1,6 @@
 """What the dialects share: the options of generation, content parts, and the shape of a reply."""
 
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
@@ -16,6 +17,11 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 _THOUGHT_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _CHOICE_ALIASES = {"any": "required", "": "auto"}
+_PART_WORDS = ("text", "image", "audio", "video", "file", "document")  # in the type of a part
+_PAYLOADS = frozenset(
+    ["text", "source", "data", "file", "file_id", "file_data", "input_audio"]
+    + [f"{kind}_url" for kind in ("image", "audio", "video", "file")]
+)
 _MAX_UINT32 = 2**32 - 1
 
 _Item = TypeVar("_Item")
@@ -137,6 +143,22 @@ class ContentPart(Body):
         if self.text is not None:
             return self.text
         return self.refusal or ("" if self.type.endswith("text") else None)
+
+
+def _is_part(part: object) -> bool:
+    if not isinstance(part, dict):
+        return isinstance(part, str)
+    kind = str(part.get("type", "text" if part.keys() == {"text"} else ""))
+    has_payload = not part.keys().isdisjoint(_PAYLOADS) or part.keys() == {"type"}
+    return "outcome" in part or (has_payload and any(word in kind for word in _PART_WORDS))
+
+
+def result_as_content(result: Any) -> Any:
+    """A tool's result may be any JSON, besides text and content parts."""
+    is_parts = isinstance(result, list) and all(map(_is_part, result))
+    if result is None or isinstance(result, str) or is_parts:
+        return result
+    return json.dumps(result, ensure_ascii=False)
 
 
 def text_of(content: str | Iterable[ContentPart]) -> tuple[str, bool]:

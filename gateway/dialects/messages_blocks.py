@@ -128,7 +128,11 @@ class Block(Passage):
         )
 
     def to_result(self, toolbox: Toolbox) -> Message:
-        content = json.dumps(self.content) if isinstance(self.content, dict) else self.content
+        content = (
+            json.dumps(self.content, ensure_ascii=False)
+            if isinstance(self.content, dict)
+            else self.content
+        )
         text, _ = _text_with(content, toolbox)
         if self.is_error or self.status == "failed":
             text = f"Error: {text}"

@@ -20,13 +20,17 @@ from gateway.upstream.choice_reader import AnswerUpdate
 from moesplit.errors import ContextOverflow
 
 
+class InputTokens(CachedTokens):
+    cache_write_tokens: int
+
+
 class ReasoningTokens(TypedDict):
     reasoning_tokens: int
 
 
 class ResponseUsage(TypedDict):
     input_tokens: int
-    input_tokens_details: CachedTokens
+    input_tokens_details: InputTokens
     output_tokens: int
     output_tokens_details: ReasoningTokens
     total_tokens: int
@@ -136,7 +140,7 @@ class _Writer:
         response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
         response["usage"] = {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,

@@ -2,12 +2,12 @@
 
 import base64
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from gateway.conversation import Call, Json, Message
-from gateway.dialects.common import Body, ContentPart, Items, text_of
+from gateway.dialects.common import Body, ContentPart, Items, result_as_content, text_of
 from gateway.dialects.custom_tools import arguments_for
 from gateway.dialects.openai import ResponseFormat
 from gateway.dialects.responses_tools import ResponsesTools, flat_name
@@ -81,7 +81,7 @@ class Item(Body):
     action: Json = {}
     operation: Json = {}
     input: str = ""
-    output: str | Items[CommandOutput] | Json = ""
+    output: Annotated[str | Items[CommandOutput], BeforeValidator(result_as_content, Any)] = ""
     execution: str = "client"
     tools: ResponsesTools = []
     current_time: str = ""
@@ -131,8 +131,6 @@ class Item(Body):
 
     @property
     def _result(self) -> str:
-        if isinstance(self.output, dict):
-            return json.dumps(self.output, ensure_ascii=False)
         text, _ = text_of(self.output)
         if self.status == "failed":
             return f"Error: {text}"

@@ -20,7 +20,7 @@ class TemplateCapabilities:
     keeps_tools: bool
     keeps_calls: bool
     keeps_text_beside_calls: bool
-    puts_text_after_results: bool
+    misplaces_text: bool  # beside calls: after their results, or only in a turn of its own
     keeps_parallel_calls: bool
     keeps_results: bool
     embeds_results: bool  # in the message with their calls, as `tool_responses`
@@ -86,6 +86,9 @@ def probe_capabilities(
     keeps_results = bool(shows(loop, "Result0"))
     reminded = [system, *loop, _turn("system", "Rule1")]
     late = [system, ask, said, _turn("system", "Rule1"), _turn("user", "Ask1")]
+    spoken = _exchange(1, form[0], "Said0", embeds)
+    is_late = bool(shows(spoken, *calls.opens[:1], "Result0", "Said0"))
+    needs_turn = not (shows(spoken, "Said0") or shows([ask, ask]))
     return TemplateCapabilities(
         keeps_system=bool(shows([system, ask], "Rule0")),
         forgets_system=keeps_results and not shows([system, *loop], "Rule0"),
@@ -96,8 +99,7 @@ def probe_capabilities(
         keeps_tools=bool(shows([ask], "probe0", tools=[Tool("probe0", "Does it").to_json()])),
         keeps_calls=bool(forms[form]),
         keeps_text_beside_calls=bool(shows(_exchange(1, form[0], "Said0"), "Said0")),
-        puts_text_after_results=bool(calls.opens and forms[form])
-        and bool(shows(_exchange(1, form[0], "Said0", embeds), calls.opens[0], "Result0", "Said0")),
+        misplaces_text=bool(calls.opens and forms[form]) and (is_late or needs_turn),
         keeps_parallel_calls=not forms[form]
         or bool(shows(_exchange(2, *form), "Value0", "Value1")),
         keeps_results=keeps_results,

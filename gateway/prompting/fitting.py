@@ -93,7 +93,7 @@ def _in_known_roles(
             yield replace(message, content=joined(message.content, written), calls=())
         elif message.calls and form.has_channels:  # it refuses both, and shows either as reasoning
             yield replace(message, content="", reasoning=joined(message.reasoning, message.content))
-        elif message.calls and capabilities.puts_text_after_results:
+        elif message.calls and capabilities.misplaces_text:
             yield replace(message, content="")  # see with_text_before_calls
         elif message.calls and message.content and not capabilities.keeps_text_beside_calls:
             yield Message("assistant", message.content)
@@ -180,7 +180,11 @@ def with_text_before_calls(rendered: str, messages: list[Message], form: CallFor
 
     Gemma's template would put it after their results and end the turn there, with no new one open.
     """
-    texts = ["" if i else m.content for m in messages for i in range(len(m.calls))]
+    texts = []
+    for message in messages:
+        if message.calls:
+            written = form.write([("name", {})] * len(message.calls))
+            texts += [message.content] + [""] * (written.count(form.opens[0]) - 1)
     # From the end, since the tools' instructions may have an example of a call.
     start, *rests = rendered.rsplit(form.opens[0], len(texts))
     return start + "".join(

@@ -47,7 +47,7 @@ class _ControlTokenEscaper:
             case dict():
                 return {self.hide(key): self.hide(item) for key, item in value.items()}
             case Call():  # parsed first, since JSON can spell any character as an escape
-                arguments = json.dumps(self.hide(arguments_of(value)))
+                arguments = json.dumps(self.hide(arguments_of(value)), ensure_ascii=False)
                 return Call(self.hide(value.name), arguments, self.hide(value.id))
             case Message() | Tool():
                 return replace(
@@ -173,7 +173,7 @@ class ChatTemplate:
                 raise
             rendered = attempt(replace(capabilities, keeps_tools=False))
             log.info("the chat template fails on a request's tools, so they are listed as JSON")
-        if capabilities.puts_text_after_results:
+        if capabilities.misplaces_text:
             rendered = with_text_before_calls(rendered, messages, self.form)
         stage = self._stage(rendered.rstrip())
         if begun is not None:

@@ -51,12 +51,22 @@ class CallParser:
             end = yield from self._object_call(is_opened)
         else:
             end = yield from self._named_call(is_opened)
-        if not is_opened or not (
-            is_sibling or end.has_sibling or form.is_marked_rightly(self._markers)
-        ):
-            self._call.repairs.add("marker")
+        self._judge_markers(is_opened, shares_markers=is_sibling or end.has_sibling)
         self._call.check()
         return end
+
+    def _judge_markers(self, is_opened: bool, shares_markers: bool) -> None:
+        """A marker that is missing here and stands in a value may have slipped there."""
+        form = self._form
+        call = self._call
+        is_judged = is_opened and not shares_markers
+        written = "".join(self._markers) + call.marked_values
+        outer = [one for one in (form.opens[0], *form.strays[:1]) if one not in written]
+        is_loose = is_judged and not form.is_marked_rightly([*self._markers, *outer])
+        if call.marked_values and (is_loose or "marker" in call.repairs):
+            raise Unclear
+        if not is_opened or (is_judged and not form.is_marked_rightly(self._markers)):
+            call.repairs.add("marker")
 
     def _object_call(self, is_opened: bool) -> Parsing[CallEnd]:
         """One whose name is within the JSON."""
@@ -108,8 +118,10 @@ class CallParser:
                 call.repairs.add("arguments")
                 call.start_argument(key)
                 call.write(dumps(value))
-            elif key not in _IDLE_KEYS:
+            elif not (has_arguments or key in _IDLE_KEYS):
                 raise Unclear
+        if not (is_opened or (has_arguments and call.fits)):  # it may be any other JSON
+            raise Unclear
 
     def _named_call(self, is_opened: bool) -> Parsing[CallEnd]:
         scanner = self._scanner

@@ -104,7 +104,7 @@ class ChannelReader(Reader):
         self._markdown = Markdown()
         is_verbatim = self._settings.is_constrained and kind is Text
         while marker := (yield from scanner.until((END,) if is_verbatim else _MARKERS, say)):
-            is_code = kind is Text and self._markdown.is_in_code and marker != END
+            is_code = kind is Text and self._markdown.is_fenced and marker != END
             if is_code or (yield from self._is_quoted(marker)):
                 say((yield from scanner.take(marker)))
             elif marker in _BOUNDARIES:
@@ -123,7 +123,9 @@ class ChannelReader(Reader):
             repeated = yield from scanner.take_run(MESSAGE, CONSTRAIN, "json")
             if repeated or not header.is_exact:
                 call.repairs.add("marker")
-            yield from JsonParser(scanner, call).arguments()
+            is_empty = not (yield from scanner.skip_blanks()) or (yield from scanner.sees(END))
+            if call.properties or not is_empty or scanner.is_cut:
+                yield from JsonParser(scanner, call).arguments()
             if (yield from scanner.take_run("}", MESSAGE, CONSTRAIN)):
                 call.repairs.add("arguments")
             if (yield from scanner.skip_blanks()) and not (yield from scanner.sees(*_BOUNDARIES)):

@@ -27,7 +27,7 @@ def _without_affixes(name: str) -> Iterator[str]:
 
 
 def _is_typo(written: str, name: str) -> bool:
-    """One letter is missing, extra, wrong or swapped, and is not the first of a word."""
+    """One letter is missing, extra, swapped or another vowel, and is not the first of a word."""
     right = _folded(name)
     if len(right) < _LEAST_FOR_A_TYPO or abs(len(written) - len(right)) > 1:
         return False
@@ -38,7 +38,8 @@ def _is_typo(written: str, name: str) -> bool:
     if at in word_starts or any(map(str.isdigit, wrong[:1] + meant[:1])):
         return False
     swapped = wrong[1::-1] + wrong[2:]
-    return meant in (wrong[1:], swapped) or meant[1:] in (wrong, wrong[1:])
+    is_other_vowel = meant[1:] == wrong[1:] and set(meant[:1] + wrong[:1]) <= set("aeiou")
+    return meant in (wrong[1:], swapped) or meant[1:] == wrong or is_other_vowel
 
 
 class ToolNames:

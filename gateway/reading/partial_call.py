@@ -12,6 +12,8 @@ from gateway.tool_formats.schemas import properties_of, required_of
 
 Repair: TypeAlias = Literal["marker", "name", "arguments", "in_reasoning"]
 
+_ESCAPE = re.compile(r"\\.")
+_NO_JSON = " null null}"  # whatever it follows
 _CLOSERS = ('"', "]", "}")
 
 
@@ -35,7 +37,7 @@ class PartialCall:
         self.properties: Json = {}
         self.keys: set[str] = set()
         self.repairs: set[Repair] = set()
-        self.has_markers_in_values = False
+        self.marked_values = ""  # the text of those values in which a marker stands
         self.has_bare_strings = False
         self.is_announced = False
         self.names = names
@@ -44,6 +46,9 @@ class PartialCall:
         self._is_guess = False
         self._pieces = ["{"]
         self._sent = 0
+        self._values: dict[str, list[str]] = {}
+        self._value: list[str] = []  # the last of those
+        self._repeat: tuple[str, list[str]] | None = None
 
     @property
     def has_name(self) -> bool:
@@ -52,6 +57,10 @@ class PartialCall:
     @property
     def has_known_name(self) -> bool:
         return self.tool is not None and not self._is_guess
+
+    @property
+    def fits(self) -> bool:
+        return required_of(self.tool) <= self.keys <= self.properties.keys()
 
     def set_name(self, name: str) -> None:
         if self._name or not re.fullmatch(TOOL_NAME, name):
@@ -75,12 +84,21 @@ class PartialCall:
             self._flush()
 
     def start_argument(self, key: str) -> None:
+        """A key may come again, with the same value."""
+        self._end_repeat()
         if key in self.keys:
-            raise Unclear
+            self._repeat = key, []
+            return
+        self._value = []
         self.write(f"{', ' if self.keys else ''}{dumps(key)}: ")
+        self._value = self._values[key] = []
         self.keys.add(key)
 
     def write(self, piece: str) -> None:
+        if self._repeat:
+            self._repeat[1].append(piece)
+            return
+        self._value.append(piece)
         self._pieces.append(piece)
         # Some clients complete unfinished JSON. They drop a value whose end they have not seen.
         if piece not in _CLOSERS:
@@ -88,14 +106,15 @@ class PartialCall:
 
     def check(self) -> None:
         """Raises Unclear, if the repairs may have changed what was meant."""
+        self._end_repeat()
         lacks_required = not required_of(self.tool) <= self.keys
         is_misplaced = bool(self.repairs & {"marker", "in_reasoning"})
-        fits = not lacks_required and self.keys <= self.properties.keys()
+        fits = self.fits
         if self._is_guess and not fits:
             self.tool = None
         if self.has_bare_strings and not fits:
             raise Unclear
-        if self.has_markers_in_values and ("marker" in self.repairs or lacks_required):
+        if self.marked_values and lacks_required:
             raise Unclear
         if is_misplaced and (lacks_required or not self.tool):
             raise Unclear
@@ -111,14 +130,27 @@ class PartialCall:
         send(Arguments("".join(self._pieces[self._sent :])))
         send(Call(self._final_name, "".join(self._pieces)))
 
-    def abort(self) -> None:
-        if self._send and self.is_announced:
-            self._send(CallAborted())
+    def abort(self, is_cut: bool) -> None:
+        """Clients know what a limit means. Otherwise they might complete the JSON, and run it."""
+        if not (self._send and self.is_announced):
+            return
+        if not is_cut:
+            sent = _ESCAPE.sub("", "".join(self._pieces[: self._sent]))
+            self._send(Arguments('"' * (sent.count('"') % 2) + _NO_JSON))
+        self._send(CallAborted())
 
     @property
     def _final_name(self) -> str:
         """An unknown one is passed on, so that the client can tell the model of its mistake."""
         return self.tool.name if self.tool else self._name
+
+    def _end_repeat(self) -> None:
+        if self._repeat:
+            key, pieces = self._repeat
+            self._repeat = None
+            self.repairs.add("arguments")
+            if "".join(pieces) != "".join(self._values[key]):
+                raise Unclear
 
     def _flush(self) -> None:
         if self._send and self.is_announced:

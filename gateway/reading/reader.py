@@ -11,8 +11,6 @@ from gateway.reading.partial_call import PartialCall
 from gateway.reading.scanner import Parsing, Scanner
 from gateway.tool_formats.calls import CallFormat, Stage
 
-_QUOTES = ("`", '"', "'")
-
 
 @dataclass(frozen=True, slots=True)
 class ReaderSettings:
@@ -66,11 +64,11 @@ class Reader(ABC):
             TOOL_REPAIRS.labels(repair).inc()
 
     def _abort_call(self, call: PartialCall) -> None:
-        call.abort()
+        call.abort(self._scanner.is_cut)
         if call.tool or call.keys:
             TOOL_CALLS.labels("text").inc()
 
     def _is_quoted(self, marker: str) -> Parsing[bool]:
-        """Whether the marker that comes next has the same quotation mark on both sides."""
-        quote = self._markdown.last
-        return quote in _QUOTES and bool((yield from self._scanner.sees(marker + quote)))
+        """Whether the marker that comes next stands alone in quotation marks."""
+        quote = self._markdown.opening_quote
+        return bool(quote and (yield from self._scanner.sees(marker + quote)))

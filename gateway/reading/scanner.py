@@ -62,12 +62,6 @@ class Scanner:
             yield
         return self._text[self._at : self._at + count]
 
-    def rest(self) -> Parsing[str]:
-        """It waits for the end of the output, and does not move."""
-        while not self.has_ended:
-            yield
-        return self._text[self._at :]
-
     def sees(self, *words: str) -> Parsing[str]:
         """The longest of them that comes next."""
         while not self.has_ended and any(map(self._may_become, words)):

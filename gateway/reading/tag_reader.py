@@ -8,6 +8,8 @@ from gateway.reading.partial_call import PartialCall, Unclear
 from gateway.reading.reader import Reader, ReaderSettings
 from gateway.reading.scanner import Parsing, ignore
 
+_SENTENCE_ENDS = (".", "!", "?", "\N{IDEOGRAPHIC FULL STOP}")
+
 
 class TagReader(Reader):
     def __init__(self, settings: ReaderSettings) -> None:
@@ -20,7 +22,8 @@ class TagReader(Reader):
         self._blanks = ""  # held back, since they are dropped before a marker
         self._trims = False  # they are dropped after one too
         self._has_answered = False
-        self._keeps_markers = settings.is_constrained  # or else the text has shown one
+        self._has_shown_marker = False  # in the answer, so its partners are text too
+        self._no_bare_call_until = 0  # a position, up to which one has been looked for
         self._has_broken_call = False  # whose remains must not pass for another
 
     def _parse(self) -> Parsing[None]:
@@ -76,9 +79,9 @@ class TagReader(Reader):
             elif marker in form.thinks:
                 yield from self._drop(marker)
             elif form.interleaves and not self._markdown.is_in_code:
-                yield from self._calls(marker)
+                yield from self._calls()
             else:
-                yield from self._last_calls(marker)
+                yield from self._last_calls()
 
     def _answer(self) -> Parsing[None]:
         scanner = self._scanner
@@ -97,8 +100,9 @@ class TagReader(Reader):
             if marker == "\n":
                 self._say((yield from scanner.take(marker)))
             elif marker in self._opens and (yield from self._may_open_call(marker)):
-                read = self._last_calls if self._markdown.is_in_code else self._calls
-                yield from read(marker)
+                is_inline = marker in form.inner_opens and self._markdown.is_after_word
+                is_doubtful = is_inline or self._markdown.is_in_code
+                yield from self._last_calls() if is_doubtful else self._calls()
             elif marker in tags:
                 yield from self._answer_tag(marker)
             else:
@@ -111,24 +115,33 @@ class TagReader(Reader):
     def _may_have_bare_call(self) -> bool:
         is_free = not (self._settings.is_constrained or self._has_broken_call)
         is_at_start = self._markdown.is_at_line_start and not self._markdown.is_in_code
-        return bool(self._opens) and is_free and is_at_start
+        is_new = self._scanner.position >= self._no_bare_call_until
+        return bool(self._opens) and is_free and is_at_start and is_new
 
     def _other_marker(self, marker: str) -> Parsing[None]:
         form = self._form
         is_mentioned = yield from self._is_mentioned(marker)
         self._has_broken_call |= marker in form.tags.spellings and not is_mentioned
+        is_text = is_mentioned or self._has_shown_marker or self._settings.is_constrained
         may_think = form.interleaves or not self._has_answered or self._trims
-        if self._keeps_markers or is_mentioned:
-            self._keeps_markers = True
-        elif marker in form.thinks and may_think:
+        counts = not is_text and (yield from self._stands_apart(marker))
+        if counts and marker in form.thinks and may_think:
             yield from self._scanner.take_run(*form.thinks)
             yield from self._reasoning()
-            return
-        elif marker in (*form.strays, *form.thinks, form.end_think):
+        elif counts and marker in (*form.strays, *form.thinks, form.end_think):
             yield from self._drop(marker)
-            return
-        self._keeps_markers = True
-        self._say((yield from self._scanner.take(marker)))
+        else:
+            self._has_shown_marker = True
+            self._say((yield from self._scanner.take(marker)))
+
+    def _stands_apart(self, marker: str) -> Parsing[bool]:
+        """Rather than within a sentence. One with a bar is a control token, which no text has."""
+        after = (yield from self._scanner.peek(len(marker) + 1))[len(marker) :]
+        is_first = self._markdown.is_line_blank and not (
+            marker in self._form.thinks and after == " "
+        )
+        is_last = after in ("", "\n", "<") or self._markdown.last in _SENTENCE_ENDS
+        return is_first or is_last or "|" in marker
 
     def _answer_tag(self, marker: str) -> Parsing[None]:
         """They count only around the whole answer."""
@@ -138,8 +151,8 @@ class TagReader(Reader):
         yield from scanner.take_run(marker)
         if marker == opening and not self._has_answered:
             return
-        self._keeps_markers |= marker == opening
-        if self._keeps_markers or (yield from scanner.skip_blanks()):
+        self._has_shown_marker |= marker == opening
+        if self._has_shown_marker or (yield from scanner.skip_blanks()):
             self._say(scanner.since(start))
         else:
             self._blanks = ""
@@ -154,7 +167,7 @@ class TagReader(Reader):
         self._begin(Text)
         self._has_broken_call = False
 
-    def _calls(self, marker: str) -> Parsing[None]:
+    def _calls(self) -> Parsing[None]:
         """Those that certainly are meant as calls, and so are streamed."""
         scanner = self._scanner
         if (yield from self._skip_empty_call()):
@@ -167,7 +180,7 @@ class TagReader(Reader):
                 end = yield from CallParser(scanner, call, self._form).parse(has_sibling)
             except Unclear:
                 self._abort_call(call)
-                yield from self._return_text(start, "" if has_sibling else marker, call)
+                yield from self._return_text(start, call)
                 return
             self._accept([call])
             has_sibling = end.has_sibling
@@ -177,7 +190,7 @@ class TagReader(Reader):
     def _skip_empty_call(self) -> Parsing[bool]:
         scanner = self._scanner
         start = scanner.position
-        if self._markdown.is_after_word or self._keeps_markers:
+        if self._markdown.is_after_word or self._has_shown_marker or self._settings.is_constrained:
             return False
         yield from scanner.take_run(*self._opens)
         is_closed = yield from scanner.take_run(*self._form.strays)
@@ -187,22 +200,23 @@ class TagReader(Reader):
         scanner.seek(start)
         return False
 
-    def _return_text(self, start: int, marker: str, call: PartialCall) -> Parsing[None]:
+    def _return_text(self, start: int, call: PartialCall) -> Parsing[None]:
         """Arguments are not read again, since a value may hold an example of a call."""
         scanner = self._scanner
-        self._keeps_markers = True
-        if not call.keys and not call.is_announced:
-            scanner.seek(start + len(marker))
+        self._has_shown_marker = True
+        if not call.keys and not call.is_announced and not call.has_name:
+            scanner.seek(start)
+            yield from scanner.take_run(*self._opens)
         elif self._kind is Thought and self._form.end_think in scanner.since(start):
             scanner.seek(start + scanner.since(start).index(self._form.end_think))
-        elif self._kind is Text:
+        elif self._kind is Text and (call.keys or call.is_announced):
             self._has_broken_call = True
             close = self._form.close
             if close and close not in scanner.since(start):
                 yield from scanner.until((close,), ignore)
         self._say(scanner.since(start))
 
-    def _last_calls(self, marker: str) -> Parsing[None]:
+    def _last_calls(self) -> Parsing[None]:
         """Those in reasoning or in code, which are drafts or examples unless nothing follows."""
         scanner = self._scanner
         form = self._form
@@ -221,9 +235,9 @@ class TagReader(Reader):
                 call.repairs.add("in_reasoning" if self._kind is Thought else "marker")
                 call.check()
         except Unclear:
-            keeps_markers = self._keeps_markers or self._kind is Text
-            yield from self._return_text(start, marker, calls[0])
-            self._keeps_markers = keeps_markers
+            has_shown_marker = self._has_shown_marker or self._kind is Text
+            yield from self._return_text(start, calls[0])
+            self._has_shown_marker = has_shown_marker
             self._has_broken_call = False
             return
         yield from scanner.until((), ignore)
@@ -244,6 +258,7 @@ class TagReader(Reader):
                 raise Unclear
         except Unclear:
             self._has_broken_call |= bool(calls[0].keys)
+            self._no_bare_call_until = scanner.position
             scanner.seek(start)
             return False
         self._accept(calls)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.reading.json_values import JsonParser
 from gateway.reading.partial_call import PartialCall, Unclear, dumps, escaped
-from gateway.reading.scanner import Parsing, Scanner
+from gateway.reading.scanner import Parsing, Scanner, ignore
 from gateway.tool_formats.calls import CallFormat
 from gateway.tool_formats.schemas import type_of, types_of
 from gateway.tool_formats.values import PYTHON_WORDS, parse_json
@@ -14,10 +14,12 @@ from moesplit.text.special_tokens import any_of
 
 _KEY = re.compile(r'[^<>"\n]*')
 _WORD = re.compile(r"[\w.-]+")
+_LAST_TAG = re.compile(r"</[\w:-]*>?$")
 _LONGEST_KEY = 64  # that is looked for within values
 _CONTAINERS = {"array", "object"}
 _LONGEST_SCALAR = 64  # characters
-_BEFORE_A_MENTION = (" ", "`", '"', "'")
+_QUOTES = ("`", '"', "'")
+_JSON_STARTS = (*"\"'[]{-0123456789", "true", "false", "null", *PYTHON_WORDS)
 
 
 def _typed(text: str, types: set[str]) -> Any:
@@ -44,37 +46,34 @@ class _Value:
 
     def __init__(self, call: PartialCall, key: str, types: set[str]) -> None:
         self.key = key
-        self.pieces: list[str] = []
-        self.open_keys: list[str] = []  # of headers within it that nothing has closed
+        self.text = ""
+        self.depth = 0  # of elements within it that have the name of the tags
         self.has_markers = False
         self.has_bare_header = False  # one that does not look like a mention
+        self.may_hide_keys = False  # its tags are not those of a well-formed document
         self._call = call
         self._types = types
-        self._unsent = ""
+        self._sent = 0
         self._is_string = False
 
     @property
-    def last(self) -> str:
-        return self.pieces[-1][-1] if self.pieces else ""
+    def is_at_line_start(self) -> bool:
+        return not self.text[self.text.rfind("\n") + 1 :].strip()
 
     def add(self, text: str) -> None:
-        self.pieces.append(text)
-        self._unsent += text
+        self.text += text
         if not self._is_string and self._must_be_string():
             self._is_string = True
             self._call.write('"')
-        if self._is_string:  # the last newlines may belong to the tags
-            certain = self._unsent.removesuffix("\n").removesuffix("\n")
-            self._unsent = self._unsent[len(certain) :]
+        if self._is_string:  # the last blanks may belong to the tags
+            certain = self.text[self._sent :].rstrip()
+            self._sent += len(certain)
             self._call.write(escaped(certain))
 
-    def end(self, newlines: int) -> None:
-        """So many at its end are the tags'."""
-        text = self._unsent
-        for _ in range(newlines):
-            text = text.removesuffix("\n")
+    def end(self, text: str) -> None:
+        """With its text, less the blanks that are the tags'."""
         if self._is_string:
-            self._call.write(escaped(text))
+            self._call.write(escaped(text[self._sent :]))
             self._call.write('"')
         else:
             self._call.write(dumps(_typed(text, self._types)))
@@ -82,18 +81,24 @@ class _Value:
     def _must_be_string(self) -> bool:
         if self._types == {"string"}:
             return True
-        visible = self._unsent.strip()
+        visible = self.text.strip()
         may_be_json = "string" not in self._types or bool(self._types & _CONTAINERS)
         return len(visible) > _LONGEST_SCALAR and not (may_be_json and visible[0] in '[{"')
 
 
 class TagParser:
+    """A value ends at its closing tag if the call goes on from there, and no more is to come.
+
+    Without one, it ends at another of the tool's keys, or at the end of the call.
+    """
+
     def __init__(self, scanner: Scanner, call: PartialCall, form: CallFormat) -> None:
         self._scanner = scanner
         self._call = call
         self._form = form
         self._tags = form.tags
-        self._quoted_keys: set[str] = set()  # within values. If the call lacks one, it is lost
+        self._newline = "\n"
+        self._hidden_keys: set[str] = set()  # within values. If the call lacks one, it is lost
 
     def sees_argument(self) -> Parsing[bool]:
         start = self._scanner.position
@@ -108,32 +113,34 @@ class TagParser:
             if not header.is_exact:
                 self._call.repairs.add("marker")
             yield from self._value(header)
-        if self._quoted_keys & self._call.properties.keys() - self._call.keys:
+        if self._hidden_keys & self._call.properties.keys() - self._call.keys:
             raise Unclear
 
     def _header(self) -> Parsing[_Header | None]:
-        """Only one for a key of the tool may lack a tag."""
+        """Only one for a key of the tool may lack a tag, or have another family's."""
         scanner = self._scanner
         tags = self._tags
         start = scanner.position
         opened = yield from scanner.take_run(*tags.openings)
         yield from scanner.skip_blanks()
-        yield from scanner.take('"')
-        key = (yield from scanner.span(_KEY)).strip(" '")
+        yield from scanner.take('"', *(() if opened else ("<", f"{tags.element}>")))
+        key = (yield from scanner.span(_KEY)).strip(" '\r")
         ending = yield from scanner.take(*tags.key_endings)
         linked = yield from scanner.take_run(*tags.links)
-        is_exact = len(opened) == 1 and (tuple(linked) == tags.links if linked else bool(ending))
+        is_ended = tuple(linked) == tags.links if linked else bool(ending)
+        is_exact = is_ended and opened == [tags.openings[0]]
         is_tagged = bool(ending or linked or (opened and (yield from scanner.peek()) == "\n"))
         if not (key and (is_exact or (is_tagged and key in self._call.properties))):
             scanner.seek(start)
             return None
         if tags.after_key.endswith("\n") or not (ending or tags.links[-1:] == tuple(linked[-1:])):
-            yield from scanner.take("\n")
+            self._newline = (yield from scanner.take("\n", "\r\n")) or "\n"
         return _Header(key, is_exact, ending == tags.before_string)
 
     def _skip_repeat(self, header: _Header) -> Parsing[None]:
         start = self._scanner.position
-        if (yield from self._scanner.sees(*self._tags.openings, "\n<")):
+        opening = self._tags.openings[0]
+        if (yield from self._scanner.sees(opening, f"\n{opening}")):
             again = yield from self._header()
             if again and again.key == header.key:
                 self._call.repairs.add("marker")
@@ -149,50 +156,74 @@ class TagParser:
         elif self._tags.before_string and header.is_exact:
             types -= {"string"}
         value = _Value(call, header.key, types)
+        if types & _CONTAINERS and "string" not in types and (yield from self._sees_json()):
+            yield from JsonParser(scanner, call).value(call.write)
+            yield from scanner.skip_blanks()
+            if not (yield from self._ends(value)):
+                raise Unclear
+        else:
+            yield from self._text(value)
+
+    def _sees_json(self) -> Parsing[bool]:
+        scanner = self._scanner
         start = scanner.position
-        if types & _CONTAINERS and "string" not in types:
-            if (yield from scanner.skip_blanks()) in ("[", "{"):
-                yield from JsonParser(scanner, call).value(call.write)
-                yield from scanner.skip_blanks()
-                value.pieces.append("\n")
-                if not (yield from self._ends(value)):
-                    raise Unclear
-                return
-            scanner.seek(start)
-        yield from self._text(value)
+        first = yield from scanner.skip_blanks()
+        yield from scanner.take("[")
+        yield from scanner.skip_blanks()
+        is_json = first in ("[", "{") and bool((yield from scanner.sees(*_JSON_STARTS)))
+        scanner.seek(start)
+        return is_json
 
     def _text(self, value: _Value) -> Parsing[None]:
         scanner = self._scanner
         tags = self._tags
-        markers = (*self._form.call_tags, *tags.spellings, *self._misspelt_closings(value))
+        newline = self._newline
+        own_markers = (*self._form.call_tags, *tags.spellings)
+        markers = (*own_markers, tags.element, *self._misspelt_closings(value))
         while True:
             marker = yield from scanner.until(markers, value.add)
             if not marker:
                 raise Unclear
             if (yield from self._ends(value)):
                 break
-            value.has_markers |= marker != f"</{value.key}>"
+            value.has_markers |= marker in own_markers
+            value.may_hide_keys |= marker in tags.links or value.text.endswith(tags.openings[0])
+            value.depth += marker.startswith(tags.element)
             value.add((yield from scanner.take(marker)))
-        is_unclosed = not marker.startswith(("</" + value.key, tags.closing[:-1]))
-        if (value.open_keys and value.has_bare_header) or (is_unclosed and not value.pieces):
+        if value.depth and value.has_bare_header:
             raise Unclear
+        if value.may_hide_keys:
+            self._hidden_keys |= self._keys_beside_tags(value.text)
         if value.has_markers:
-            self._quoted_keys |= self._keys_beside_tags("".join(value.pieces))
-        self._call.has_markers_in_values |= value.has_markers
-        newlines = tags.after_value.count("\n")
-        if is_unclosed:
-            is_one_line = "\n" not in "".join(value.pieces).rstrip("\n")
-            newlines = (newlines if is_one_line else 0) + tags.gap.count("\n")
-        value.end(newlines)
+            self._call.marked_values += value.text
+        if marker in (tags.closing, *self._misspelt_closings(value)):
+            value.end(value.text.removesuffix(newline * tags.after_value.count("\n")))
+        else:
+            value.end(self._unclosed(value.text, newline))
+
+    def _unclosed(self, text: str, newline: str) -> str:
+        visible = text.rstrip()
+        if not visible or (visible.count("\n") <= 1 and _LAST_TAG.search(visible)):
+            raise Unclear  # the value is missing, or ends in a garbled closing tag
+        return text.removesuffix(newline * bool(self._tags.gap)) if "\n" in visible else visible
 
     def _keys_beside_tags(self, text: str) -> set[str]:
-        stretches = any_of((*self._tags.openings, *self._tags.links)).split(text)[::2]
+        tags = self._tags
+        stretches = any_of((*tags.openings, *(tags.links or [tags.closing]))).split(text)[::2]
         after = [_WORD.findall(stretch[:_LONGEST_KEY])[:1] for stretch in stretches[1:]]
         before = [_WORD.findall(stretch[-_LONGEST_KEY:])[-1:] for stretch in stretches[:-1]]
-        return set().union(*after, *(before if self._tags.links else []))
+        return set().union(*after, *(before if tags.links else []))
 
     def _misspelt_closings(self, value: _Value) -> tuple[str, ...]:
-        return self._tags.closing[:-1], f"</{value.key}>"
+        unended = self._tags.closing[:-1]
+        without_slash = f"{self._tags.element}>" * (not self._tags.links)
+        return (
+            *filter(None, [without_slash]),
+            unended,
+            f"{unended}s>",
+            "</param>",
+            f"</{value.key}>",
+        )
 
     def _ends(self, value: _Value) -> Parsing[bool]:
         """At a marker. If the value ends there, it moves past any closing tag."""
@@ -202,13 +233,12 @@ class TagParser:
         if closing == self._tags.closing:
             ends = yield from self._ends_at_closing(value)
         elif closing:
-            is_element = f"<{value.key}" in "".join(value.pieces)
+            is_element = f"<{closing.strip('</>')}" in value.text
             ends = not is_element and (yield from self._sees_continuation())
         elif (yield from scanner.sees(*self._tags.openings)):
             ends = yield from self._ends_at_header(value)
         else:
-            is_closed = yield from scanner.sees(*self._form.closes)
-            ends = bool(is_closed) and not (yield from self._has_spare_closing())
+            ends = yield from self._ends_with_call()
         if ends and closing != self._tags.closing:
             self._call.repairs.add("marker")
         if not (ends and closing):
@@ -216,36 +246,52 @@ class TagParser:
         return ends
 
     def _ends_at_closing(self, value: _Value) -> Parsing[bool]:
-        if value.open_keys and (yield from self._has_spare_closing()):
-            value.open_keys.pop()
-            return False
-        is_doubled = False
-        if value.last == "\n" or not self._tags.after_value.startswith("\n"):
-            is_doubled = bool((yield from self._scanner.take_run(self._tags.closing)))
+        scanner = self._scanner
+        start = scanner.position
+        may_be_doubled = value.is_at_line_start or not self._tags.after_value.startswith("\n")
+        is_doubled = may_be_doubled and bool((yield from scanner.take_run(self._tags.closing)))
         ends = yield from self._sees_continuation()
+        if value.depth:
+            end = scanner.position
+            scanner.seek(start)
+            if not ends or (yield from self._has_spare_closing()):
+                value.depth -= 1
+                return False
+            scanner.seek(end)
         if ends and is_doubled:
             self._call.repairs.add("marker")
-        if not (ends or value.open_keys) and (
-            yield from self._scanner.take_run(*self._tags.openings)
-        ):
+        if not ends and (yield from scanner.take_run(self._tags.openings[0])):
             raise Unclear  # the next key is garbled
+        value.may_hide_keys |= not ends
         return ends
 
     def _ends_at_header(self, value: _Value) -> Parsing[bool]:
+        call = self._call
+        start = self._scanner.position
         header = yield from self._header()
-        if header is None:
+        if header is None or value.text[-1:] in _QUOTES:
             return False
-        is_bare = value.last not in _BEFORE_A_MENTION
-        is_due = header.key in self._call.properties and header.key not in self._call.keys
+        is_bare = value.is_at_line_start or value.text[-1:] != " "
+        is_due = header.key in call.properties and header.key not in call.keys
         if is_bare and is_due and not value.has_markers:
-            return True
-        text = "".join(value.pieces)
-        closed_at = text.find(self._form.close or "\0")
-        if is_bare and closed_at >= 0 and not any(o in text[:closed_at] for o in self._form.opens):
+            self._scanner.seek(start)
+            if "<" not in value.text or not (yield from self._has_spare_closing()):
+                return True
+        closed_at = value.text.find(self._form.close or "\0")
+        if (
+            is_bare
+            and closed_at >= 0
+            and not any(map(value.text[:closed_at].count, self._form.opens))
+        ):
             raise Unclear  # the value has run on into the next call
         value.has_bare_header |= is_bare
-        value.open_keys.append(header.key)
+        value.may_hide_keys |= not is_bare
         return False
+
+    def _ends_with_call(self) -> Parsing[bool]:
+        closes = yield from self._scanner.take_run(*self._form.closes)
+        is_over = closes and (self._form.close in closes or (yield from self._sees_continuation()))
+        return bool(is_over) and not (yield from self._has_spare_closing())
 
     def _sees_continuation(self) -> Parsing[bool]:
         """Whether the call goes on as it would after a value."""
@@ -257,6 +303,15 @@ class TagParser:
         return is_last or bool(is_tag) or (yield from self.sees_argument())
 
     def _has_spare_closing(self) -> Parsing[bool]:
-        """Whether a closing tag is still to come for this value. Only the whole output tells."""
-        rest = yield from self._scanner.rest()
-        return rest.count(self._tags.closing) > sum(map(rest.count, self._tags.openings))
+        """Whether a closing tag is still to come for this value. It does not move."""
+        scanner = self._scanner
+        tags = self._tags
+        start = scanner.position
+        depth = 0
+        while depth >= 0 and (
+            tag := (yield from scanner.until((tags.element, tags.closing), ignore))
+        ):
+            depth += -1 if tag == tags.closing else 1
+            yield from scanner.take(tag)
+        scanner.seek(start)
+        return depth < 0

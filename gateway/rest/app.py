@@ -75,6 +75,13 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
     async def report(request: Request, error: Exception) -> Response:
         return errors.response_for(error, request.scope["path"])
 
+    async def no_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        if error.detail in ("Not Found", "Method Not Allowed"):
+            route = f"{request.method} {request.scope['path']:.200}"
+            error.detail = f"{route} is not supported; /docs lists the routes"
+        return await report(request, error)
+
     async def client_left(request: Request, error: Exception) -> Response:
         return Response(status_code=499)
 
@@ -84,5 +91,7 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
         app.add_route(path, endpoint(path))
     for kind in errors.EXPECTED:
         app.add_exception_handler(kind, report)
+    for status in (404, 405):
+        app.add_exception_handler(status, no_route)
     app.add_exception_handler(ClientDisconnect, client_left)
     return access.guard(app)

@@ -21,7 +21,7 @@ QWEN = CallFormat(
     "}\n</tool_call>",
     opens=("<tool_call>",),
     close="</tool_call>",
-    inner_opens=("<function=",),
+    inner_opens=("<function=", "<function name="),
     inner_closes=("</function>",),
 )
 GRANITE = CallFormat(

@@ -9,9 +9,19 @@ from moesplit.errors import UnenforceableConstraint
 
 COMBINING = ("anyOf", "oneOf", "allOf")
 # The keywords whose value holds further schemas: by name, in a list, or just one.
-NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+NAMED_SCHEMAS = (
+    "properties",
+    "patternProperties",
+    "$defs",
+    "definitions",
+    "dependencies",
+    "dependentSchemas",
+)
 LISTED_SCHEMAS = (*COMBINING, "prefixItems")
-SINGLE_SCHEMAS = ("items", "additionalProperties")
+SINGLE_SCHEMAS = (
+    *("items", "additionalProperties", "propertyNames", "contains"),
+    *("if", "then", "else", "not"),
+)
 _MOST_CASES, _MOST_REFERENCES = 16, 4  # that are followed
 _TYPES = {
     type(None): "null",

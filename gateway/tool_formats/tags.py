@@ -25,8 +25,15 @@ class Tags:
 
     @cached_property
     def openings(self) -> tuple[str, ...]:
+        """The right one comes first."""
         own = self.before_key.removesuffix('"')
-        return _PARAMETER_OPENINGS if own in _PARAMETER_OPENINGS else (own,)
+        others = _PARAMETER_OPENINGS if own in _PARAMETER_OPENINGS else ()
+        return tuple(dict.fromkeys([own, *others]))
+
+    @cached_property
+    def element(self) -> str:
+        """How the tag starts that `closing` ends."""
+        return self.closing.replace("/", "", 1).removesuffix(">")
 
     @cached_property
     def links(self) -> tuple[str, ...]:

@@ -78,6 +78,7 @@ class DiskCache:
     def scan(self) -> None:
         """Learns of what other processes have added and removed."""
         found = []
+        abandoned_at = time.time() - _ABANDONED_S
         with suppress(OSError), os.scandir(self.folder) as files:
             for file in files:
                 with suppress(OSError):
@@ -85,9 +86,8 @@ class DiskCache:
                     if file.name.endswith(_SUFFIX):
                         size = _on_disk(status.st_size - HEADER_BYTES)
                         found.append((status.st_mtime_ns, file.name.removesuffix(_SUFFIX), size))
-                    elif _UNFINISHED.fullmatch(file.name):
-                        if status.st_mtime < time.time() - _ABANDONED_S:
-                            Path(file).unlink()
+                    elif _UNFINISHED.fullmatch(file.name) and status.st_mtime < abandoned_at:
+                        Path(file).unlink()
         with self._lock:
             self._sizes = OrderedDict((name, size) for _, name, size in sorted(found))
             self.size_bytes = sum(self._sizes.values())

@@ -199,7 +199,7 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_output(stream, api):
         ("completions", {"prompt": ["a"] * 9, "n": 99}, 400, "at most 512"),
         ("completions", {"prompt": ""}, 400, "empty"),
         ("completions", bytes(33 << 20), 413, "32 MiB"),
-        ("nothing", {}, 404, "Not Found"),
+        ("nothing", {}, 404, "POST /v1/nothing is not supported"),
     ],
     ids=lambda value: str(value)[:24],
 )

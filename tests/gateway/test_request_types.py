@@ -174,6 +174,23 @@ def test_a_stop_that_the_gateway_finds_has_the_engines_usage_and_logprobs_work(s
             "flat",
         ),
         ("chat/completions", {"reasoning": {"effort": "medium"}}, "medium"),
+        (
+            "chat/completions",
+            {
+                "messages": [
+                    {
+                        "role": "tool",
+                        "content": [{"type": "file", "name": "a.py"}, {"id": 7, "text": "b"}],
+                    }
+                ]
+            },
+            '"a.py"}, {"id": 7',
+        ),
+        (
+            "responses",
+            {"input": [{"type": "function_call_output", "output": [{"price": 5}]}]},
+            '"price": 5',
+        ),
         ("responses", {"tools": [{"type": "function", "function": {"name": "nested"}}]}, "nested"),
         (
             "responses",

@@ -42,6 +42,7 @@ def test_a_response_is_read_back_until_it_is_deleted_and_its_successor_lives_on(
     second = api.create(model="", input="Second", previous_response_id=first.id)
 
     assert api.retrieve(first.id).to_dict() == first.to_dict()
+    type(first).model_validate(first.to_dict())
     api.delete(first.id)
 
     with pytest.raises(openai.NotFoundError):

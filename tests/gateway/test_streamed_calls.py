@@ -177,3 +177,10 @@ def test_repairs_are_counted(agent_model):
 
     grown = {name: n - before.get(name, 0) for name, n in counts().items() if n != before.get(name)}
     assert grown == {"exact": 1, "repaired": 2, "text": 1, "marker": 1, "in_reasoning": 1}
+
+
+def test_no_helper_completes_a_broken_call_into_one_that_could_run(agent_model):
+    agent_model.say(WRITTEN.replace("</function>", "OK\n</function>"))
+
+    with pytest.raises(ValueError), agent_model.anthropic.messages.stream(**MESSAGES) as stream:
+        stream.get_final_message()

@@ -47,7 +47,7 @@ def test_a_conversation_needs_no_user_message(source):
 )
 def test_reminders_cost_a_tool_loop_neither_its_prefix_nor_its_thoughts(source, reminder):
     def prompts(*extra):
-        steps = [[calling(each), result(each), *extra] for each in "ABC"]
+        steps = [[calling(each, text="So"), result(each), *extra] for each in "ABC"]
         turns = [[ASK, *(m for step in steps[:count] for m in step)] for count in (1, 2, 3)]
         return [prompt_of(source, each, tools=TOOLS, variables=thinking) for each in turns]
 
@@ -135,6 +135,7 @@ NESTED = {"type": "object", "properties": {"inner": LEAF}}
         ({"type": "integer", "enum": [41, 42]}, "integer 41 42"),
         ({"type": ["string", "null"], "enum": ["Choice", None]}, "null Choice"),
         ({"const": "Choice"}, "Choice"),
+        ({"type": "object", "if": {}, "then": NESTED}, "inner Choice About"),
         *[
             ({key: [NESTED, {"type": "boolean"}]}, "inner Choice About boolean")
             for key in ("anyOf", "oneOf")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gateway import tool_formats
 from gateway.conversation import Arguments, Call, CallAborted, CallStart, Text, Thought, Tool
+from gateway.reading.scanner import Scanner
 from tests.support.gateway.formats import WRITTEN, read, reader_of, stream
 from tests.support.gateway.mutations import BOOKING, SEAT, judge, mutants, tools_with
 
@@ -90,6 +91,22 @@ def test_a_call_in_reasoning_that_a_limit_ends_is_not_made():
         ("QWEN_CODER", TAGGED.replace("</parameter>", "</parameter", 1)),
         ("QWEN_CODER", TAGGED.replace("=seat>", ' name="seat">').replace("=city>", "=city")),
         ("QWEN_CODER", TAGGED.replace("\n", "")),
+        ("QWEN_CODER", TAGGED.replace("\n", "\r\n")),
+        *[
+            ("QWEN_CODER", TAGGED.replace("</parameter>", each))
+            for each in ("</param>", "<parameter>", "</parameters>")
+        ],
+        *[
+            ("QWEN_CODER", TAGGED.replace("<parameter=seat>", each))
+            for each in ("<seat>", "<parameter>seat>")
+        ],
+        ("QWEN_CODER", TAGGED.replace("</parameter>\n<p", "  <p")),
+        ("QWEN_CODER", TAGGED.replace("=book_seat", ' name="book_seat"')),
+        (
+            "QWEN_CODER",
+            TAGGED.replace("</function>", "<parameter=seat>aisle</parameter></function>"),
+        ),
+        ("QWEN", f'<tool_call>{OBJECT[:-1]}, "reason": "x"}}</tool_call>'),
         ("QWEN_CODER", f"<tool_call>{OBJECT}</tool_call>"),
         ("QWEN", TAGGED),
         ("QWEN", OBJECT),
@@ -133,6 +150,7 @@ def test_gemmas_strings_may_be_pythons_and_its_channel_may_open_twice():
         ("QWEN", qwen("{}", "read")),
         ("QWEN", f"<tool_call>{OBJECT} is the form"),
         ("QWEN_CODER", TAGGED.partition("sle")[0]),
+        ("QWEN_CODER", TAGGED.replace("</parameter>", "</value>")),
         ("QWEN_CODER", TAGGED.replace("</parameter>\n<parameter=seat>", "<parameter=other>")),
         ("QWEN_CODER", TAGGED.replace("Bergen", "a\n</parameter>\n</function>\nb")),
         ("QWEN_CODER", "<function=book_seat>\n</function>"),
@@ -149,6 +167,7 @@ def test_what_is_unclear_comes_back_as_it_was_written(name, output):
         ("Web.Read", "web__read"),
         ("config_gett", "config_get"),
         ("config_set", "config_set"),
+        ("config_gem", "config_gem"),
         ("book_seet", "book_seet"),  # its arguments do not fit
         ("rebook_seat", "rebook_seat"),
     ],
@@ -199,7 +218,7 @@ def test_a_call_that_breaks_after_its_start_stays_invalid_and_its_text_follows()
 
     parts = stream("QWEN", output, tools=TOOLS)
 
-    sent = Arguments('{"city": "Bergen')
+    sent = Arguments('{"city": "Bergen" null null}')
     assert parts == [CallStart("book_seat"), sent, CallAborted(), Text(output)]
 
 
@@ -207,3 +226,62 @@ def test_an_answer_that_is_constrained_or_cannot_have_reasoning_keeps_its_marker
     assert both_ways("QWEN", "a</think>", "answering", is_constrained=True) == [Text("a</think>")]
     assert both_ways("QWEN", "<think>a", "answering", can_think=False) == [Text("<think>a")]
     assert both_ways("QWEN", "<think></think>a", "answering") == [Text("a")]
+
+
+@pytest.mark.parametrize("name", ["QWEN_CODER", "MINIMAX", "GLM_4_7", "DEEPSEEK_V3_2"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<parameter>\n<name>x</name>\n</parameter>",
+        '<a>\n<parameter name="seat">1</parameter>\n<parameter name="b">2</parameter>\n</a>',
+        "<function>\n  <parameter>1</parameter>\n</function>\n<p>more</p>",
+        'assert read("<parameter=seat>x")',
+        "<city>a</city>\n<param>b</param>",
+    ],
+)
+def test_a_file_may_have_tags_like_the_formats_own(name, content):
+    written = getattr(tool_formats, name).write([("book_seat", {"city": content})])
+
+    assert both_ways(name, written) == [Call("book_seat", json.dumps({"city": content}))]
+
+
+def test_a_closing_marker_in_a_file_does_not_hold_up_the_rest():
+    head = "<tool_call><function=book_seat><parameter=city>"
+
+    *_, sent = reader_of("QWEN_CODER", tools=TOOLS).feed(f"{head}<function>f</function> more\n.")
+
+    assert sent.text.endswith(r"more\n.")
+
+
+@pytest.mark.parametrize(
+    ("thought", "answer"),
+    [
+        ("say `ls`", "`ls` lists files."),
+        ('He said "ok"', '"Hello"'),
+        ("```\na\n```", "```\nb\n```"),
+        ("hm", "<think> is the tag that opens it."),
+        ("hm", "模型用<think>和</think>标签"),
+        ("hm", 'Tags (</think>) and **</tool_call>**, {"a":"x</think>y"}'),
+        ("hm", '[{"name": "config_get"}, {"name": "web__read"}]'),
+        ("hm", '{"name": "config_get", "parameters": {"type": "object"}}'),
+        ("hm", "The tag is <function=config_get></function>, for example."),
+        ("hm", f"~~~\n{TAGGED}\n~~~"),
+        ("hm", f"````\n```\n{TAGGED}\n```\n````"),
+    ],
+)
+def test_an_ordinary_answer_is_left_as_it_is(thought, answer):
+    parts = both_ways("QWEN_CODER", f"{thought}</think>{answer}", "thinking")
+
+    assert parts == [Thought(thought), Text(answer)]
+
+
+@pytest.mark.parametrize("line", ["<tool_call>\n", "[\n", '{"name":"config_get","arguments":{}}\n'])
+@pytest.mark.parametrize("stage", ["thinking", "answering"])
+def test_a_model_that_repeats_itself_is_read_in_linear_time(line, stage, monkeypatch):
+    looks = []
+    sees = Scanner.sees
+    monkeypatch.setattr(Scanner, "sees", lambda *words: looks.append(1) or sees(*words))
+
+    read("QWEN", [line * 300 + "x"], stage, TOOLS)
+
+    assert len(looks) < 300 * 60
