@@ -1,7 +1,8 @@
 """What the scheduler hands to the runner."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -21,6 +22,44 @@ class Limits:
     kv_type: str = "f16"
     context: int = 1 << 30  # tokens in one sequence, if the pages hold them
     states: int = 0  # recurrent ones, if the model has such layers
+    # If layers with a window have fewer pages than the others: how many, and the widest window.
+    window_pages: int = 0
+    window: int = 0
+
+    @property
+    def stored_states(self) -> int:
+        """One more than the scheduler has, to join the halves of a step."""
+        return self.states and self.states + 1
+
+    def pages_for(self, window: int) -> int:
+        """In the cache of a layer with this window, or with 0."""
+        return self.window_pages if window and self.window_pages else self.pages
+
+
+class Blocks(Protocol):
+    """Numbered pages or recurrent states, each with its part of every layer."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of one."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Between steps."""
+
+    def read(self, index: int) -> memoryview:
+        """A copy. Any thread may call this and `write`, also while a step runs on other blocks."""
+
+    def write(self, index: int, data: memoryview) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceMemory:
+    """What a backend keeps of the tokens so far."""
+
+    layout: str  # backends with the same one can read each other's blocks
+    pages: Blocks
+    windows: Blocks
+    states: Blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +74,7 @@ class Chunk:
     # of a token, the state that keeps what follows it. The last token must have one.
     state: int = 0
     saves: Mapping[int, int] = field(default_factory=dict)
+    window_pages: Sequence[int] = ()  # like `pages`, with 0 for those that it no longer sees
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +88,7 @@ class StepBatch:
     output_rows: Ints  # the tokens that need logits
     state_reads: Ints  # [tokens], -1 except where a sequence starts
     state_writes: Ints  # [tokens], -1 where nothing is kept
+    window_table: Ints | None = None  # like page_table
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk]) -> "StepBatch":
@@ -57,6 +98,7 @@ class StepBatch:
         seq_starts = [0]
         page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
         reads, writes = np.full((2, sum(len(chunk.token_ids) for chunk in chunks)), -1, np.int32)
+        window_table = np.zeros_like(page_table) if chunks[0].window_pages else None
         for row, chunk in enumerate(chunks):
             reads[len(token_ids)] = chunk.state
             for index, state in chunk.saves.items():
@@ -66,6 +108,8 @@ class StepBatch:
             output_rows += range(len(token_ids) - chunk.outputs, len(token_ids))
             seq_starts.append(len(token_ids))
             page_table[row, : len(chunk.pages)] = chunk.pages
+            if window_table is not None:
+                window_table[row, : len(chunk.window_pages)] = chunk.window_pages
         return cls(
             np.array(token_ids, np.int32),
             np.array(positions, np.int32),
@@ -74,4 +118,32 @@ class StepBatch:
             np.array(output_rows, np.int32),
             reads,
             writes,
+            window_table,
+        )
+
+    def halves(self, spare_state: int) -> tuple["StepBatch", "StepBatch"]:
+        """The first is the larger. A sequence that is cut hands its recurrent state on."""
+        tokens = len(self.token_ids)
+        cut = (tokens + 1) // 2
+        reads = self.state_reads.copy()
+        writes = self.state_writes.copy()
+        if cut not in self.seq_starts:
+            writes[cut - 1] = spare_state if writes[cut - 1] < 0 else writes[cut - 1]
+            reads[cut] = writes[cut - 1]
+        joined = replace(self, state_reads=reads, state_writes=writes)
+        return joined._part(0, cut), joined._part(cut, tokens)
+
+    def _part(self, start: int, end: int) -> "StepBatch":
+        first = int(np.searchsorted(self.seq_starts, start, "right")) - 1
+        last = int(np.searchsorted(self.seq_starts, end))
+        outputs = self.output_rows
+        return StepBatch(
+            self.token_ids[start:end],
+            self.positions[start:end],
+            self.seq_starts[first : last + 1].clip(start, end) - start,
+            self.page_table[first:last],
+            outputs[(start <= outputs) & (outputs < end)] - start,
+            self.state_reads[start:end],
+            self.state_writes[start:end],
+            None if self.window_table is None else self.window_table[first:last],
         )

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from attention_service.api.health import Health
 from attention_service.api.metrics import metrics_of
@@ -19,15 +20,22 @@ from attention_service.memory.footprint import ModelFootprint
 from attention_service.models import check_model
 from attention_service.runner.fitting import Fit, fit
 from attention_service.runner.loading import ExpertsWanted, LoadedModel, load
+from attention_service.runner.tactics import TacticalRunner
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.disk_prefixes import DiskPrefixes
+from attention_service.scheduling.disk_threads import DiskThreads
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.snapshots import max_running
+from attention_service.scheduling.windows import WindowPool
 from attention_service.text.tokenizer import Tokenizer
 from moesplit._kernels import PAGE_TOKENS
+from moesplit.config.groups import EngineConfig
 from moesplit.config.services import AttentionConfig
 from moesplit.host import process
+from moesplit.host.disk_cache import VERSION, DiskCache
 from moesplit.hub.resolve import resolve_model
 from moesplit.net.address import Address
 from moesplit.net.grpc_server import Server
@@ -42,6 +50,7 @@ from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_bytes import FileExperts
 from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.fingerprints import remember_contents
+from moesplit.weights.model_file import ModelFile
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 log = logging.getLogger(__name__)
@@ -77,6 +86,31 @@ def _load(
         wanted = ExpertsWanted(sizes.experts, fleet, lambda: sizes.without_experts().limits)
     loaded = load(checkpoint, device, sizes.limits, fleet, tune_s, wanted)
     return loaded, sizes.without_experts() if loaded.experts_problem else sizes
+
+
+def _scheduler(
+    loaded: LoadedModel,
+    costs: Costs,
+    config: EngineConfig,
+    files: list[ModelFile],
+    fleet: Fleet,
+    cleanup: ExitStack,
+) -> Scheduler:
+    limits = loaded.limits
+    memory = loaded.backend.memory()
+    windows = WindowPool(limits, memory.windows.copy) if limits.window_pages else None
+    disk = None
+    if config.disk.cache_dir:
+        folder = Path(config.disk.cache_dir).expanduser() / f"prefixes-v{VERSION}"
+        cache = DiskCache(folder, config.disk.cache_size)
+        sizes = show_size(cache.limit_bytes), cache.folder, show_size(cache.size_bytes)
+        log.info("keeping up to %s of prefixes in %s, which has %s", *sizes)
+        threads = DiskThreads(cache)
+        cleanup.callback(threads.close)
+        own = b"".join(file.fingerprint() for file in files)
+        disk = DiskPrefixes(threads, memory, windows, lambda: own + fleet.expert_hashes())
+    pages = PagePool(limits.pages, memory.pages.copy)
+    return Scheduler(limits, pages, costs, config.step_time, windows, disk)
 
 
 def _source(architecture: str, experts: FileExperts, fleet: Fleet, engine: Engine) -> SourceService:
@@ -118,13 +152,14 @@ def run(config: AttentionConfig) -> None:
         fleet.is_needed = loaded.needs_nodes
         limits = loaded.limits
         kv_tokens = limits.pages * PAGE_TOKENS
+        has_forks = limits.states or limits.window_pages
         settings = GenerationSettings(
             tokenizer,
             limits.context,
             sampling,
             Grammars(tokenizer),
             config.engine.draft_tokens,
-            boundaries=frozenset(tokenizer.control_ids.values() if limits.states else ()),
+            boundaries=frozenset(tokenizer.control_ids.values() if has_forks else ()),
         )
         info = model_info(checkpoint, settings, kv_tokens)
         architecture = checkpoint.architecture
@@ -132,9 +167,11 @@ def run(config: AttentionConfig) -> None:
         experts = FileExperts(layers, checkpoint.files)
         del checkpoint  # with its list of merges
 
-        pages = PagePool(limits.pages, runner.copy_page)
-        scheduler = Scheduler(limits, pages, sizes.costs, config.engine.step_time)
-        engine = Engine(runner, scheduler, fleet.outage, config.recovery_wait, fleet.spent_ns)
+        scheduler = _scheduler(loaded, sizes.costs, config.engine, files, fleet, cleanup)
+        steps = TacticalRunner(
+            runner, fleet, limits, sizes.costs, config.engine.overlap, device.is_host
+        )
+        engine = Engine(steps, scheduler, fleet.outage, config.recovery_wait, fleet.spent_ns)
         health = Health(engine, fleet, settings, files, server.set_healthy)
         service = InferenceService(engine, fleet, settings, info, loaded, health)
 
@@ -149,7 +186,9 @@ def run(config: AttentionConfig) -> None:
 
         add_InferenceServicer_to_server(service, server.grpc)
         add_SourceServicer_to_server(_source(architecture, experts, fleet, engine), server.grpc)
-        probes = Probes(health.problem, partial(metrics_of, engine, fleet, loaded.experts_status))
+        probes = Probes(
+            health.problem, partial(metrics_of, engine, steps, fleet, loaded.experts_status)
+        )
         cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
         cleanup.enter_context(server.running())
         log.info(
@@ -160,7 +199,7 @@ def run(config: AttentionConfig) -> None:
             loaded.backend,
             limits.context,
             kv_tokens,
-            show_size(kv_tokens * footprint.token_bytes(limits.kv_type)),
+            show_size(footprint.cache_bytes(limits.pages, limits.step_tokens, limits.kv_type)),
             limits.kv_type,
             sampling,
         )

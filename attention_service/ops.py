@@ -126,8 +126,8 @@ class Loading(Protocol):
 
     def load_router(self, spec: RouterSpec) -> Weights: ...
 
-    def new_cache(self, kv_heads: int, head_dim: int) -> Weights:
-        """One layer's KV pages."""
+    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> Weights:
+        """One layer's KV pages. `attention` must be given the same window."""
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> Weights:
         """`sparse` says that it will be read at chosen positions."""

@@ -144,9 +144,11 @@ def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bo
             f"  experts   none{', since the context leaves no room' * bool(flags.device_experts)}"
         )
     held = memory.held_bytes(step_tokens)
+    kv_bytes = division.kv_bytes(tokens)
+    saving = ", and less beyond the windows" * (kv_bytes < tokens * token_bytes)
     print(
-        f"  KV cache  {show_size(token_bytes)} a token in {kv_type}, so {tokens:,} tokens fit "
-        f"in {show_size(tokens * token_bytes)}"
+        f"  KV cache  {show_size(token_bytes)} a token in {kv_type}{saving}, so {tokens:,} tokens "
+        f"fit in {show_size(kv_bytes)}"
     )
     if not tokens:
         lacking = held + token_bytes * _kernels.PAGE_TOKENS - memory.device_bytes

@@ -1,8 +1,6 @@
 # docker compose -f docker/compose.yaml up --scale expert=3
 name: moesplit
 
-x-model: &model ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
-
 x-service: &service
   build:
     context: ..
@@ -15,23 +13,19 @@ x-service: &service
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-x-with-model: &with-model
-  <<: *service
-  volumes:
-    - data:/data # shared, so that one container downloads and converts while the others wait
-    - ${MODELS:-models}:/models:ro
-  stop_grace_period: 35s # beyond --drain-wait
-
 x-environment: &environment
   MOESPLIT_TOKEN: ${MOESPLIT_TOKEN:-}
   MOESPLIT_DRAIN_WAIT: "25"
-  HF_TOKEN: ${HF_TOKEN:-}
 
 services:
   # Each replica has an address and a host name of its own, and the service's name gives them all.
   expert:
-    <<: *with-model
-    command: [expert, *model, --listen, "0.0.0.0:50052", --stream-listen, "0.0.0.0:50053"]
+    <<: *service
+    command:
+      [expert, --from, "attention:50051", --listen, "0.0.0.0:50052", --stream-listen, "0.0.0.0:50053"]
+    volumes:
+      - data:/data # each replica takes a folder of its own there
+    stop_grace_period: 35s # beyond --drain-wait
     environment:
       <<: *environment
       MOESPLIT_THREADS: ${EXPERT_THREADS:-}
@@ -40,10 +34,19 @@ services:
     mem_limit: ${EXPERT_MEMORY:-4g}
 
   attention:
-    <<: *with-model
-    command: [attention, *model, --listen, "0.0.0.0:50051", --experts, "expert:50052"]
+    <<: *service
+    command:
+      - attention
+      - ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
+      - --listen=0.0.0.0:50051
+      - --experts=expert:50052
+    volumes:
+      - data:/data
+      - ${MODELS:-models}:/models:ro
+    stop_grace_period: 35s
     environment:
       <<: *environment
+      HF_TOKEN: ${HF_TOKEN:-}
       MOESPLIT_WIRE: exact # on one host the bytes are cheap, and scaling changes no answer
     mem_limit: ${ATTENTION_MEMORY:-4g}
     # Any order can start. This one stops attention first, so that running requests finish.

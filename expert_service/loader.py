@@ -1,6 +1,7 @@
 """Decides from clients' Prepare calls which experts stay in memory, and loads them on a thread."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -41,11 +42,15 @@ class _Lease:
     wish: pb.PrepareRequest.Wish | None = None
     tiers: list[ExpertSet] = field(default_factory=list)
     strip: Strip = _WHOLE
+    follows_weight: bool = False
 
 
 class ExpertLoader:
-    def __init__(self, store: ExpertStore, memory_bytes: int) -> None:
+    def __init__(self, store: ExpertStore, memory_bytes: int, weight: float | None = None) -> None:
+        """Without a weight, it takes those that its clients measure."""
         self.memory_bytes = memory_bytes
+        self.weight = weight or 1.0
+        self._has_fixed_weight = weight is not None
         self.draining = False
         self._store = store
         self._changed = threading.Condition()
@@ -82,11 +87,14 @@ class ExpertLoader:
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
         if not 0 < len(request.client_id) <= _MAX_ID:
             raise InvalidRequest(f"client_id must have 1 to {_MAX_ID} characters")
+        if request.HasField("weight") and not 0 < request.weight < math.inf:
+            raise InvalidRequest(f"a weight must be positive, not {request.weight}")
         with self._changed:
             self._ever_asked = True
             now = time.monotonic()
             client = self._leases.get(request.client_id) or _Lease(now)
             client.heard_at = now
+            client.follows_weight = request.follows_weight
             has_new_wish = request.HasField("wish") and request.wish != client.wish
             if has_new_wish:
                 self._read_wish(client, request.wish)
@@ -100,6 +108,10 @@ class ExpertLoader:
             has_other_clients = leases.keys() != self._leases.keys()
             self._leases = leases
 
+            all_follow = all(each.follows_weight for each in leases.values())
+            if request.HasField("weight") and all_follow and not self._has_fixed_weight:
+                self.weight = request.weight
+
             asking = [each for each in leases.values() if each.wish is not None]
             if asking and (has_new_wish or has_other_clients):
                 self._choose_experts(asking)
@@ -111,6 +123,7 @@ class ExpertLoader:
                 draining=self.draining,
                 busy=self._store.native.running > 0,
                 busy_ns=self._store.native.busy_ns,
+                weight=0 if self._has_fixed_weight else self.weight,
             )
 
     def keep_all_unless_asked(self) -> None:

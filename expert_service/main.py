@@ -24,6 +24,7 @@ from moesplit.config.services import ExpertConfig
 from moesplit.conversion.cache import cache_folder
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.host import memory_budget, process, system
+from moesplit.host.cores import own_cores
 from moesplit.host.cpu import Cpu
 from moesplit.host.process import Condition
 from moesplit.hub.resolve import resolve_model
@@ -131,7 +132,8 @@ def _serve(config: ExpertConfig) -> bool:
 
         name = config.name or f"{socket.gethostname()}:{listen.path or listen.port}"
         store, cpu = _open_store(config, name, security, cleanup)
-        loader = ExpertLoader(store, memory_budget.room_for_experts(memory, store.hidden_size))
+        room = memory_budget.room_for_experts(memory, store.hidden_size)
+        loader = ExpertLoader(store, room, config.capacity.weight)
         share_path = sharing.socket_path(listen, config.share_folder)
         offer = sharing.offering(share_path, store.caches, loader.between_loads)
         description = pb.DescribeResponse(
@@ -144,9 +146,11 @@ def _serve(config: ExpertConfig) -> bool:
             instance_id=secrets.token_hex(8),
             capacity=pb.Capacity(
                 memory_bytes=loader.memory_bytes,
-                weight=config.capacity.weight,
+                weight=loader.weight,
+                weight_is_measured=config.capacity.weight is None,
                 expert_bytes=loader.expert_bytes,
             ),
+            cores=own_cores(),
             sharing=cleanup.enter_context(offer),
         )
 

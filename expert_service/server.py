@@ -96,6 +96,7 @@ class ExpertService:
     ) -> pb.DescribeResponse:
         with reporting(context):
             self._require_health()
+            self._description.capacity.weight = self._loader.weight
             return self._description
 
     def _prepare(

@@ -126,7 +126,7 @@ class KvCache:
         quantized: bool,
         sparse: bool = False,
     ) -> None: ...
-    def copy_page(self, source: int, target: int, /) -> None: ...
+    def blocks(self) -> NDArray[np.uint8]: ...
 
 class DeltaLayer:
     def __init__(
@@ -140,6 +140,7 @@ class DeltaLayer:
         decay_scales: Sequence[float],
         decay_biases: Sequence[float],
     ) -> None: ...
+    def blocks(self) -> NDArray[np.uint8]: ...
 
 class Logits:
     def __init__(self, isa: str, /) -> None: ...
@@ -183,7 +184,13 @@ class OpList(Segment):
 
 class Graph:
     def __init__(
-        self, cpu: Cpu, max_tokens: int, max_outputs: int, pages: int, states: int = 0
+        self,
+        cpu: Cpu,
+        max_tokens: int,
+        max_outputs: int,
+        pages: int,
+        states: int = 0,
+        window_pages: int = 0,
     ) -> None: ...
     def load(
         self,
@@ -193,6 +200,7 @@ class Graph:
         output_rows: NDArray[np.int32],
         state_reads: NDArray[np.int32],
         state_writes: NDArray[np.int32],
+        window_table: NDArray[np.int32] | None = None,
         /,
     ) -> None: ...
     def view(self, x: Tensor, /) -> NDArray[np.float32]: ...
@@ -269,6 +277,14 @@ class StepProgram:
         /,
     ) -> None: ...
 
+def run_in_turns(
+    first: tuple[StepProgram, object, int, int],
+    second: tuple[StepProgram, object, int, int],
+    interrupt: Interrupt,
+    on_interrupt: Callable[[], None],
+    /,
+) -> None: ...
+
 class Transport:
     def __init__(self, descriptor: int, in_python: bool, /) -> None: ...
     def wait(self, events: int, /) -> int: ...
@@ -316,6 +332,8 @@ class Timings:
     @property
     def compute_ns(self) -> int: ...
     @property
+    def cost(self) -> int: ...
+    @property
     def recent(self) -> list[tuple[int, int]]: ...
 
 class Link:
@@ -362,5 +380,6 @@ class Dispatcher:
     def __init__(self, routes: Routes, piece_bytes: int, enough_tokens: int, /) -> None: ...
     @property
     def exchanges(self) -> int: ...
+    def set_gathers(self, gathers: bool, /) -> None: ...
     def spent_ns(self) -> tuple[int, int]: ...
     def send(self, layer: int, hidden: Floats, ids: Ints, weights: Floats) -> Pending: ...

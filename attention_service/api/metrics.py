@@ -7,6 +7,8 @@ from prometheus_client.core import Metric
 from attention_service.engine.engine import Engine
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import fleet_metrics
+from attention_service.runner.tactics import TacticalRunner
+from attention_service.scheduling.disk_threads import DiskThreads
 from moesplit.net.metrics_server import metric
 from moesplit.v1 import inference_pb2 as pb
 
@@ -24,8 +26,21 @@ def _device_expert_metrics(experts: pb.DeviceExperts) -> Iterator[Metric]:
         yield metric(f"device_expert_{name}", meaning, value)
 
 
+def _disk_metrics(disk: DiskThreads) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("bytes", "The size of the prefixes on disk", disk.cache.size_bytes),
+        ("written_bytes_total", "Pages and snapshots written there", disk.written_bytes),
+        ("read_bytes_total", "Those read back", disk.read_bytes),
+        ("failures_total", "Writes that failed, and entries found damaged or gone", disk.failures),
+    ):
+        yield metric(f"prefix_disk_{name}", meaning, value)
+
+
 def metrics_of(
-    engine: Engine, fleet: Fleet, device_experts: Callable[[], pb.DeviceExperts]
+    engine: Engine,
+    steps: TacticalRunner,
+    fleet: Fleet,
+    device_experts: Callable[[], pb.DeviceExperts],
 ) -> Iterator[Metric]:
     totals = engine.totals
     scheduler = engine.scheduler
@@ -56,5 +71,11 @@ def metrics_of(
         yield metric("states", "Recurrent states that there is memory for", states.count)
         yield metric("states_used", "States that requests hold", states.used)
         yield metric("states_cached", "Snapshots that only the prefix cache keeps", states.cached)
+    if windows := scheduler.windows:
+        yield metric("window_pages", "Pages of the layers with a window", windows.count)
+        yield metric("window_pages_used", "Those that requests hold", windows.used)
+    if scheduler.disk:
+        yield from _disk_metrics(scheduler.disk.threads)
+    yield metric("halved_steps_total", "Steps that ran as two halves", steps.halved_steps)
     yield from _device_expert_metrics(device_experts())
     yield from fleet_metrics(fleet)

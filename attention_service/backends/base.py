@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from attention_service.batch import Limits, StepBatch
+from attention_service.batch import Limits, SequenceMemory, StepBatch
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.ops import Experts, Ops, Routing, Tensor
 from moesplit.arrays import Floats, Ints
@@ -73,10 +73,16 @@ class DeviceExperts(Protocol):
     def start_step(self, batch: StepBatch, nodes: Exchanger) -> Exchanger:
         """Returns what passes this step's misses to the nodes."""
 
+    def second_half(self, batch: StepBatch, nodes: Exchanger) -> Exchanger:
+        """The same, after `start_step` with the first half."""
+
+    def streams(self, batch: StepBatch) -> bool:
+        """Whether the step is worth streaming for."""
+
     def streamed_step(
         self, batch: StepBatch, backend: "Backend", after_layer: Action
     ) -> StreamedExperts | None:
-        """After `start_step`. None for a step that is not worth streaming for."""
+        """After `start_step`. None unless it `streams`."""
 
     def multiply(self, layer: int, hidden: Tensor, routing: Routing) -> Any:
         """The op for the choices that are cached."""
@@ -133,8 +139,14 @@ class Backend(Protocol):
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
         """A static array for the host to fill, and the op that makes it a tensor."""
 
-    def copy_page(self, source: int, target: int) -> None:
-        """In every layer's cache, between steps."""
+    def memory(self) -> SequenceMemory:
+        """Once the model is loaded."""
+
+    def twin(self) -> "Backend":
+        """For the second half of a step. It shares the weights and the caches, but no buffer."""
+
+    def resume(self) -> None:
+        """The next ops are of the step that this was last loaded with, and not of its twin's."""
 
     def wait(self) -> None:
         """Returns when all ops so far have run."""

@@ -5,7 +5,7 @@ Ops are only ever recorded. The token count is data, so one graph serves every s
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import gguf
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_service.backends.base import Action, Cut
-from attention_service.batch import Limits, StepBatch
+from attention_service.batch import Limits, SequenceMemory, StepBatch
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.memory.matrix_types import transposed_type
 from attention_service.ops import Activation, DeltaSpec, Heads, Norm, RouterSpec, Routing, Update
@@ -32,10 +32,34 @@ def _fields(spec: RouterSpec | DeltaSpec) -> dict[str, Any]:
     }
 
 
+class NativeBlocks:
+    def __init__(self) -> None:
+        self.parts: list[NDArray[np.uint8]] = []  # each has a row for each block
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.shape[1] for part in self.parts)
+
+    def copy(self, source: int, target: int) -> None:
+        for part in self.parts:
+            part[target] = part[source]
+
+    def read(self, index: int) -> memoryview:
+        return np.concatenate([part[index] for part in self.parts]).data
+
+    def write(self, index: int, data: memoryview) -> None:
+        rest = np.frombuffer(data, np.uint8)
+        for part in self.parts:
+            part[index] = rest[: part.shape[1]]
+            rest = rest[part.shape[1] :]
+
+
 class NativeOps:
     def __init__(self, cpu: Cpu, graph: Graph, limits: Limits) -> None:
         self._cpu, self._graph, self._limits = cpu, graph, limits
-        self.caches: list[KvCache] = []
+        self.pages = NativeBlocks()
+        self.windows = NativeBlocks()
+        self.states = NativeBlocks()
 
     def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Matrix:
         if not transposed:
@@ -53,10 +77,12 @@ class NativeOps:
         return Router(**_fields(spec))
 
     def new_recurrence(self, spec: DeltaSpec) -> DeltaLayer:
-        return DeltaLayer(self._limits.states, **_fields(spec))
+        layer = DeltaLayer(self._limits.stored_states, **_fields(spec))
+        self.states.parts.append(layer.blocks())
+        return layer
 
-    def new_cache(self, kv_heads: int, head_dim: int) -> KvCache:
-        return self._new_cache(kv_heads, head_dim, 0)
+    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> KvCache:
+        return self._new_cache(kv_heads, head_dim, 0, window=window)
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> KvCache:
         return self._new_cache(1, latent_dim, rotary_dim, sparse)
@@ -66,11 +92,14 @@ class NativeOps:
         return self._new_cache(1, size // 2, size - size // 2)
 
     def _new_cache(
-        self, heads: int, head_dim: int, rotary_dim: int, sparse: bool = False
+        self, heads: int, head_dim: int, rotary_dim: int, sparse: bool = False, window: int = 0
     ) -> KvCache:
-        pages, quantized = self._limits.pages, self._limits.kv_type == "q8"
-        self.caches.append(KvCache(pages, heads, head_dim, rotary_dim, quantized, sparse))
-        return self.caches[-1]
+        limits = self._limits
+        pages = limits.pages_for(window)
+        cache = KvCache(pages, heads, head_dim, rotary_dim, limits.kv_type == "q8", sparse)
+        blocks = self.pages if pages == limits.pages else self.windows
+        blocks.parts.append(cache.blocks())
+        return cache
 
     def rms_norm(self, x: Tensor, vector: Floats, epsilon: float) -> Tensor:
         return self._graph.rms_norm(x, vector.tolist(), epsilon)
@@ -171,8 +200,14 @@ class NativeOps:
 class NativeBackend:
     def __init__(self, cpu: Cpu, limits: Limits, hidden_size: int) -> None:
         self._cpu = cpu
+        self._limits = limits
         self._graph = Graph(
-            cpu.native, limits.step_tokens, limits.outputs, limits.pages, limits.states
+            cpu.native,
+            limits.step_tokens,
+            limits.outputs,
+            limits.pages,
+            limits.stored_states,
+            limits.window_pages,
         )
         self._embedded = self._graph.empty(hidden_size, False)
         self._embedded_view = self._graph.view(self._embedded)
@@ -188,7 +223,7 @@ class NativeBackend:
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
         self._graph.load(
             *(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows),
-            *(batch.state_reads, batch.state_writes),
+            *(batch.state_reads, batch.state_writes, batch.window_table),
         )
         self._embedded_view[: len(embedded)] = embedded
         return self._embedded
@@ -208,9 +243,16 @@ class NativeBackend:
         tensor = self._graph.empty(like.width, like.per_output)
         return self._graph.view(tensor), lambda: tensor
 
-    def copy_page(self, source: int, target: int) -> None:
-        for cache in self.ops.caches:
-            cache.copy_page(source, target)
+    def memory(self) -> SequenceMemory:
+        ops = self.ops
+        return SequenceMemory(f"native {self._limits.kv_type}", ops.pages, ops.windows, ops.states)
+
+    def twin(self) -> "NativeBackend":
+        limits = replace(self._limits, step_tokens=max(1, self._limits.step_tokens // 2))
+        return NativeBackend(self._cpu, limits, self._embedded.width)
+
+    def resume(self) -> None:
+        """Each has a graph of its own."""
 
     def wait(self) -> None:
         """A segment has run when its call returns."""

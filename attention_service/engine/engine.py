@@ -15,6 +15,7 @@ from attention_service.engine.choice import Choice
 from attention_service.engine.generation import CANCELLED, Generation
 from attention_service.engine.outbox import MAX_UNREAD_TOKENS, Outbox, Result
 from attention_service.runner.graph_runner import GraphRunner
+from attention_service.runner.tactics import TacticalRunner
 from attention_service.sampling.sampler import DamagedOutput
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.sequence import Sequence, Step
@@ -45,10 +46,11 @@ class StepTimes:
     hop_s: float = 0.0
 
     def after(self, whole_s: float, experts_ns: int, hop_ns: int) -> "StepTimes":
+        """In halves, the experts' time also covers attention's, and may exceed the whole."""
         return StepTimes(
             self.steps + 1,
             self.whole_s + whole_s,
-            self.experts_s + experts_ns / 1e9,
+            self.experts_s + min(experts_ns / 1e9, whole_s - hop_ns / 1e9),
             self.hop_s + hop_ns / 1e9,
         )
 
@@ -72,7 +74,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: GraphRunner,
+        runner: GraphRunner | TacticalRunner,
         scheduler: Scheduler,
         outage: Callable[[], str | None],
         recovery_wait_s: float,

@@ -15,15 +15,18 @@ from attention_service.fleet.node import Node, NodeSettings
 from attention_service.fleet.node_checks import check_capacity, check_distinct, check_weights
 from attention_service.fleet.node_state import NodeState
 from attention_service.fleet.routes import Routes
+from attention_service.fleet.speeds import Reading, Speeds
 from attention_service.fleet.splits import Split, SplitByExperts, SplitByWidth, in_touch_with
 from moesplit.config.groups import FleetConfig
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.host import process
+from moesplit.host.cores import own_cores
 from moesplit.net.address import Address
 from moesplit.net.security import Security
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.expert_bytes import layer_key
 from moesplit.weights.expert_layers import ExpertLayer
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ _MEMBERSHIP_S = 1.0
 _QUIET_S = 1.0  # without an exchange, after which a node that nobody can replace may leave
 _FIRST_REMINDER_S = 3.0  # of an outage; at the start, nodes get so long without a warning
 _REMIND_S = 10.0
+_SPEEDS_S = 0.5
 _OTHER_SPLIT = "; they hold another attention service's split, so give both one --split and list"
 
 
@@ -77,11 +81,13 @@ class Fleet:
             experts=experts,
             wire=self.config.wire,
             security=security or Security(),
+            cores=own_cores(),
             admit=self._admit,
             on_change=self._changed.set,
         )
         self._lock = threading.Lock()  # for admissions, and for publishing routes
         self._listed: list[Address] | None = None
+        self._speeds: Speeds[Node] = Speeds()
         self._arranged = False
         self._ever_warm = False
         self._last_exchanges = 0
@@ -115,6 +121,16 @@ class Fleet:
     def descriptions(self) -> list[pb.DescribeResponse]:
         """Of the nodes that are in touch and accepted."""
         return list(filter(None, (node.description for node in self.nodes)))
+
+    def shares_cores(self) -> list[bool]:
+        """For each node that is in touch, whether it computes where this service does."""
+        return [node.shares_cores for node in self.nodes if node.link]
+
+    def expert_hashes(self) -> bytes:
+        """They tell apart the weights on the nodes, whose file need not be this service's."""
+        nodes = self.descriptions() if self.is_needed else []
+        layers = {layer.layer: layer for each in nodes for layer in each.layers}
+        return "".join(layer_key(layers[index]) for index in sorted(layers)).encode()
 
     def cold_experts(self) -> int:
         if not self.is_needed:
@@ -199,13 +215,32 @@ class Fleet:
     def _run(self) -> None:
         while True:
             leaving = any(node.leaving and node.description for node in self.nodes)
-            changed = self._changed.wait(0.1 if leaving else _REMIND_S / 4)
+            changed = self._changed.wait(0.1 if leaving else _SPEEDS_S)
             self._changed.clear()
             if self._closed.is_set():
                 return
             if self._listed is not None and (changed or leaving):
                 self._update(self._listed)
+            self._follow_speeds()
             self._log_problems()
+
+    def _follow_speeds(self) -> None:
+        """A node that is loading, or reads experts from disk, is not at its own speed."""
+        working = {node: said for node, said in in_touch_with(self.nodes).items() if node.link}
+        is_steady = all(node.is_settled and not node.leaving for node in working)
+        if self.config.by_width or self.split.missing_bytes or not is_steady:
+            self._speeds.restart()
+            return
+        readings = {
+            node: Reading(said.capacity.weight, node.timings.cost, node.timings.compute_ns)
+            for node, said in working.items()
+            if said.capacity.weight_is_measured and said.capacity.weight
+        }
+        for node, weight in self._speeds.observe(readings).items():
+            log.info(
+                "by its speed, the expert node %r should have a weight of %g", node.name, weight
+            )
+            node.propose(weight)
 
     def _update(self, listed: list[Address]) -> None:
         self._enlist(listed)

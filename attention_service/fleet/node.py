@@ -5,6 +5,7 @@ which answers at once however long a prefill or a load takes.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from attention_service.fleet.node_state import TRANSITIONS, NodeState
 from attention_service.fleet.utilisation import Utilisation
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.host import process
+from moesplit.host.cores import overlap
 from moesplit.net import channels
 from moesplit.net.address import Address
 from moesplit.net.exchange_call import open_exchange
@@ -46,6 +48,7 @@ class NodeSettings:
     experts: int
     wire: str
     security: Security
+    cores: pb.Cores  # this service's
     admit: Callable[["Node", pb.DescribeResponse], None]  # sets `description`, or raises
     on_change: Callable[[], None]
 
@@ -77,6 +80,8 @@ class Node:
         self.warmed = False  # it has once held all that it was asked to
         self.resident: ExpertSet = np.zeros((len(settings.layers), settings.experts), np.bool_)
         self.resident_bytes = 0
+        self.shares_cores = False  # with this service
+        self._last_weight: float | None = None  # of those that follow its speed
         self._why_unlinked = "is not connected yet"
         self._instance_id = ""
         self._acknowledged: Residency | None = None
@@ -86,6 +91,7 @@ class Node:
         self.may_leave = False  # nothing depends on it any longer
         self.assigned: ExpertSet = np.zeros_like(self.resident)
         self.residency: Residency | None = None
+        self._proposed_weight: float | None = None
 
         self._channel = channels.channel(address, settings.security)
         self._wake = threading.Event()
@@ -132,6 +138,11 @@ class Node:
             self.residency = Residency(tiers, strip)
             self.wake()
 
+    def propose(self, weight: float) -> None:
+        """The node publishes it, so that all of its clients place by the same weights."""
+        self._proposed_weight = weight
+        self.wake()
+
     def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
         """For any thread. Raises ValueError once the node is closed."""
         return ExpertsStub(self._channel).GetLoad.future(
@@ -175,6 +186,7 @@ class Node:
             self.loading,
             self.has_acknowledged,
             self.has_other_split,
+            self._last_weight,
             self.resident.tobytes(),
         )
 
@@ -203,9 +215,17 @@ class Node:
             raise self._explain(error) from None
         if description.instance_id != self._instance_id:
             self._start_afresh(description.instance_id)
+            if self._last_weight and description.capacity.weight_is_measured:
+                # It has forgotten its weight, and its experts would move away and back.
+                description.capacity.weight = self._proposed_weight = self._last_weight
         if self.may_leave:
             return
         self.name = description.name
+        self.shares_cores = (
+            overlap(description.cores, settings.cores)
+            if description.HasField("cores")
+            else self.address.is_on_this_host()
+        )
         settings.admit(self, description)
         self._heartbeat()
         is_compact = settings.wire == "compact"
@@ -243,7 +263,8 @@ class Node:
         assert self.description
         rows = [layer.layer - self._settings.layers.start for layer in self.description.layers]
         residency = self.residency
-        request = pb.PrepareRequest()
+        weight, self._proposed_weight = self._proposed_weight, None
+        request = pb.PrepareRequest(follows_weight=True, weight=weight)
         if residency:
             request.wish.tiers.extend(to_bitmap(tier[rows]) for tier in residency.tiers)
             request.wish.strip, request.wish.strips = residency.strip
@@ -258,6 +279,8 @@ class Node:
         resident[rows] = from_bitmap(reply.resident, len(rows), self._settings.experts)
         self.resident = resident
         self.resident_bytes = reply.resident_bytes
+        if 0 < reply.weight < math.inf:
+            self._last_weight = self.description.capacity.weight = reply.weight
         self.loading = reply.loading
         self.draining = reply.draining
         is_current = residency is not None and residency is self.residency

@@ -82,6 +82,7 @@ class Attention:
             else None
             for role, count in (("q", heads), ("k", kv_heads))
         )
+        window = min(window, 2**31 - 1)
         roles = "k" if keys_as_values else "kv"
         return cls(
             norm=loader.norm(f"{name}_norm", hidden),
@@ -90,14 +91,14 @@ class Attention:
             query_norm=query_norm,
             key_norm=key_norm,
             output=loader.linear(f"{name}_output", hidden, heads * size),
-            cache=loader.ops.new_cache(kv_heads, size),
+            cache=loader.ops.new_cache(kv_heads, size, window),
             sinks=loader.ops.load_vector(loader.tensor(f"{name}_sinks.weight", heads).floats())
             if sinks
             else None,
             head_dim=size,
             adjacent_rope=adjacent_rope,
             scale=scale or size**-0.5,
-            window=min(window, 2**31 - 1),
+            window=window,
         )
 
     def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:

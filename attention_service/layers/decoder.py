@@ -1,6 +1,6 @@
 """A whole model: embeddings, blocks of attention and feed-forward layers, and the head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -26,14 +26,17 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    """The second half, which is given the stream through each of its `norms`."""
+    """The second half, which is given the stream through each of its `norms`.
+
+    It returns what finishes it, which waits for any experts.
+    """
 
     @property
     def norms(self) -> Sequence[Norm]: ...
 
     def __call__(
         self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
-    ) -> Update: ...
+    ) -> Callable[[], Update]: ...
 
 
 Block: TypeAlias = tuple[Mixer, FeedForward]
@@ -81,6 +84,11 @@ class Decoder:
 
     def __call__(self, ops: Ops, experts: Experts, x: Tensor) -> Tensor:
         """x: [tokens, hidden]. Returns [outputs, vocabulary]."""
+        *_, logits = self.stages(ops, experts, x)
+        return logits
+
+    def stages(self, ops: Ops, experts: Experts, x: Tensor) -> Iterator[Tensor | None]:
+        """Pauses with None in each block, while its experts are at work. The logits come last."""
         context = StepContext([ops.rope_angles(*rope) for rope in self.ropes])
         # Each half of a block ends with the next one's norm, so that one op adds and normalises.
         norms = [*(mixer.norm for mixer, _ in self.blocks), self.norm]
@@ -94,11 +102,14 @@ class Decoder:
             x, inputs = ops.add_norm(x, update, feed_forward.norms, self.residual_scale, 1.0)
             del update  # so that later ops can have its memory
 
-            update = feed_forward(ops, experts, inputs, last)
+            finish = feed_forward(ops, experts, inputs, last)
+            yield None
+            update = finish()
+            del finish
             block_scale = self.block_scales[index] if self.block_scales else 1.0
             x, inputs = ops.add_norm(
                 x, update, [norms[index + 1]], self.residual_scale, block_scale
             )
             del update
         logits = self.head(ops, inputs[0])
-        return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+        yield ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits

@@ -1,5 +1,6 @@
 """The second half of a block: routed experts, with or without a shared one, or a dense network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from attention_service.layers.basic import Linear, project
@@ -88,9 +89,9 @@ class Dense:
 
     def __call__(
         self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
-    ) -> Update:
+    ) -> Callable[[], Update]:
         [h] = inputs
-        return Update(self.mlp(ops, h))
+        return lambda: Update(self.mlp(ops, h))
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,11 +143,11 @@ class Moe:
 
     def __call__(
         self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
-    ) -> Update:
+    ) -> Callable[[], Update]:
         [h] = inputs
         experts.send(self.layer, *self.router(ops, h, h), outputs_only)
         shared = self.shared(ops, h) if self.shared else None  # overlaps the round trip
-        return Update(Branch(experts.receive()), shared)
+        return lambda: Update(Branch(experts.receive()), shared)
 
 
 def load_feed_forward(

@@ -36,6 +36,10 @@ class Division:
         """As many as fit."""
         return self.memory.kv_tokens(self.step_tokens, self.config.kv_type)
 
+    def kv_bytes(self, tokens: int) -> int:
+        pages = -(-tokens // PAGE_TOKENS)
+        return self.memory.footprint.cache_bytes(pages, self.step_tokens, self.config.kv_type)
+
     def limits(self, trained_context: int) -> Limits:
         return choose_limits(self.memory, self.config, self.costs, trained_context)
 
@@ -111,10 +115,10 @@ class Divider:
 
     def _beside(self, tokens: int, bare: ExpertMemory, config: CacheConfig) -> ExpertMemory | None:
         """With the cache that so many tokens leave room for, if they fit."""
-        spare_tokens = self._with(bare, config).kv_tokens - tokens
-        if spare_tokens < 0:
+        division = self._with(bare, config)
+        if division.kv_tokens < tokens:
             return None
-        spare_bytes = spare_tokens * self.memory.footprint.token_bytes(config.kv_type)
+        spare_bytes = division.kv_bytes(division.kv_tokens) - division.kv_bytes(tokens)
         experts = ExpertMemory.within(self.sizes, spare_bytes, bare.streaming)
         return replace(experts, step_tokens=bare.step_tokens)
 

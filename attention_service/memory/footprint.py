@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from attention_service.batch import Q8_BLOCK
 from attention_service.memory.matrix_types import device_bytes
 from attention_service.ops import DeltaSpec, RouterSpec
+from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 from moesplit.weights.tensors import Tensor
 
 _HEADS = ("output.weight", "token_embd.weight")
+# Window pages are for a step and so many sequences, and then grow slowly with the cache.
+_LEAST_WINDOWS = 4
+_PAGES_PER_WINDOW_PAGE = 16
+
+
+def _bytes_of(values: int, blocks: int, kv_type: str) -> int:
+    return blocks * (Q8_BLOCK + 2) if kv_type == "q8" else values * 2
 
 
 @dataclass(slots=True)
@@ -18,6 +26,9 @@ class ModelFootprint:
     weight_values: int = 0
     cache_values: int = 0  # for each token
     cache_blocks: int = 0
+    window: int = 0  # the widest
+    window_values: int = 0  # the part of cache_values that layers with a window have
+    window_blocks: int = 0
     state_bytes: int = 0  # of one recurrent state
     widest: int = 0  # of the results within a layer
     hidden: int = 0
@@ -28,7 +39,20 @@ class ModelFootprint:
         return 4 * (3 * self.widest + 8 * self.hidden)
 
     def token_bytes(self, kv_type: str) -> int:
-        return self.cache_blocks * (Q8_BLOCK + 2) if kv_type == "q8" else self.cache_values * 2
+        """In all layers."""
+        return _bytes_of(self.cache_values, self.cache_blocks, kv_type)
+
+    def window_pages(self, pages: int, step_tokens: int) -> int:
+        """Beside so many in the other layers. 0 if layers with a window need as many as those."""
+        one_sequence = -(-self.window // PAGE_TOKENS) + 2
+        needed = -(-step_tokens // PAGE_TOKENS) + _LEAST_WINDOWS * one_sequence
+        wanted = needed + pages // _PAGES_PER_WINDOW_PAGE
+        return wanted if self.window and wanted < pages and not self.state_bytes else 0
+
+    def cache_bytes(self, pages: int, step_tokens: int, kv_type: str) -> int:
+        saved_pages = pages - (self.window_pages(pages, step_tokens) or pages)
+        saved = saved_pages * _bytes_of(self.window_values, self.window_blocks, kv_type)
+        return (pages * self.token_bytes(kv_type) - saved) * PAGE_TOKENS
 
     def load_matrix(self, tensor: Tensor, transposed: bool = False) -> None:
         count, rows, columns = (1, *tensor.shape)[-3:]
@@ -47,8 +71,12 @@ class ModelFootprint:
     def load_router(self, spec: RouterSpec) -> None:
         """Its matrix is counted with the others."""
 
-    def new_cache(self, kv_heads: int, head_dim: int) -> None:
+    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> None:
         self._add_cache(2 * kv_heads, head_dim)
+        if window:
+            self.window = max(self.window, window)
+            self.window_values += 2 * kv_heads * head_dim
+            self.window_blocks += 2 * kv_heads * -(-head_dim // Q8_BLOCK)
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> None:
         self._add_cache(1, latent_dim)

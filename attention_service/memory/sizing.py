@@ -1,6 +1,8 @@
 """How large a step, the KV cache and the context can be in the memory that there is."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
+from functools import partial
 
 from attention_service.batch import Limits
 from attention_service.memory.footprint import ModelFootprint
@@ -91,12 +93,14 @@ class DeviceMemory:
 
     def held_bytes(self, step_tokens: int) -> int:
         """All but the KV cache."""
-        state_bytes = self.states(step_tokens) * self.footprint.state_bytes
+        stored = Limits(0, states=self.states(step_tokens)).stored_states
+        state_bytes = stored * self.footprint.state_bytes
         return self.fixed_bytes(step_tokens) + state_bytes + self.expert_bytes
 
     def kv_tokens(self, step_tokens: int, kv_type: str) -> int:
         spare = max(0, self.device_bytes - self.held_bytes(step_tokens))
-        return spare // self.footprint.token_bytes(kv_type) // PAGE_TOKENS * PAGE_TOKENS
+        size_of = partial(self.footprint.cache_bytes, step_tokens=step_tokens, kv_type=kv_type)
+        return bisect_right(range(1, 1 << 40), spare, key=size_of) * PAGE_TOKENS
 
 
 def _default_kv_tokens(
@@ -148,4 +152,6 @@ def choose_limits(
         kv_type=config.kv_type,
         context=config.context or min(trained_context, kv_tokens),
         states=memory.states(step_tokens),
+        window_pages=memory.footprint.window_pages(most.pages, step_tokens),
+        window=memory.footprint.window,
     )

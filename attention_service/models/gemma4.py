@@ -3,6 +3,7 @@
 Most layers have a window. The others have larger heads, their own RoPE, and values made from keys.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,11 +46,13 @@ class _FeedForward:
 
     def __call__(
         self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
-    ) -> Update:
+    ) -> Callable[[], Update]:
         for_router, for_experts, for_mlp = inputs
         experts.send(self.layer, *self.router(ops, for_router, for_experts), outputs_only)
         dense = replace(self.mlp(ops, for_mlp), norm=self.after_mlp)
-        return Update(dense, Branch(experts.receive(), norm=self.after_experts), self.after_both)
+        return lambda: Update(
+            dense, Branch(experts.receive(), norm=self.after_experts), self.after_both
+        )
 
 
 def _attention(loader: Loader, layer: int, has_window: bool) -> Attention:

@@ -1,7 +1,11 @@
 """The graph runner: captures a step once, cut at every exchange, and replays it in one call."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from attention_service.backends.base import (
     Action,
@@ -16,7 +20,7 @@ from attention_service.fleet.fleet import Fleet
 from attention_service.layers.decoder import Decoder
 from attention_service.ops import Experts, Tensor
 from attention_service.runner.exchanges import EagerTrips, RecordedTrips, StepExperts
-from moesplit._kernels import Interrupt, StepProgram
+from moesplit._kernels import Interrupt, StepProgram, run_in_turns
 from moesplit.arrays import Floats
 
 log = logging.getLogger(__name__)
@@ -46,9 +50,10 @@ class GraphRunner:
         self.replays = 0  # steps that ran from a graph
         self._interrupt = Interrupt()
         self._graphs: dict[int | None, _Graph] = {}
+        self._twin: tuple[Backend, _Graph | None] | None = None
         try:
             for bucket in backend.buckets:
-                self._graphs[bucket] = self._capture(bucket)
+                self._graphs[bucket] = self._capture(backend, bucket)
         except CaptureError as error:
             self.drop_graphs(f"they cannot be captured: {error}")
         if backend.rehearsal_tokens:  # last, so that it meets the memory that is really left
@@ -65,8 +70,8 @@ class GraphRunner:
         """Logits [outputs, vocabulary], which are valid until the next step.
 
         `on_start` is called when the step is loaded, and native code is about to free the GIL.
-        `between_layers` is called after an `interrupt`, and maybe at other times, always with no
-        exchange in flight. It may raise to drop the step.
+        `between_layers` is called after an `interrupt`, and maybe at other times. It may raise to
+        drop the step.
         """
         bucket = self._backend.bucket_for(batch) if self._graphs and not eagerly else None
         embedded, fleet = self._load(batch, bucket)
@@ -80,6 +85,50 @@ class GraphRunner:
         if logits is None:
             return self._run_eagerly(batch, embedded, fleet, between_layers)
         return logits
+
+    def can_halve(self, batch: StepBatch) -> bool:
+        """Halves must not cost it its graph, or its streaming."""
+        device = self._device_experts
+        if len(batch.token_ids) < 2 or (device and (device.holds_all or device.streams(batch))):
+            return False
+        has_graph = bool(self._graphs and self._backend.bucket_for(batch))
+        return not has_graph or self._second_lane()[1] is not None
+
+    def step_in_halves(
+        self,
+        batch: StepBatch,
+        spare_state: int,
+        on_start: Action = lambda: None,
+        between_layers: Action = lambda: None,
+    ) -> Floats:
+        """As `step`. One half is in attention while the other is at the nodes."""
+        halves = batch.halves(spare_state)
+        twin, twin_graph = self._second_lane()
+        first_embedded, first_fleet = self._load(halves[0], None)
+        second_embedded = twin.load(halves[1], self._model.embed(halves[1].token_ids), None)
+        device = self._device_experts
+        second_fleet = device.second_half(halves[1], self._fleet) if device else self._fleet
+        on_start()
+        if twin_graph:
+            graph = self._graphs[self._backend.bucket_for(batch)]
+            first, second = ((len(half.token_ids), len(half.output_rows)) for half in halves)
+            run_in_turns(
+                (graph.program, first_fleet, *first),
+                (twin_graph.program, second_fleet, *second),
+                self._interrupt,
+                between_layers,
+            )
+            self.replays += 1
+            logits = graph.logits, twin_graph.logits
+        else:
+            *_, logits = zip(
+                self._stages(self._backend, halves[0], first_embedded, first_fleet, between_layers),
+                self._stages(twin, halves[1], second_embedded, second_fleet, between_layers),
+                strict=True,
+            )
+            twin.wait()
+        outputs = [each[: len(half.output_rows)] for each, half in zip(logits, halves, strict=True)]
+        return np.concatenate(outputs)
 
     def launch(self, batch: StepBatch) -> Floats:
         """As `step`, with the padding and the launches of its graph, but made one by one."""
@@ -99,11 +148,9 @@ class GraphRunner:
         self.eager_reason = reason
         self._graphs.clear()
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._backend.copy_page(source, target)
-
     def close(self) -> None:
         self._graphs.clear()
+        self._twin = None
         if self._device_experts:
             self._device_experts.close()
         del self._model, self._device_experts
@@ -148,11 +195,33 @@ class GraphRunner:
         trips = EagerTrips(self._backend, self._fleet, 0, 0)
         self._forward(embedded, StepExperts(self._backend, trips, self._device_experts))
 
-    def _capture(self, bucket: int) -> _Graph:
-        embedded = self._backend.padding(bucket)
-        with self._backend.capture(lambda: self._run_padding(embedded)) as cut:
-            trips = RecordedTrips(self._backend, cut)
-            experts = StepExperts(self._backend, trips, self._device_experts)
-            logits = self._forward(embedded, experts)
+    def _stages(
+        self,
+        backend: Backend,
+        batch: StepBatch,
+        embedded: Tensor,
+        fleet: Exchanger,
+        after_layer: Action,
+    ) -> Iterator[Any]:
+        """Those of the model, with the logits on their way to the host."""
+        trips = EagerTrips(backend, fleet, len(batch.token_ids), len(batch.output_rows))
+        experts = StepExperts(backend, trips, self._device_experts, after_layer)
+        backend.resume()
+        for logits in self._model.stages(backend.ops, experts, embedded):
+            yield None if logits is None else backend.to_host("logits", logits)[0]
+            backend.resume()
+
+    def _second_lane(self) -> tuple[Backend, _Graph | None]:
+        if self._twin is None:
+            twin = self._backend.twin()
+            self._twin = twin, self._capture(twin, twin.buckets[0]) if twin.buckets else None
+        return self._twin
+
+    def _capture(self, backend: Backend, bucket: int) -> _Graph:
+        embedded = backend.padding(bucket)
+        with backend.capture(lambda: self._run_padding(embedded)) as cut:
+            trips = RecordedTrips(backend, cut)
+            experts = StepExperts(backend, trips, self._device_experts)
+            [logits] = backend.to_host("logits", self._model(backend.ops, experts, embedded))
             trips.end_segment()
         return _Graph(trips.program, logits)

@@ -1,5 +1,6 @@
 """What a step of some size costs, and how many tokens of prompts one should therefore take."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -65,6 +66,10 @@ class Pacer:
     def prompt_tokens(self, decoding_work: float, deepest: int) -> int:
         spare = self._work_per_s * self._step_s - decoding_work
         return max(self._least_tokens, int(spare / work_of(deepest, 1)))
+
+    def seconds_for(self, start: int, tokens: int) -> float:
+        """Of a prompt. It is infinite until one has been timed."""
+        return work_of(start, tokens) / self._work_per_s if self._work_per_s else math.inf
 
     def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
         sizes = [(chunk.start, len(chunk.token_ids)) for chunk in chunks]

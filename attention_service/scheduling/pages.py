@@ -19,6 +19,17 @@ class Page:
     tokens: tuple[int, ...] = ()  # whose keys it holds. It is in the tree once it has some
     parent: "Page | str" = ""  # the page before it, or else the salt of its tree
     children: list["Page"] = field(default_factory=list)  # sorted by their tokens
+    window: "WindowPage | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class WindowPage:
+    """A page's part in the layers that have a window, which it may lose before the rest."""
+
+    index: int
+    page: Page
+    holders: int = 1
+    is_major: bool = False  # a request is expected to go on from where it is seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,7 @@ class PagePool:
         self._blank: list[int] = []  # a heap: low pages first, so that few are touched
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._roots: dict[str, list[Page]] = {}
+        self.on_forget: Callable[[Page], None] = lambda page: None  # when its index is given up
 
     @property
     def available(self) -> int:
@@ -92,6 +104,7 @@ class PagePool:
             return Page(self._touched - 1)
         evicted, _ = self._idle.popitem(last=False)
         self._unlink(evicted)
+        self.on_forget(evicted)
         return Page(evicted.index)
 
     def record(self, page: Page, parent: Page | str, tokens: tuple[int, ...]) -> Page:
@@ -120,6 +133,7 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._unlink(page)
+                self.on_forget(page)
                 heappush(self._blank, page.index)
 
     def _hold(self, page: Page) -> None:

@@ -7,14 +7,18 @@ from operator import attrgetter
 
 from attention_service.batch import Chunk, Limits
 from attention_service.scheduling.costs import Costs, Pacer, work_of
+from attention_service.scheduling.disk_prefixes import DiskPrefixes
+from attention_service.scheduling.disk_threads import Restore
 from attention_service.scheduling.drafts import Draft, worthwhile
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
 from attention_service.scheduling.snapshots import Snapshots, max_running
 from attention_service.scheduling.states import StatePool
+from attention_service.scheduling.windows import WindowPool
 from moesplit._kernels import PAGE_TOKENS
 
 _ARRIVAL = attrgetter("arrival")
+_LEAST_FORK = 16  # tokens that were matched in vain
 
 
 def _pages_for(tokens: int) -> int:
@@ -29,9 +33,19 @@ class Scheduler:
     admitted, but taken chunk by chunk, so that a cancelled one evicts no more than it has used.
     """
 
-    def __init__(self, limits: Limits, pool: PagePool, costs: Costs, step_s: float) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pool: PagePool,
+        costs: Costs,
+        step_s: float,
+        windows: WindowPool | None = None,
+        disk: DiskPrefixes | None = None,
+    ) -> None:
         """`step_s` is how long a step with prompts should take while other sequences decode."""
         self.pool = pool
+        self.windows = windows
+        self.disk = disk
         self._limits = limits
         self._costs = costs
         self.states = StatePool(limits.states)
@@ -42,6 +56,11 @@ class Scheduler:
         self._arrivals = count()
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []
+        self._restores: dict[Sequence, Restore] = {}
+        if windows:
+            pool.on_forget = windows.forget
+        if disk and self._snapshots:
+            self._snapshots.on_record = disk.save_state
 
     @property
     def running(self) -> int:
@@ -59,17 +78,20 @@ class Scheduler:
 
     def next_step(self) -> Step:
         """The step can be dropped at any point. Nothing counts as computed until `advance`."""
-        if not self._snapshots:
-            return self._next_chunks()
         for sequence in self._running:
-            self._snapshots.discard(sequence)
-        return self._snapshots.assign(self._next_chunks())
+            if self._snapshots:
+                self._snapshots.discard(sequence)
+            if self.windows and not sequence.is_restoring:
+                self.windows.slide(sequence, sequence.computed)
+        self._finish_restores()
+        step = self._next_chunks()
+        return self._snapshots.assign(step) if self._snapshots else step
 
     def _next_chunks(self) -> Step:
         self._preempt()
         self._admit()
         decoding = self._decoding()
-        prefilling = [s for s in self._running if not (s.is_decoding or s.is_blocked)]
+        prefilling = [s for s in self._running if s.can_run and not s.is_decoding]
         for sequence in decoding:
             self._cover(sequence, len(sequence.token_ids))
         room = self._limits.step_tokens - sum(s.pending for s in decoding)
@@ -80,19 +102,25 @@ class Scheduler:
             work = sum(work_of(s.computed, s.pending) for s in decoding)
             deepest = max(s.computed for s in prefilling)
             room = min(room, self._pacer.prompt_tokens(work, deepest))
-        step = [(s, Chunk(s.token_ids[s.computed :], s.computed, s.page_ids, 1)) for s in decoding]
+        step = [(s, s.chunk(s.token_ids[s.computed :], 1)) for s in decoding]
         return step + self._prompt_chunks(prefilling, room, outputs)
 
     def _preempt(self) -> None:
         """Sends the newest sequences back to wait, until the others have the pages they need."""
-        while self._promised() > self.pool.available:
-            newest = self._running.pop()
-            self._release(newest)
-            insort(self._waiting, newest, key=_ARRIVAL)
+        while self._promised() > self.pool.available or not self._have_windows(self._running):
+            self._send_back(self._running[-1])
             self.preemptions += 1
 
+    def _have_windows(self, sequences: list[Sequence]) -> bool:
+        return not self.windows or self.windows.has_room(sequences)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._release(sequence)
+        insort(self._waiting, sequence, key=_ARRIVAL)
+
     def _decoding(self) -> list[Sequence]:
-        decoding = [s for s in self._running if s.is_decoding and not s.is_blocked]
+        decoding = [s for s in self._running if s.can_run and s.is_decoding]
         if sum(s.pending for s in decoding) <= self._limits.step_tokens:
             return decoding
         for sequence in decoding:
@@ -124,15 +152,25 @@ class Scheduler:
         end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids) - 1)
         if self._snapshots:
             end = self._snapshots.settle(sequence, end)
+        self._record(sequence, end)
+
+    def _record(self, sequence: Sequence, end: int) -> None:
+        """Its pages now hold its tokens up to here."""
+        start = sequence.computed
         sequence.computed = end
         pages = sequence.pages
-        for index in range(chunk.start // PAGE_TOKENS, _pages_for(end)):
+        for index in range(start // PAGE_TOKENS, _pages_for(end)):
             tokens = sequence.token_ids[index * PAGE_TOKENS : min(end, (index + 1) * PAGE_TOKENS)]
             parent = pages[index - 1] if index else sequence.salt
-            pages[index] = self.pool.record(pages[index], parent, tuple(tokens))
+            own = pages[index]
+            pages[index] = self.pool.record(own, parent, tuple(tokens))
             sequence.page_ids[index] = pages[index].index
+            if self.windows and pages[index] is not own:
+                self.windows.move(sequence, index, own)
+        if self.disk:
+            self.disk.save_pages(sequence, range(start // PAGE_TOKENS, end // PAGE_TOKENS))
         if self._snapshots:
-            self._snapshots.commit(sequence, chunk.start)
+            self._snapshots.commit(sequence, start)
 
     def _prompt_chunks(self, prefilling: list[Sequence], room: int, outputs: int) -> Step:
         """The oldest prompt is sure of half the room. The rest goes to those nearest their end,
@@ -159,7 +197,7 @@ class Scheduler:
                 outputs -= wanted
                 self._cover(sequence, end)
                 ids = sequence.token_ids[start:end]
-                step.append((sequence, Chunk(ids, start, sequence.page_ids, wanted)))
+                step.append((sequence, sequence.chunk(ids, wanted)))
         return step
 
     def _with_drafts(self, decoding: list[Sequence], room: int) -> Step:
@@ -174,7 +212,7 @@ class Scheduler:
                 size = min(size, sequence.last_length - length - 1, reach - length)
                 self._cover(sequence, length + size)
             ids = [*sequence.token_ids[sequence.computed :], *draft.token_ids[:size]]
-            step.append((sequence, Chunk(ids, sequence.computed, sequence.page_ids, 1 + size)))
+            step.append((sequence, sequence.chunk(ids, 1 + size)))
         return step
 
     def _promised(self) -> int:
@@ -208,22 +246,61 @@ class Scheduler:
         """From as much of the match as can be used, if there are pages for the rest."""
         ids = sequence.token_ids
         matched = match.tokens
+        if not self._have_windows([*self._running, sequence]):
+            return False
+        if self.windows:
+            match = self.windows.usable(match)
         state = None
         if self._snapshots:
             state = self._snapshots.latest(sequence, match)
             match = self.pool.match(sequence.salt, ids, state.position if state else 0)
+        source_window = match.source.window if match.source else None  # which the claim may evict
         pages = self.pool.claim(match, _pages_for(len(ids)) + self._promised())
         if not pages:
             return False
         sequence.pages = pages
         sequence.page_ids = [page.index for page in pages]
         sequence.computed = match.tokens
+        sequence.forks |= {sequence.first_output, *sequence.message_starts[-1:]}
+        if matched - match.tokens >= _LEAST_FORK:  # others may part there too
+            sequence.forks.add(matched)
+        if self.windows:
+            self.windows.start(sequence, source_window)
         if self._snapshots:
-            self._snapshots.start(sequence, state, matched)
-        if sequence.cached is None:
-            sequence.cached = match.tokens
-            self.cached_tokens += match.tokens
+            self._snapshots.start(sequence, state)
+        self._restore(sequence)
+        self._count_cached(sequence)
         return True
+
+    def _count_cached(self, sequence: Sequence) -> None:
+        if sequence.cached is None and not sequence.is_restoring:
+            sequence.cached = sequence.computed
+            self.cached_tokens += sequence.computed
+
+    def _restore(self, sequence: Sequence) -> None:
+        """Has the disk take it further, if that is faster than computing."""
+        end = self.disk.worthwhile_end(sequence, self._pacer.seconds_for) if self.disk else None
+        if not (self.disk and end):
+            return
+        if self.windows:
+            self.windows.slide(sequence, end)
+        self._cover(sequence, end)
+        state = self.states.take(end) if self._snapshots else None
+        sequence.is_restoring = True
+        self._restores[sequence] = self.disk.restore(sequence, end, state)
+
+    def _finish_restores(self) -> None:
+        """After a miss it starts again, and the entry is gone by then."""
+        for sequence, restore in list(self._restores.items()):
+            if restore.has_failed:
+                self._send_back(sequence)
+            elif restore.is_done:
+                del self._restores[sequence]
+                sequence.is_restoring = False
+                sequence.forks.add(restore.end)
+                sequence.saves = [restore.state] if restore.state else []
+                self._record(sequence, restore.end)
+                self._count_cached(sequence)
 
     def _follows(self, sequence: Sequence) -> bool:
         if sequence.leader:
@@ -254,10 +331,20 @@ class Scheduler:
             page = self.pool.take()
             sequence.pages.append(page)
             sequence.page_ids.append(page.index)
+        if self.windows:
+            self.windows.cover(sequence, tokens)
 
     def _release(self, sequence: Sequence) -> None:
+        if restore := self._restores.pop(sequence, None):
+            restore.cancel()
+            sequence.is_restoring = False
+            sequence.saves = [restore.state] if restore.state else []
         if self._snapshots:
             self._snapshots.stop(sequence)
+        if self.disk:
+            self.disk.stop(sequence)
+        if self.windows:
+            self.windows.stop(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.page_ids = []

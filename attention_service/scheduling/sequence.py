@@ -30,16 +30,26 @@ class Sequence:
     # While it waits: a running sequence with the same start, and how long that start is.
     leader: "tuple[Sequence, int] | None" = None
 
+    forks: set[int] = field(default_factory=set)  # where others are likely to go on from it
+    is_restoring: bool = False  # its pages are being read from disk
+
+    # Only with window pages.
+    windows: range = range(0)  # which of its pages it holds those for
+    window_ids: list[int] = field(default_factory=list)  # like page_ids, with 0 for the others
+
     # Only with recurrent layers.
     state: State | None = None  # after the computed tokens
     snapshot: State | None = None  # the last that it has passed
     is_behind: bool = False  # its state lacks the right part of its last draft
     saves: list[State] = field(default_factory=list)  # what the running step writes
-    forks: set[int] = field(default_factory=set)  # where others are likely to go on from it
 
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def can_run(self) -> bool:
+        return not (self.is_blocked or self.is_restoring)
 
     @property
     def is_decoding(self) -> bool:
@@ -48,6 +58,10 @@ class Sequence:
     @property
     def first_output(self) -> int:
         return len(self.token_ids) - 1 if self.wants_from is None else self.wants_from
+
+    def chunk(self, token_ids: list[int], outputs: int) -> Chunk:
+        """The next that it computes."""
+        return Chunk(token_ids, self.computed, self.page_ids, outputs, window_pages=self.window_ids)
 
 
 Step: TypeAlias = list[tuple[Sequence, Chunk]]

@@ -1,6 +1,6 @@
 """After which tokens a sequence keeps its recurrent state, since that cannot be cut back."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from enum import IntEnum
 
@@ -15,7 +15,6 @@ STATES_PER_SEQUENCE = 3
 _HEADER_TOKENS = 24  # control tokens this near each other are one boundary between messages
 _LEAST_MESSAGE = 128
 _LEAST_INTERVAL = 512
-_LEAST_FORK = 16
 
 
 class _Reason(IntEnum):
@@ -63,17 +62,14 @@ class Snapshots:
 
     def __init__(self, pool: StatePool) -> None:
         self._pool = pool
+        self.on_record: Callable[[Sequence, State], None] = lambda sequence, state: None
 
     def latest(self, sequence: Sequence, match: Match) -> State | None:
         return self._pool.latest(match.shared, sequence.salt, sequence.token_ids, match.tokens)
 
-    def start(self, sequence: Sequence, state: State | None, matched: int) -> None:
-        """`matched` is how far the pages could have taken it. Others may part there too."""
+    def start(self, sequence: Sequence, state: State | None) -> None:
         self._pool.resume(state)
         sequence.state = sequence.snapshot = state
-        sequence.forks |= {sequence.first_output, *sequence.message_starts[-1:]}
-        if matched - sequence.computed >= _LEAST_FORK:
-            sequence.forks.add(matched)
 
     def assign(self, step: Step) -> Step:
         """Gives each chunk its states. Only its last is sure."""
@@ -140,6 +136,7 @@ class Snapshots:
             state.previous = sequence.snapshot
             sequence.snapshot = state
             self._pool.record(state, sequence.pages, sequence.salt, sequence.token_ids)
+            self.on_record(sequence, state)
 
     def _candidates(self, sequence: Sequence, chunk: Chunk) -> dict[int, _Reason]:
         start = chunk.start

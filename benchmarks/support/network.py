@@ -1,10 +1,12 @@
 """Two hosts on this machine: network namespaces at the ends of a veth pair. Needs root."""
 
+import ctypes
 import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 
 def _ip(*arguments: str) -> None:
@@ -23,6 +25,22 @@ class Host:
 
     def run(self, *command: str) -> None:
         subprocess.run([*self.wrapper, *command], check=True, capture_output=True)
+
+    def enter(self) -> None:
+        """Moves the calling thread there, with all that it starts from now on."""
+        with Path("/run/netns", self.name).open() as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "cannot enter the namespace")
+
+    @contextmanager
+    def slowed(self, rate: str, delay: str) -> Iterator[None]:
+        """What it sends, in the units of tc."""
+        root = "dev", "wire", "root"
+        self.run("tc", "qdisc", "add", *root, "netem", "rate", rate, "delay", delay)
+        try:
+            yield
+        finally:
+            self.run("tc", "qdisc", "del", *root)
 
     def partition(self, cut: bool = True) -> None:
         """Its packets vanish, with no word to the other end."""

@@ -64,3 +64,14 @@ spec:
   selector: {app: attention}
   ports:
     - {name: grpc, port: 50051}
+---
+# For the nodes to fetch from. It cannot wait for attention to be ready, since that waits for them.
+apiVersion: v1
+kind: Service
+metadata:
+  name: source
+spec:
+  publishNotReadyAddresses: true
+  selector: {app: attention}
+  ports:
+    - {name: grpc, port: 50051}

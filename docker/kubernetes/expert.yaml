@@ -23,7 +23,11 @@ spec:
       containers:
         - name: moesplit
           image: moesplit:cpu
-          args: [expert, $(MODEL), --listen, "0.0.0.0:50052", --stream-listen, "0.0.0.0:50053"]
+          args:
+            - expert
+            - --from=source:50051
+            - --listen=0.0.0.0:50052
+            - --stream-listen=0.0.0.0:50053
           ports:
             - {name: grpc, containerPort: 50052}
             - {name: stream, containerPort: 50053}
@@ -31,7 +35,7 @@ spec:
           # The node takes its threads and its memory budget from these limits.
           resources:
             limits: {cpu: "4", memory: 8Gi}
-          # Nothing listens until the model is downloaded, for which this allows six hours.
+          # At first nothing listens until attention has the model, for which this allows six hours.
           startupProbe:
             httpGet: {path: /health, port: metrics}
             periodSeconds: 5
@@ -41,16 +45,16 @@ spec:
             httpGet: {path: /health, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
-          # A node whose file has changed stays unhealthy until it is restarted.
+          # /health also fails while it cannot fetch, which no restart here would mend.
           livenessProbe:
-            httpGet: {path: /health, port: metrics}
+            httpGet: {path: /metrics, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 12
           volumeMounts:
-            - {name: model, mountPath: /data}
+            - {name: experts, mountPath: /data}
   volumeClaimTemplates:
     - metadata:
-        name: model
+        name: experts
       spec:
         accessModes: [ReadWriteOnce]
         resources:

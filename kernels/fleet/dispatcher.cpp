@@ -152,6 +152,7 @@ class Dispatcher::Exchange : public Pending {
     auto effort = std::ranges::find(efforts_, piece.link, &Effort::link);
     if (effort == efforts_.end()) effort = efforts_.insert(effort, {piece.link});
     effort->compute_ns += compute_ns;
+    piece.link->timings().cost += CostOf(piece.work);
     raced_ |= piece.racing;
   }
 

@@ -33,6 +33,8 @@ class Dispatcher : public Exchanger {
 
   std::unique_ptr<Pending> Send(const RoutedTokens& routed) override;
 
+  void set_gathers(bool gathers) { limits_.gathers = gathers; }
+
   // Any thread may use these.
   std::shared_ptr<Routes> routes() const;
   void set_routes(std::shared_ptr<Routes> routes);

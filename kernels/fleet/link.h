@@ -25,6 +25,7 @@ class Timings {
   std::vector<Sample> Recent() const;
 
   std::atomic<int64_t> exchanges = 0, compute_ns = 0;
+  std::atomic<int64_t> cost = 0;  // of what it has computed, as CostOf counts
 
  private:
   mutable std::mutex mutex_;
@@ -58,6 +59,8 @@ class Link {
   // For how long the engine's thread has been inside Send or Receive, or 0. Only that is the node's
   // doing: a reply may be owed for longer, and lie unread behind another node's.
   double BlockedSeconds() const;
+
+  Timings& timings() const { return *timings_; }
 
   const bool compact;
   double pace = 1;  // how much faster than its weight says it has lately been

@@ -1,6 +1,7 @@
 #include "fleet/pieces.h"
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <numeric>
 
@@ -38,7 +39,7 @@ class Cutter {
   }
 
   void ByExperts(const Work& work, const Table& table) {
-    const std::vector<int> owners = table.Owners(work.ids);
+    const std::vector<int> owners = table.Owners(work.ids, limits_.gathers);
     std::vector<Work> shares(table.links.size());
     for (size_t slot = 0; slot < work.ids.size(); ++slot) {
       const int32_t id = work.ids[slot], row = work.rows[slot / top_k_];
@@ -93,6 +94,17 @@ Work AllOf(const RoutedTokens& routed) {
                /*whole=*/true};
   std::iota(work.rows.begin(), work.rows.end(), 0);
   return work;
+}
+
+int64_t CostOf(const Work& work) {
+  std::bitset<4096> used;  // in a layer with more experts, some count as one
+  int64_t choices = 0;
+  for (const int32_t id : work.ids) {
+    if (id < 0) continue;
+    used.set(id % used.size());
+    ++choices;
+  }
+  return choices + kWeightsInTokens * used.count();
 }
 
 std::vector<Piece> CutIntoPieces(const Work& work, const RoutedTokens& routed, Routes& routes,

@@ -28,11 +28,15 @@ struct Piece {
 };
 
 struct PieceLimits {
-  size_t bytes;       // of one request's hidden states, or of one reply
-  int enough_tokens;  // for each expert, from which it pays to read it on several nodes
+  size_t bytes;          // of one request's hidden states, or of one reply
+  int enough_tokens;     // for each expert, from which it pays to read it on several nodes
+  bool gathers = false;  // see Table::Owners
 };
 
 Work AllOf(const RoutedTokens& routed);
+
+// In tokens through one expert.
+int64_t CostOf(const Work& work);
 
 // Work that is of one strip already goes to that strip's node.
 std::vector<Piece> CutIntoPieces(const Work& work, const RoutedTokens& routed, Routes& routes,

@@ -6,12 +6,6 @@
 #include "runtime/check.h"
 
 namespace moesplit {
-namespace {
-
-// What reading an expert's weights costs, in tokens: below that a node waits for its memory.
-constexpr int kWeightsInTokens = 6;
-
-}  // namespace
 
 Table::Table(std::vector<std::shared_ptr<Link>> node_links, std::vector<double> node_weights,
              std::vector<std::vector<int>> nodes_by_expert)
@@ -26,7 +20,7 @@ Table::Table(std::vector<std::shared_ptr<Link>> node_links, std::vector<double> 
   if (std::ranges::count(choices, choices[0]) == experts()) whole = choices[0];
 }
 
-std::vector<int> Table::Owners(std::span<const int32_t> ids) const {
+std::vector<int> Table::Owners(std::span<const int32_t> ids, bool gathers) const {
   std::vector<int> counts(experts()), used;
   for (const int32_t id : ids) {
     Require(id >= -1 && id < experts(), "expert ", id, " does not exist");
@@ -38,7 +32,9 @@ std::vector<int> Table::Owners(std::span<const int32_t> ids) const {
   std::vector<double> loads(links.size());
   for (const int expert : used) {
     const int cost = kWeightsInTokens + counts[expert];
-    const auto finish = [&](int node) { return (loads[node] + cost) / weights[node]; };
+    const auto finish = [&](int node) {
+      return std::pair(gathers && loads[node] == 0, (loads[node] + cost) / weights[node]);
+    };
     owners[expert] = std::ranges::min(choices[expert], {}, finish);
     loads[owners[expert]] += cost;
   }

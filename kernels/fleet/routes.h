@@ -13,6 +13,9 @@
 
 namespace moesplit {
 
+// What reading an expert's weights costs, in tokens: below that a node waits for its memory.
+constexpr int kWeightsInTokens = 6;
+
 // One layer's routes. A node is an index into `links`.
 struct Table {
   // `nodes_by_expert` lists those that may compute each expert, of which there is at least one.
@@ -20,8 +23,9 @@ struct Table {
         std::vector<std::vector<int>> nodes_by_expert);
 
   int experts() const { return static_cast<int>(choices.size()); }
-  // For each expert that `ids` names, its node in this step. Replicas get even work.
-  std::vector<int> Owners(std::span<const int32_t> ids) const;
+  // For each expert that `ids` names, its node in this step. Replicas get even work, or with
+  // `gathers` as few of them as possible get any.
+  std::vector<int> Owners(std::span<const int32_t> ids, bool gathers) const;
 
   std::vector<std::shared_ptr<Link>> links;
   std::vector<double> weights;

@@ -19,7 +19,7 @@ struct Interrupt {
 class StepObserver {
  public:
   virtual ~StepObserver() = default;
-  // Called with no exchange in flight. It may throw to drop the step.
+  // It may throw to drop the step.
   virtual void AfterLayer() = 0;
 };
 
@@ -34,6 +34,27 @@ class StepProgram {
   // Only so many rows are real, and padding reaches no expert. Returns when the device is done.
   void Run(Exchanger& exchanger, int tokens, int outputs, StepObserver& observer) const;
 
+  // One run of a program, which stops before each answer that it would wait for.
+  class Lane {
+   public:
+    Lane(const StepProgram& program, Exchanger& exchanger, int tokens, int outputs)
+        : program_(program), exchanger_(exchanger), tokens_(tokens), outputs_(outputs) {}
+
+    // Says whether there is more to do.
+    bool Advance(StepObserver& observer);
+
+   private:
+    void Wait();
+
+    const StepProgram& program_;
+    Exchanger& exchanger_;
+    int tokens_, outputs_;
+    size_t next_ = 0;
+    float* awaited_sums_ = nullptr;
+    Segment* running_ = nullptr;
+    std::unique_ptr<Pending> pending_;
+  };
+
  private:
   struct Send {
     RoutedTokens routed;
@@ -45,5 +66,9 @@ class StepProgram {
 
   std::vector<std::variant<std::shared_ptr<Segment>, Send, Receive>> actions_;
 };
+
+// One computes while the other's exchange is in flight. The first is never behind the second, whose
+// tokens may therefore follow its own in one sequence.
+void RunInTurns(StepProgram::Lane first, StepProgram::Lane second, StepObserver& observer);
 
 }  // namespace moesplit

@@ -88,6 +88,7 @@ void BindLinks(nb::module_& module) {
       .def(nb::init<>())
       .def_prop_ro("exchanges", [](const Timings& self) { return self.exchanges.load(); })
       .def_prop_ro("compute_ns", [](const Timings& self) { return self.compute_ns.load(); })
+      .def_prop_ro("cost", [](const Timings& self) { return self.cost.load(); })
       .def_prop_ro("recent", &Timings::Recent);
 
   nb::class_<Link>(module, "BaseLink")
@@ -138,6 +139,7 @@ void BindDispatcher(nb::module_& module) {
           },
           [](PyDispatcher& self, std::shared_ptr<PyRoutes> routes) { self.set_routes(routes); })
       .def_prop_ro("exchanges", [](const PyDispatcher& self) { return self.exchanges.load(); })
+      .def("set_gathers", &PyDispatcher::set_gathers)
       .def("spent_ns",
            [](const PyDispatcher& self) {
              return std::pair(self.experts_ns.load(), self.hop_ns.load());

@@ -1,6 +1,7 @@
 // Bindings for the step's loop.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include <memory>
 #include <optional>
@@ -115,6 +116,22 @@ void Run(const PyProgram& self, nb::handle exchanger, int tokens, int outputs, I
   self.program.Run(chosen, tokens, outputs, observer);
 }
 
+// A program, its exchanger, and its counts of tokens and outputs.
+using PyLane = std::tuple<const PyProgram*, nb::handle, int, int>;
+
+void RunBoth(PyLane first, PyLane second, Interrupt& interrupt, nb::handle on_interrupt) {
+  PyExchanger first_exchanger(std::get<1>(first)), second_exchanger(std::get<1>(second));
+  const auto lane_of = [](const PyLane& lane, PyExchanger& exchanger) {
+    const auto& [program, given, tokens, outputs] = lane;
+    return StepProgram::Lane(program->program, exchanger.Fastest(), tokens, outputs);
+  };
+  StepProgram::Lane first_lane = lane_of(first, first_exchanger);
+  StepProgram::Lane second_lane = lane_of(second, second_exchanger);
+  PyObserver observer(interrupt, on_interrupt);
+  const Unlocked unlocked;
+  RunInTurns(std::move(first_lane), std::move(second_lane), observer);
+}
+
 // It keeps alive its arrays and the step's nodes.
 struct PyMissFilter : MissFilter {
   PyMissFilter(int first_layer, Rows<const int32_t> slots, Rows<int32_t> uses)
@@ -192,6 +209,7 @@ void BindLoop(nb::module_& module) {
           },
           "sums"_a.noconvert())
       .def("run", Run);
+  module.def("run_in_turns", RunBoth);
 }
 
 }  // namespace moesplit

@@ -217,6 +217,10 @@ void BindLogits(nb::module_& module) {
       .def("likeliest", &Logits::Likeliest);
 }
 
+nb::ndarray<nb::numpy, uint8_t> Blocks(void* memory, size_t count, size_t bytes) {
+  return {memory, {count, bytes}};
+}
+
 void BindGraph(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor")
       .def_ro("width", &Tensor::width)
@@ -225,12 +229,23 @@ void BindGraph(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int, bool, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
            "rotary_dim"_a, "quantized"_a, "sparse"_a = false)
-      .def("copy_page", &KvCache::CopyPage);
+      .def(
+          "blocks",
+          [](const KvCache& self) {
+            return Blocks(self.Page(0, 0), self.pages(), self.BlockBytes());
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<DeltaLayer>(module, "DeltaLayer")
       .def(nb::init<int, int, int, int, bool, std::vector<float>, std::vector<float>,
                     std::vector<float>>(),
            "states"_a, "key_heads"_a, "key_dim"_a, "value_dim"_a, "tiled"_a, "taps"_a,
-           "decay_scales"_a, "decay_biases"_a);
+           "decay_scales"_a, "decay_biases"_a)
+      .def(
+          "blocks",
+          [](const DeltaLayer& self) {
+            return Blocks(self.State(0), self.states, self.StateFloats() * sizeof(float));
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<Router>(module, "Router")
       .def(
           nb::init<int, int, bool, std::vector<float>, int, int, bool, float, std::vector<float>>(),
@@ -240,16 +255,23 @@ void BindGraph(nb::module_& module) {
 
   nb::class_<Graph>(module, "Graph")
       .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages,
-                       int states) {
-             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages, states);
+                       int states, int window_pages) {
+             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages, states,
+                                            window_pages);
            }),
-           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a, "states"_a = 0)
-      .def("load",
-           [](Graph& self, const Ints& positions, const Ints& seq_starts, const Ints& page_table,
-              const Ints& output_rows, const Ints& state_reads, const Ints& state_writes) {
-             self.step().Load(SpanOf(positions), SpanOf(seq_starts), SpanOf(page_table),
-                              SpanOf(output_rows), SpanOf(state_reads), SpanOf(state_writes));
-           })
+           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a, "states"_a = 0,
+           "window_pages"_a = 0)
+      .def(
+          "load",
+          [](Graph& self, const Ints& positions, const Ints& seq_starts, const Ints& page_table,
+             const Ints& output_rows, const Ints& state_reads, const Ints& state_writes,
+             const std::optional<Ints>& window_table) {
+            self.step().Load(SpanOf(positions), SpanOf(seq_starts), SpanOf(page_table),
+                             SpanOf(output_rows), SpanOf(state_reads), SpanOf(state_writes),
+                             window_table ? SpanOf(*window_table) : std::span<const int32_t>());
+          },
+          "positions"_a, "seq_starts"_a, "page_table"_a, "output_rows"_a, "state_reads"_a,
+          "state_writes"_a, "window_table"_a = nb::none())
       .def(
           "view",
           [](Graph& self, const Tensor& x) {

@@ -127,7 +127,9 @@ class Attention::Job {
     return token * call_.heads + HeadOf(group, row);
   }
 
-  int PageAt(const Tile& tile, int index) const { return step_.PagesOf(tile.sequence)[index]; }
+  int PageAt(const Tile& tile, int index) const {
+    return step_.PagesOf(tile.sequence, call_.window > 0)[index];
+  }
 
   KvCache::View Gather(const Tile& tile, int first, int end, Half* spare) const {
     const int32_t* chosen = call_.chosen + static_cast<size_t>(tile.first_token) * call_.top_k;

@@ -12,8 +12,9 @@ namespace moesplit {
 // Recorded ops hold bare pointers, never a Tensor, which would keep its buffer from being reused.
 
 Graph::Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count,
-             int state_count)
-    : cpu_(std::move(cpu)), step_{max_tokens, max_outputs, page_count, state_count} {
+             int state_count, int window_page_count)
+    : cpu_(std::move(cpu)),
+      step_{max_tokens, max_outputs, page_count, state_count, window_page_count} {
   Require(max_tokens > 0 && max_outputs > 0 && page_count > 0, "a graph's limits must be positive");
 }
 
@@ -203,7 +204,8 @@ Tensor Graph::Rope(const Tensor& x, const Tensor& angles, int head_dim, bool adj
 }
 
 void Graph::RecordAttention(const AttentionCall& call) {
-  Require(call.cache.pages() == step_.page_count, "the cache belongs to another graph");
+  Require(call.cache.pages() == step_.PageCount(call.window > 0),
+          "the cache belongs to another graph");
   Require(call.heads / call.cache.kv_heads() <= Attention::kMaxGroup, "at most ",
           Attention::kMaxGroup, " query heads can share a KV head");
   Require(call.scale > 0 && call.window >= 0, "the attention scale and window must be positive");

@@ -45,7 +45,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   };
 
   Graph(std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int page_count,
-        int state_count = 0);
+        int state_count = 0, int window_page_count = 0);
 
   Step& step() { return step_; }
   int Capacity(const Tensor& x) const {

@@ -80,9 +80,4 @@ KvCache::View KvCache::Gather(const Kernels& kernels, const int32_t* pages,
   return Read(kernels, page, spare + PageHalves());
 }
 
-void KvCache::CopyPage(int from, int to) const {
-  Require(from >= 0 && from < pages_ && to >= 0 && to < pages_, "no such page");
-  std::memmove(Page(to, 0), Page(from, 0), PageBytes() * kv_heads_);
-}
-
 }  // namespace moesplit

@@ -48,7 +48,8 @@ class KvCache {
     return memory_.get() + (page * kv_heads_ + head) * PageBytes();
   }
 
-  void CopyPage(int from, int to) const;
+  // Of one page, with all its heads.
+  size_t BlockBytes() const { return PageBytes() * kv_heads_; }
 
  private:
   int KeyTiles() const { return CeilDiv(head_dim_, kPanelRows); }

@@ -33,8 +33,8 @@ void CheckStates(std::span<const int32_t> positions, std::span<const int32_t> se
 
 void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t> new_seq_starts,
                 std::span<const int32_t> new_page_table, std::span<const int32_t> new_output_rows,
-                std::span<const int32_t> new_state_reads,
-                std::span<const int32_t> new_state_writes) {
+                std::span<const int32_t> new_state_reads, std::span<const int32_t> new_state_writes,
+                std::span<const int32_t> new_window_table) {
   const int64_t count = std::ssize(new_positions), outputs = std::ssize(new_output_rows);
   Require(count >= 1 && count <= max_tokens, "a step takes 1 to ", max_tokens, " tokens, not ",
           count);
@@ -58,6 +58,11 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
   for (const int page : new_page_table) {
     Require(page >= 0 && page < page_count, "page ", page, " does not exist");
   }
+  Require(new_window_table.size() == (window_page_count > 0 ? new_page_table.size() : 0),
+          "window_table must be like page_table, if there are window pages");
+  for (const int page : new_window_table) {
+    Require(page >= 0 && page < window_page_count, "window page ", page, " does not exist");
+  }
   for (const int row : new_output_rows) {
     Require(row >= 0 && row < count, "output row ", row, " is not a token of this step");
   }
@@ -69,6 +74,7 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
   positions.assign(new_positions.begin(), new_positions.end());
   seq_starts.assign(new_seq_starts.begin(), new_seq_starts.end());
   page_table.assign(new_page_table.begin(), new_page_table.end());
+  window_table.assign(new_window_table.begin(), new_window_table.end());
   output_rows.assign(new_output_rows.begin(), new_output_rows.end());
 }
 

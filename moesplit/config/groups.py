@@ -110,7 +110,9 @@ class CapacityConfig:
         parse_size,
         "the node's budget, such as 64G; by default nine tenths of what there is",
     )
-    weight: float = flag("W", parse.weight, "the node's share of the work, relative to others", "1")
+    weight: float | None = flag(
+        "W", parse.weight, "the node's share of the work, where 1 is usual; by default by its speed"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,20 @@ class ExpertDiskConfig:
     cache_size: int | None = flag(
         "SIZE", parse_size, "the most that they take; by default nine tenths of the free space"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixDiskConfig:
+    cache_dir: str | None = flag(
+        "FOLDER", parse.not_empty, "keep computed prompts there too, so that they survive a restart"
+    )
+    cache_size: int | None = flag(
+        "SIZE", parse_size, "the most that they take; by default half of the free space"
+    )
+
+    def __post_init__(self) -> None:
+        if self.cache_size and not self.cache_dir:
+            raise MoesplitError("--cache-size needs --cache-dir")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +206,13 @@ class EngineConfig:
         "120",
     )
     cache: CacheConfig = CacheConfig()
+    disk: PrefixDiskConfig = PrefixDiskConfig()
+    overlap: str = flag(
+        "WHEN",
+        parse.one_of("auto", "always", "never"),
+        "run a step as two halves, one in attention and one at the nodes: auto, always or never",
+        "auto",
+    )
     step_time: float = flag(
         "S", parse.seconds, "seconds that a step may take for prompts while others decode", "0.3"
     )

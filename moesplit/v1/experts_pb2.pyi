@@ -259,10 +259,16 @@ class PrepareRequest(_message.Message):
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     WISH_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    FOLLOWS_WEIGHT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     client_id: _builtins.str
     """Up to 64 characters, and different for each client. A node takes 64 clients."""
     release: _builtins.bool
     """The client needs the node no longer. Its experts stay until another wish displaces them."""
+    follows_weight: _builtins.bool
+    """The client places by the response's `weight`. A node changes that only while all its clients do."""
+    weight: _builtins.float
+    """A new weight, from the node's speed beside the others'. One with a fixed weight ignores it."""
     @_builtins.property
     def wish(self) -> Global___PrepareRequest.Wish:
         """Unset leaves the client's last wish as it is."""
@@ -273,12 +279,16 @@ class PrepareRequest(_message.Message):
         client_id: _builtins.str = ...,
         wish: Global___PrepareRequest.Wish | None = ...,
         release: _builtins.bool = ...,
+        follows_weight: _builtins.bool = ...,
+        weight: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["wish", b"wish"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "weight", b"weight", "wish", b"wish"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "release", b"release", "wish", b"wish"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "client_id", b"client_id", "follows_weight", b"follows_weight", "release", b"release", "weight", b"weight", "wish", b"wish"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
 
@@ -292,6 +302,7 @@ class PrepareResponse(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
     BUSY_NS_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     resident: _builtins.bytes
     """The set of experts in memory. It is empty if they are of another strip than the client's."""
     resident_bytes: _builtins.int
@@ -303,6 +314,8 @@ class PrepareResponse(_message.Message):
     """An exchange is being computed."""
     busy_ns: _builtins.int
     """The time spent computing since the node started, for all clients."""
+    weight: _builtins.float
+    """As in Capacity, or 0 from a node that never changes it."""
     def __init__(
         self,
         *,
@@ -312,10 +325,11 @@ class PrepareResponse(_message.Message):
         draining: _builtins.bool = ...,
         busy: _builtins.bool = ...,
         busy_ns: _builtins.int = ...,
+        weight: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "busy_ns", b"busy_ns", "draining", b"draining", "loading", b"loading", "resident", b"resident", "resident_bytes", b"resident_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "busy_ns", b"busy_ns", "draining", b"draining", "loading", b"loading", "resident", b"resident", "resident_bytes", b"resident_bytes", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -386,6 +400,7 @@ class DescribeResponse(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     SHARING_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -413,6 +428,10 @@ class DescribeResponse(_message.Message):
     def sharing(self) -> Global___Sharing:
         """Unset on a node that cannot share its memory."""
 
+    @_builtins.property
+    def cores(self) -> Global___Cores:
+        """Unset on a node that does not say."""
+
     def __init__(
         self,
         *,
@@ -425,14 +444,43 @@ class DescribeResponse(_message.Message):
         instance_id: _builtins.str = ...,
         capacity: Global___Capacity | None = ...,
         sharing: Global___Sharing | None = ...,
+        cores: Global___Cores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "sharing", b"sharing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cores", b"cores", "sharing", b"sharing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "sharing", b"sharing", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "cores", b"cores", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "sharing", b"sharing", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class Cores(_message.Message):
+    """Where a process computes. Two that share a core gain nothing from working at the same time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The same for all processes under one running kernel, in containers too."""
+    @_builtins.property
+    def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The logical CPUs that it may run on."""
+
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        cpus: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "host", b"host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cores: _TypeAlias = Cores  # noqa: Y015
 
 @_typing.final
 class Sharing(_message.Message):
@@ -486,10 +534,13 @@ class Capacity(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     EXPERT_BYTES_FIELD_NUMBER: _builtins.int
+    WEIGHT_IS_MEASURED_FIELD_NUMBER: _builtins.int
     memory_bytes: _builtins.int
     """For experts. The node's working memory is already taken off."""
     weight: _builtins.float
     """Its share of the work, relative to other nodes."""
+    weight_is_measured: _builtins.bool
+    """The weight is not fixed, so Prepare can change it."""
     @_builtins.property
     def expert_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The memory that one whole expert takes, for each of `layers`."""
@@ -500,10 +551,11 @@ class Capacity(_message.Message):
         memory_bytes: _builtins.int = ...,
         weight: _builtins.float = ...,
         expert_bytes: _abc.Iterable[_builtins.int] | None = ...,
+        weight_is_measured: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_bytes", b"expert_bytes", "memory_bytes", b"memory_bytes", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_bytes", b"expert_bytes", "memory_bytes", b"memory_bytes", "weight", b"weight", "weight_is_measured", b"weight_is_measured"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,10 @@ class ModelFile:
         ]
         self._checksums = self._read_checksums()
 
+    def fingerprint(self) -> bytes:
+        """Of the remembered bytes."""
+        return f"{self.size} {self._checksums}".encode()
+
     def has_changed(self) -> bool:
         """It is quick, except for the first call after each touch or write."""
         try:

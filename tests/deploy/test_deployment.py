@@ -74,6 +74,8 @@ def test_the_manifests_refer_to_each_other(objects):
         ports = {port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
         assert service["selector"] == pod["metadata"]["labels"]
         assert {port["port"] for port in service["ports"]} <= ports
+    source = objects["Service", "source"]["spec"]
+    assert source == objects["Service", "attention"]["spec"] | {"publishNotReadyAddresses": True}
     experts = objects["StatefulSet", "expert"]["spec"]
     assert objects["Service", experts["serviceName"]]["spec"]["clusterIP"] == "None"
     assert objects["PodDisruptionBudget", "expert"]["spec"]["selector"] == experts["selector"]
@@ -121,7 +123,6 @@ def test_compose_scales_to_three_experts(composed, lan, services, tiny, tmp_path
 
 
 @pytest.mark.full
-@pytest.mark.full
 def test_in_compose_a_node_shares_its_memory_with_attention(
     composed, lan, services, tiny, tmp_path
 ):
@@ -131,6 +132,7 @@ def test_in_compose_a_node_shares_its_memory_with_attention(
     container = replace(composed["attention"], variables=composed["attention"].variables | as_gpu)
 
     attention = engine.start(container, "attention")
+    engine.publish("attention", attention)
 
     wait_until(attention.is_healthy)
     wait_until(lambda: "100% are copied from local" in attention.moesplit("status").stdout)
@@ -157,6 +159,7 @@ def test_kubernetes_serves_over_tls_while_pods_come_and_go(
     on_cpu = pods["attention"].variables | {"MOESPLIT_DEVICE": "cpu"}
     attention = engine.start(replace(pods["attention"], variables=on_cpu), "attention")
     engine.publish("attention", attention)  # in place of its Service's lasting address
+    engine.publish("source", attention)
     gateway = engine.start(pods["gateway"], "gateway")
     key = pods["gateway"].variables["MOESPLIT_API_KEY"]
 

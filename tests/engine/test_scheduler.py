@@ -1,6 +1,9 @@
 """The scheduler, the pages and the states, against a model of the cache."""
 
 from collections import Counter
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
@@ -8,17 +11,40 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from attention_service.scheduling.costs import Costs
+from attention_service.scheduling.disk_threads import DiskThreads
 from attention_service.scheduling.drafts import Draft, Drafter, worthwhile
+from moesplit.host.disk_cache import DiskCache
 from tests.support.cache_model import COSTS, World
 from tests.support.models.backends import PAGE
+
+KINDS = [
+    {},
+    *({"states": states} for states in (3, 7, 12, 40)),
+    *({"window": window, "window_pages": 6} for window in (1, 33, 34)),
+    {"window": 20, "window_pages": 12},
+]
 
 
 class Traffic(RuleBasedStateMachine):
     """Seven pages for up to four running sequences, so eviction and preemption are the rule."""
 
-    @initialize(states=st.sampled_from([0, 0, 3, 7, 12, 40]))
-    def start(self, states):
-        self.world = World(pages=7, step_tokens=50, states=states)
+    @initialize(kind=st.sampled_from(KINDS), has_disk=st.booleans())
+    def start(self, kind, has_disk):
+        self.folder = TemporaryDirectory()
+        disk = DiskThreads(DiskCache(Path(self.folder.name), 150_000)) if has_disk else None
+        self.make = partial(World, pages=7, step_tokens=50, disk=disk, **kind)
+        self.world = self.make()
+
+    @precondition(lambda self: self.world.disk)
+    @rule(damaged=st.integers(0, 99))
+    def restart(self, damaged):
+        self.world.finish()
+        self.world.await_disk()
+        for path in sorted(Path(self.folder.name).iterdir())[damaged::40]:
+            path.write_bytes(path.read_bytes()[:-1] + b"?")
+        ended = self.world.ended
+        self.world = self.make()
+        self.world.ended = ended
 
     @rule(
         source=st.integers(0, 99),
@@ -63,12 +89,22 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def every_state_is_held_or_available(self):
         held = Counter(state for s in self.world.live for state in [s.state, *s.saves] if state)
+        held.update(r.state for r in self.world.scheduler._restores.values() if r.state)
         pool = self.world.scheduler.states
         assert len({state.index for state in held}) + pool.available == pool.count
         assert all(state.holders == count for state, count in held.items())
 
+    @invariant()
+    def every_window_page_is_held_or_available(self):
+        held = Counter(s.pages[index].window for s in self.world.live for index in s.windows)
+        assert all(window.holders == count for window, count in held.items())
+        assert not self.world.windows or len({w.index for w in held}) == self.world.windows.used
+
     def teardown(self):
         self.world.finish()
+        if self.world.disk:
+            self.world.disk.close()
+        self.folder.cleanup()
         pool = self.world.scheduler.states
         assert len({pool.take(0).index for _ in range(pool.count)}) == pool.count
         assert not pool._snapshots

@@ -135,7 +135,7 @@ def test_a_step_stays_on_its_device_but_for_one_copy_each_way_in_a_layer(name, f
         runner = make_runner(path, NO_FLEET, name, limits, device=torch.device("meta"))
         border.copies.clear()
 
-        runner.copy_page(3, 0)
+        runner._backend.memory().pages.copy(3, 0)
         runner.step(StepBatch.pack(chunks))
 
     # Also the step's indices and embeddings, and its logits.

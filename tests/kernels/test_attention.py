@@ -136,7 +136,7 @@ def test_a_copied_page_continues_as_its_original_does(name, kv_type, rng):
     rows = paged.random(rng, 30)
     paged.step((rows, 0, 20, [3]))
 
-    paged.backend.copy_page(3, 9)
+    paged.backend.memory().pages.copy(3, 9)
 
     np.testing.assert_array_equal(*paged.step((rows, 20, 30, [3]), (rows, 20, 30, [9])))
 

@@ -26,7 +26,9 @@ def local_engine(path, fleet=None, draft_tokens=0):
     limits = Limits(64, states=24 if check_model(checkpoint).state_bytes else 0)
     tokenizer = Tokenizer(checkpoint)
     runner = make_runner(path, fleet or LocalExperts(path), ISAS[0], limits, threads=1)
-    scheduler = Scheduler(limits, PagePool(64, runner.copy_page), Costs(0.25, 0.5), 0.3)
+    scheduler = Scheduler(
+        limits, PagePool(64, runner._backend.memory().pages.copy), Costs(0.25, 0.5), 0.3
+    )
     engine = Engine(runner, scheduler, lambda: None, 0, lambda: (0, 0))
     settings = GenerationSettings(tokenizer, 1024, Sampling(), Grammars(tokenizer), draft_tokens)
 

@@ -66,8 +66,9 @@ def settled(client, count):
 class Work:
     """An exchange for each layer, and what a fleet first answered."""
 
-    def __init__(self, fleet, rng, tokens=20, top_k=3):
+    def __init__(self, fleet, rng, tokens=20, top_k=3, layers=range(LAYERS)):
         self._fleet = fleet
+        self._layers = layers
         ids = rng.random((tokens, EXPERTS)).argsort(axis=1)[:, :top_k].astype(np.int32)
         self._inputs = (
             rng.standard_normal((tokens, HIDDEN), np.float32),
@@ -81,7 +82,7 @@ class Work:
             fleet or self._fleet,
             np.full((LAYERS, *self._inputs[0].shape), np.nan, np.float32),
         )
-        for layer in range(LAYERS):
+        for layer in self._layers:
             pending = fleet.send(layer, *self._inputs)
             meanwhile()
             pending.receive(sums[layer])

@@ -17,6 +17,7 @@ class Relay:
     def __init__(self, address):
         self.delay_s = 0.0  # for each read
         self.reply_bytes = _READ_BYTES  # in one read
+        self.alter = lambda reply: reply  # it may raise OSError, to cut the connection
         self.is_open = threading.Event()  # otherwise it holds everything back
         self.is_open.set()
         path = Path(address.removeprefix("unix:"))
@@ -48,7 +49,7 @@ class Relay:
             while data := source.recv(self.reply_bytes if is_reply else _READ_BYTES):
                 self.is_open.wait()
                 time.sleep(self.delay_s)
-                target.sendall(data)
+                target.sendall(self.alter(data) if is_reply else data)
         hang_up(source)
         hang_up(target)
 

@@ -100,6 +100,7 @@ class TorchDeviceExperts:
                 memory, stacks, ops, transfers, self.sources, prompt_copier, self._split
             )
         self._misses = self._new_filter()
+        self._second_misses = self._new_filter()
         layers[0].router.release()
         log.info(
             "%s has a cache of %d experts in %s, %.0f%% of all, after %.1f s",
@@ -114,6 +115,7 @@ class TorchDeviceExperts:
         """Forgets the steps so far, which were trials."""
         self.cache.uses[:] = 0
         self._misses = self._new_filter()
+        self._second_misses = self._new_filter()
         self._unseen_hits = 0
         if self.streamer:
             self.streamer.streamed_bytes = 0
@@ -129,10 +131,17 @@ class TorchDeviceExperts:
         self._misses.start_step(nodes, batch.output_rows)
         return self._misses
 
+    def second_half(self, batch: StepBatch, nodes: Exchanger) -> Exchanger:
+        self._second_misses.start_step(nodes, batch.output_rows)
+        return self._second_misses
+
+    def streams(self, batch: StepBatch) -> bool:
+        return bool(self.streamer and np.diff(batch.seq_starts).max() >= LEAST_STREAMED_TOKENS)
+
     def streamed_step(
         self, batch: StepBatch, backend: Backend, after_layer: Action
     ) -> StreamedStep | None:
-        if not self.streamer or np.diff(batch.seq_starts).max() < LEAST_STREAMED_TOKENS:
+        if not (self.streamer and self.streams(batch)):
             return None
         return StreamedStep(
             self.streamer, backend, self.cache.table, self._misses, self._node_share, after_layer
@@ -153,8 +162,8 @@ class TorchDeviceExperts:
         return pb.DeviceExperts(
             slots=sum(self._memory.slots.values()),
             cache_bytes=self._memory.cache_bytes,
-            hits=self._misses.hits + self._unseen_hits,
-            misses=self._misses.misses,
+            hits=self._misses.hits + self._second_misses.hits + self._unseen_hits,
+            misses=self._misses.misses + self._second_misses.misses,
             fills=self.cache.fills,
             filled_bytes=self.cache.filled_bytes,
             buffer_bytes=self._memory.buffer_bytes,

@@ -57,7 +57,7 @@ class StartCheck:
         self._device = ops.device
         self._fallback = Fallback(ops)
         self._trials = Trials(ops.limits)
-        self._memory = memory.TrialMemory(self._trials, ops.device)
+        self._memory = memory.TrialMemory(self._trials, ops.limits, ops.device)
         self._generator = torch.Generator(ops.device).manual_seed(0)
         self._weights = memory.weights_of(model)
         self._weight_addresses = {x.untyped_storage().data_ptr() for x in self._weights}

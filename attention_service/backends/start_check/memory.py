@@ -8,6 +8,7 @@ from attention_service.backends.start_check.steps import Trials
 from attention_service.backends.torch.cache import Slots
 from attention_service.backends.torch.panels import PanelMatrix
 from attention_service.backends.torch.states import Recurrence
+from attention_service.batch import Limits
 from moesplit._kernels import PAGE_TOKENS
 
 _SUMMED_BYTES = 1 << 24  # at a time, since torch first widens them to 64 bits
@@ -29,11 +30,20 @@ def has_memory(arguments: object) -> bool:
 class TrialMemory:
     """The pages and states that the trials use, in whichever caches and recurrences it is shown."""
 
-    def __init__(self, trials: Trials, device: torch.device) -> None:
-        self._pages = torch.tensor(trials.pages, dtype=torch.int64, device=device)
+    def __init__(self, trials: Trials, limits: Limits, device: torch.device) -> None:
         self._states = torch.tensor(trials.states, dtype=torch.int64, device=device)
+        self._pages = {  # by the slots of a cache
+            count * PAGE_TOKENS: torch.tensor(pages, dtype=torch.int64, device=device)
+            for count, pages in (
+                (limits.pages, trials.pages),
+                (limits.window_pages, trials.window_pages),
+            )
+        }
         offsets = torch.arange(PAGE_TOKENS, device=device)
-        self._slots = (self._pages[:, None] * PAGE_TOKENS + offsets).flatten()
+        self._slots = {
+            count: (pages[:, None] * PAGE_TOKENS + offsets).flatten()
+            for count, pages in self._pages.items()
+        }
 
     def fill(self, value: object, generator: torch.Generator) -> None:
         """With a random past, so that a long sequence needs no prefill."""
@@ -42,7 +52,8 @@ class TrialMemory:
             return torch.randn(shape, generator=generator, device=generator.device)
 
         for cache in find(value, Slots):
-            cache.write(self._slots, noise(len(self._slots), cache.heads * cache.size))
+            slots = self._slots[cache.count]
+            cache.write(slots, noise(len(slots), cache.heads * cache.size))
         for states in _states_of(value):
             states[self._states] = noise(len(self._states), *states.shape[1:])
 
@@ -55,12 +66,18 @@ class TrialMemory:
 
     def read(self, value: object) -> list[Tensor]:
         """As floats, with a row for each slot or state."""
-        caches = [cache.read(self._slots).transpose(0, 1) for cache in find(value, Slots)]
+        caches = [
+            cache.read(self._slots[cache.count]).transpose(0, 1) for cache in find(value, Slots)
+        ]
         states = [states[self._states] for states in _states_of(value)]
         return [values.flatten(1) for values in caches + states]
 
     def _parts(self, value: object) -> list[tuple[Tensor, Tensor]]:
-        pages = [(tensor, self._pages) for tensor in _pages_of(value)]
+        pages = [
+            (tensor, self._pages[cache.count])
+            for cache in find(value, Slots)
+            for tensor in cache.pages()
+        ]
         return pages + [(tensor, self._states) for tensor in _states_of(value)]
 
 

@@ -44,14 +44,16 @@ def _ends_and_others(rng: np.random.Generator, count: int, most: int) -> list[in
 
 
 class Trials:
-    """Makes steps that touch only `pages` and `states`, and that fit any limits."""
+    """Makes steps that touch only its pages and states, and that fit any limits."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._rng = np.random.default_rng(0)
         pages = -(-min(_LONGEST, limits.context) // PAGE_TOKENS) + (_SEQUENCES - 1) * _OTHER_PAGES
+        pages = min(pages, limits.window_pages or pages)
         self.pages = _ends_and_others(self._rng, limits.pages, pages)
         self.states = _ends_and_others(self._rng, limits.states, 2 * _SEQUENCES)
+        self.window_pages = _ends_and_others(self._rng, limits.window_pages, pages)
 
     def batch(self, tokens: int, outputs: int) -> StepBatch:
         """A short sequence decodes, a long one goes on and a new one starts, where all fit."""
@@ -69,6 +71,7 @@ class Trials:
         ]
 
         free_pages = iter(self.pages)
+        free_windows = iter(self.window_pages)
         free_states = iter(self.states)
         outputs = min(outputs, limits.outputs)
         chunks = []
@@ -84,6 +87,7 @@ class Trials:
                 outputs=min(outputs, count),
                 state=next(free_states, 0),
                 saves={count - 1: next(free_states, -1)},
+                window_pages=list(islice(free_windows, -(-end // PAGE_TOKENS))),
             )
             chunks.append(chunk)
             outputs -= chunk.outputs

@@ -5,6 +5,7 @@ The host's side of every copy is pinned on CUDA, so that only `wait` ever blocks
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -14,15 +15,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attention_service.backends.base import Action, Cut
+from attention_service.backends.torch.blocks import TorchBlocks
 from attention_service.backends.torch.ops import StepTensors, TorchOps
 from attention_service.backends.torch.states import StateIndices
-from attention_service.batch import StepBatch
+from attention_service.batch import SequenceMemory, StepBatch
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 
 Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
 
-_INDEX_ROWS = 6  # positions, slots, table starts, output rows, and the states to read and write
+# Positions, slots, table starts, output rows, the states to read and write, and the window layers'
+# slots and table starts.
+_INDEX_ROWS = 8
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -40,18 +44,29 @@ def _joined(parts: list[Tensor]) -> Tensor:
 class TorchBackend:
     """With a capture, small steps are padded to buckets and replayed. Others run eagerly."""
 
-    def __init__(self, ops: TorchOps, hidden_size: int, capture: Capture | None) -> None:
+    def __init__(
+        self,
+        ops: TorchOps,
+        hidden_size: int,
+        capture: Capture | None,
+        embedded: Tensor | None = None,
+    ) -> None:
+        """`embedded` is a buffer to use for the embeddings."""
         limits = ops.limits
         self.ops = ops
         self._capture = capture
         self._device = ops.device
         self._limits = limits
         self._is_cuda = self._device.type == "cuda"
-        self._embedded = torch.zeros(limits.step_tokens, hidden_size, device=self._device)
+        if embedded is None:
+            embedded = torch.zeros(limits.step_tokens, hidden_size, device=self._device)
+        self._embedded = embedded
         self._table_pages = min(limits.pages, -(-limits.context // PAGE_TOKENS))
         self._row = -(-limits.step_tokens // 4) * 4  # so that every row is aligned alike
-        # The rows of indices and then the page table, so that one copy brings both.
-        size = _INDEX_ROWS * self._row + limits.sequences * self._table_pages
+        # The rows of indices and then the page tables, so that one copy brings all. The window
+        # layers' table comes first, since padding reads the first page, which all caches must have.
+        tables = 2 if limits.window_pages else 1
+        size = _INDEX_ROWS * self._row + tables * limits.sequences * self._table_pages
         self._indices = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._host: dict[str, Tensor] = {}
         sizes = {1, 2, 4, *range(8, limits.sequences, 8), limits.sequences}
@@ -71,8 +86,11 @@ class TorchBackend:
 
     def load(self, batch: StepBatch, embedded: Floats, bucket: int | None) -> Tensor:
         tokens, outputs = len(batch.token_ids), len(batch.output_rows)
-        lengths, table = np.diff(batch.seq_starts), batch.page_table.ravel()
-        table_starts = np.repeat(np.arange(len(lengths)) * batch.page_table.shape[1], lengths)
+        lengths = np.diff(batch.seq_starts)
+        tables = [each for each in (batch.window_table, batch.page_table) if each is not None]
+        table = np.concatenate(tables, axis=None)
+        window_starts = np.repeat(np.arange(len(lengths)) * batch.page_table.shape[1], lengths)
+        table_starts = window_starts + table.size - batch.page_table.size
         page_indices, offsets = np.divmod(batch.positions, PAGE_TOKENS)
         host = self._blank_indices(bucket or tokens)
         rows = host[: _INDEX_ROWS * self._row].reshape(_INDEX_ROWS, -1)
@@ -80,7 +98,9 @@ class TorchBackend:
         rows[1, :tokens] = table[table_starts + page_indices] * PAGE_TOKENS + offsets
         rows[2, :tokens] = table_starts
         rows[3, :outputs] = batch.output_rows
-        rows[4:, :tokens] = batch.state_reads, batch.state_writes
+        rows[4:6, :tokens] = batch.state_reads, batch.state_writes
+        rows[6, :tokens] = table[window_starts + page_indices] * PAGE_TOKENS + offsets
+        rows[7, :tokens] = window_starts
         host[rows.size : rows.size + table.size] = table
         self._upload_indices(table.size)
 
@@ -97,7 +117,9 @@ class TorchBackend:
         """For so many tokens of padding, whose slot is beyond the pages."""
         host: NDArray[np.int32] = self._host_rows("indices", self._indices[None], 1)[0].numpy()
         rows = host[: _INDEX_ROWS * self._row].reshape(_INDEX_ROWS, -1)
-        rows[:, :tokens] = [[0], [self._limits.pages * PAGE_TOKENS], [0], [0], [0], [-1]]
+        slot = self._limits.pages * PAGE_TOKENS
+        window_slot = self._limits.window_pages * PAGE_TOKENS
+        rows[:, :tokens] = [[0], [slot], [0], [0], [0], [-1], [window_slot], [0]]
         return host
 
     def _upload_indices(self, table_size: int) -> None:
@@ -114,17 +136,29 @@ class TorchBackend:
     def _point(self, runs: list[tuple[range, int]], decoding: int, outputs: int) -> Tensor:
         tokens, table_at = runs[-1][0].stop, _INDEX_ROWS * self._row
         rows, table = self._indices[:table_at].view(_INDEX_ROWS, -1), self._indices[table_at:]
-        positions, slots, starts, output_rows, reads, writes = rows[:, :tokens]
+        positions, slots, starts, output_rows, reads, writes = rows[:6, :tokens]
         states = StateIndices(positions, reads, writes)
-        self.ops.step = StepTensors(
+        step = StepTensors(
             positions, slots, starts, table, output_rows[:outputs], states, runs, decoding
         )
+        if self._limits.window_pages:
+            windowed = replace(step, slots=rows[6, :tokens], table_starts=rows[7, :tokens])
+            step = replace(step, windowed=windowed)
+        self._step = self.ops.step = step
         return self._embedded[:tokens]
 
-    def copy_page(self, source: int, target: int) -> None:
-        if source != target:
-            pages = self.ops.pages
-            torch._foreach_copy_([each[target] for each in pages], [each[source] for each in pages])
+    def memory(self) -> SequenceMemory:
+        ops = self.ops
+        blocks = map(TorchBlocks, (ops.pages, ops.window_pages, ops.states))
+        return SequenceMemory(f"torch {self._limits.kv_type}", *blocks)
+
+    def twin(self) -> "TorchBackend":
+        """It has no graphs, and takes the rows of the embeddings that a first half leaves."""
+        tokens, hidden_size = self._embedded.shape
+        return TorchBackend(self.ops, hidden_size, None, self._embedded[(tokens + 1) // 2 :])
+
+    def resume(self) -> None:
+        self.ops.step = self._step
 
     def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
         assert self._capture is not None

@@ -1,7 +1,7 @@
 """The ops in plain torch, in f32 on any device. They are the readable reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -47,6 +47,12 @@ class StepTensors:
     # The rows of each sequence, and a length that it does not exceed. The host knows these.
     runs: list[tuple[range, int]]
     decoding: int  # so many leading runs have one token each
+    windowed: "StepTensors | None" = None  # with the window layers' own slots and table_starts
+
+    def for_window(self, window: int) -> "StepTensors":
+        if window and self.windowed:
+            return replace(self.windowed, runs=self.runs)
+        return self
 
 
 class TorchOps:
@@ -54,7 +60,9 @@ class TorchOps:
 
     def __init__(self, device: torch.device, limits: Limits) -> None:
         self.device, self.limits = device, limits
-        self.pages: list[Tensor] = []  # of all caches
+        self.pages: list[Tensor] = []
+        self.window_pages: list[Tensor] = []
+        self.states: list[Tensor] = []
 
     def load_matrix(self, tensor: tensors.Tensor, transposed: bool = False) -> Weights:
         matrix = self.load_vector(tensor.floats())
@@ -72,10 +80,13 @@ class TorchOps:
         return spec, bias, scales
 
     def new_recurrence(self, spec: DeltaSpec) -> Recurrence:
-        return Recurrence.new(spec, self.limits.states, self.device)
+        recurrence = Recurrence.new(spec, self.limits.stored_states, self.device)
+        self.states += [recurrence.matrices, recurrence.histories]
+        return recurrence
 
-    def new_cache(self, kv_heads: int, head_dim: int) -> tuple[Slots, Slots]:
-        return self._new_slots(kv_heads, head_dim), self._new_slots(kv_heads, head_dim)
+    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> tuple[Slots, Slots]:
+        keys = self._new_slots(kv_heads, head_dim, window)
+        return keys, self._new_slots(kv_heads, head_dim, window)
 
     def new_latent_cache(
         self, latent_dim: int, rotary_dim: int, sparse: bool = False
@@ -85,9 +96,11 @@ class TorchOps:
     def new_key_cache(self, size: int) -> Slots:
         return self._new_slots(1, size)
 
-    def _new_slots(self, heads: int, size: int) -> Slots:
-        slots = Slots.new(self.limits.pages, heads, size, self.limits.kv_type, self.device)
-        self.pages += slots.pages()
+    def _new_slots(self, heads: int, size: int, window: int = 0) -> Slots:
+        count = self.limits.pages_for(window)
+        slots = Slots.new(count, heads, size, self.limits.kv_type, self.device)
+        pages = self.pages if count == self.limits.pages else self.window_pages
+        pages.extend(slots.pages())
         return slots
 
     def rms_norm(self, x: Tensor, vector: Tensor, epsilon: float) -> Tensor:
@@ -157,8 +170,9 @@ class TorchOps:
         gate: Tensor | None = None,
     ) -> Tensor:
         keys, values = cache
-        keys.write(self.step.slots, k.finished(self))
-        values.write(self.step.slots, v.finished(self))
+        slots = self.step.for_window(window).slots
+        keys.write(slots, k.finished(self))
+        values.write(slots, v.finished(self))
         heads = q.finished(self).unflatten(1, (-1, keys.size)) * scale
         heads = self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
         return heads if gate is None else heads * gate.sigmoid()
@@ -203,14 +217,15 @@ class TorchOps:
                 chosen.append(functional.pad(best, (0, top_k - best.shape[1])))
         return torch.cat(chosen)
 
-    def _runs(self) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
+    def _runs(self, window: int = 0) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
         """Each sequence's positions and their slots, and its rows in small parts."""
-        step = self.step
+        step = self.step.for_window(window)
+        last_page = self.limits.pages_for(window) - 1
         for run, length in step.runs:
             places = torch.arange(length, device=self.device)
             pages = step.page_table.index_select(
                 0, step.table_starts[run.start] + places // PAGE_TOKENS
-            )
+            ).clamp(max=last_page)  # in a graph, a run's length reaches into other tables
             parts = [
                 slice(first, min(first + _QUERY_ROWS, run.stop)) for first in run[::_QUERY_ROWS]
             ]
@@ -226,7 +241,7 @@ class TorchOps:
     ) -> Tensor:
         """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
         results = []
-        for places, slots, parts in self._runs():
+        for places, slots, parts in self._runs(window):
             keys, values = read(slots)
             for rows in parts:
                 ages = self.step.positions[rows, None] - places

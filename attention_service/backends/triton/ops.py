@@ -76,11 +76,12 @@ class TritonOps(PanelOps):
         sinks: Tensor | None,
         gate: Tensor | None = None,
     ) -> Tensor:
+        step = self.step.for_window(window)
         return GroupedAttention(
-            q=finish_heads(q, [k, v], cache, self.step.slots),
+            q=finish_heads(q, [k, v], cache, step.slots),
             cache=cache,
             scale=scale,
-            step=self.step,
+            step=step,
             window=window or NO_WINDOW,
             gate=None if gate is None else gate.contiguous(),
             sinks=sinks,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,11 +85,8 @@ class LocalExperts:
             cache.load(range(self._store.expert_count))
 
     def send(self, layer, hidden, ids, weights):
-        self._request = layer, ids.shape[1], ids.copy(), weights.copy(), hidden.copy()
-        return self
-
-    def receive(self, sums):
-        self._store.native.run(sums, *self._request, F32, F32, 0, 1)
+        request = layer, ids.shape[1], ids.copy(), weights.copy(), hidden.copy(), F32, F32, 0, 1
+        return SimpleNamespace(receive=lambda sums: self._store.native.run(sums, *request))
 
 
 class Choices:
