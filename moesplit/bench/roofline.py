@@ -45,21 +45,25 @@ class Workload:
         # In the last layer, prompt tokens that need no logits get no further than attention.
         last = f"blk.{checkpoint.layers[-1]}."
         blocks = tuple(f"blk.{layer}." for layer in checkpoint.layers)
-        self._prompt_ops = self._decode_ops = self._decode_bytes = 0.0
+        self.prompt_ops = self.decode_ops = self.decode_bytes = 0.0
+        self.expert_prompt_ops = self.expert_decode_bytes = 0.0  # the routed experts' part
         for name, tensor in checkpoint.tensors.items():
             if len(tensor.shape) == 1 or not (name == head or name.startswith(blocks)):
                 continue
-            used = share if "_exps." in name else 1
+            is_routed = "_exps." in name
+            used = share if is_routed else 1
             ops = 2 * math.prod(tensor.shape) * used
-            self._decode_ops += ops
-            self._decode_bytes += tensor.data.nbytes * used
+            self.decode_ops += ops
+            self.decode_bytes += tensor.data.nbytes * used
+            self.expert_decode_bytes += tensor.data.nbytes * used * is_routed
             if name != head and not name.startswith((f"{last}ffn", f"{last}attn_output")):
-                self._prompt_ops += ops
+                self.prompt_ops += ops
+                self.expert_prompt_ops += ops * is_routed
 
     def shares(self, case: Case, tokens_per_s: float, roofline: Roofline) -> str:
         """What several tokens read together depends on their routing, and is not given."""
-        ops = self._decode_ops if case.steps else self._prompt_ops
+        ops = self.decode_ops if case.steps else self.prompt_ops
         text = f"{ops * tokens_per_s / roofline.ops_per_s:4.0%} of int8 peak"
         if case.steps and case.sequences == 1:
-            text += f", {self._decode_bytes * tokens_per_s / roofline.bytes_per_s:.0%} of bandwidth"
+            text += f", {self.decode_bytes * tokens_per_s / roofline.bytes_per_s:.0%} of bandwidth"
         return text

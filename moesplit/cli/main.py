@@ -37,7 +37,7 @@ COMMANDS = {
     "chat": Command("moesplit.cli.chat", ChatConfig, "chat with a running server"),
     "status": Command("moesplit.cli.status", StatusConfig, "show a running fleet"),
     "plan": Command(
-        "attention_service.plan",
+        "attention_service.plan.command",
         PlanConfig,
         "show what each machine would hold, from the model's headers alone",
     ),

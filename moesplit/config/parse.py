@@ -41,12 +41,20 @@ def number(low: float, high: float = math.inf) -> Callable[[str], float]:
 
 from_zero = number(0)
 weight = number(1e-3, 1e6)
+rate = number(1e-3, 1e9)
 port = whole(0, 65535)
 tokens = whole(2, 1 << 26)
 
 
 def seconds(text: str) -> float:
     return min(from_zero(text.strip().removesuffix("s")), 1e6)
+
+
+def rates(text: str) -> tuple[float, float]:
+    reads, comma, arithmetic = text.partition(",")
+    if not comma:
+        raise MoesplitError(f"{text!r} is not two numbers with a comma, such as 100,8000")
+    return rate(reads), rate(arithmetic)
 
 
 def size_or_auto(text: str) -> int | str:

@@ -46,6 +46,20 @@ class StatusConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RatesConfig:
+    """What the estimate of speed rests on."""
+
+    node_rates: tuple[float, float] | None = flag(
+        "GB/S,GOP/S", parse.rates, "a node's reads and int8 arithmetic; by default this machine's"
+    )
+    device_rates: tuple[float, float] | None = flag(
+        "GB/S,GOP/S", parse.rates, "the same for attention; by default this machine's, or a GPU's"
+    )
+    link_speed: float = flag("GBIT/S", parse.rate, "of the attention machine's network", "10")
+    round_trip: float = flag("MS", parse.from_zero, "of that network, as ping gives it", "0.1")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanConfig:
     model: str = model_argument()
     context: int | None = context_flag()
@@ -66,6 +80,7 @@ class PlanConfig:
         "SIZE", parse_size, "of the GPU for attention; by default that runs on this machine's CPU"
     )
     fleet: FleetConfig = FleetConfig()
+    rates: RatesConfig = RatesConfig()
     credentials: ClientCredentials = ClientCredentials()
 
 

@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 
-from attention_service import plan
+from attention_service.plan import command as plan
 from expert_service import loader
 from expert_service.file_store import FileStore
 from moesplit import InferenceClient, InvalidRequest, MoesplitError

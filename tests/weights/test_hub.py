@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_api
 
-from attention_service import plan
+from attention_service.plan import command as plan
 from benchmarks.support.rewrite import rewrite
 from moesplit import MoesplitError, Unavailable
 from moesplit.config.tools import PlanConfig

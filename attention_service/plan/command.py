@@ -19,6 +19,8 @@ from attention_service.memory.sizing import (
     host_bytes,
 )
 from attention_service.models import check_model
+from attention_service.plan.estimate import visits_of, wire_bytes
+from attention_service.plan.speeds import show_speeds
 from attention_service.scheduling.snapshots import max_running
 from moesplit import _kernels
 from moesplit.client import ExpertClient
@@ -34,7 +36,6 @@ from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.expert_layers import ExpertLayer
-from moesplit.wire import exchange
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,17 +195,16 @@ def _show_wire(fleet: _PlannedFleet, checkpoint: Checkpoint, shares: Sequence[fl
     hidden = checkpoint.size("embedding_length")
     top_k = checkpoint.size("expert_used_count")
     by_width = fleet.config.by_width
-    visits = len(shares) if by_width else sum(1 - (1 - share) ** top_k for share in shares)
-    sums = exchange.F64 if len(shares) > 1 and not by_width else exchange.F32
-    wires = {"exact": (exchange.F32, sums), "compact": (exchange.INT8_BLOCKS, exchange.BF16)}
+    visits = visits_of(shares, top_k, by_width)
+    messages = visits * len(fleet.expert_bytes)
     print(f"\nOn the wire for each token, with {visits:.1f} nodes a layer and even routing")
-    for name, kinds in wires.items():
+    for name in "exact", "compact":
         if fleet.config.wire in (name, "auto"):
-            sent, returned = (_kernels.row_bytes(kind, hidden) for kind in kinds)
-            messages = visits * len(fleet.expert_bytes)
-            out = (sent + 8 * top_k) * messages
-            back = returned * messages
-            print(f"  {name:<8}  {show_size(out)} out, {show_size(back)} back")
+            is_summed = len(shares) > 1 and not by_width
+            out, back = wire_bytes(hidden, top_k, name == "compact", is_summed)
+            print(
+                f"  {name:<8}  {show_size(out * messages)} out, {show_size(back * messages)} back"
+            )
 
 
 def _after_loss(fleet: _PlannedFleet, placement: Placement, lost: int) -> str:
@@ -235,7 +235,8 @@ def _show_losses(fleet: _PlannedFleet, placement: Placement) -> None:
         print(f"  Memory is enough even without the {count} largest.")
 
 
-def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> None:
+def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> list[float]:
+    """Returns each node's share of the work."""
     count = len(fleet.members)
     if fleet.config.by_width:
         strip = fleet.total_bytes // count
@@ -244,7 +245,7 @@ def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> None:
         _show_nodes(fleet, strips, held, strip * count - sum(held))
         _show_wire(fleet, checkpoint, [1 / count] * count)
         print("\nIf a node is lost, requests fail until it returns.")
-        return
+        return [1 / count] * count
     placement = fleet.placed(fleet.members, fleet.config.replicas)
     counts = (placement.ranks >= 0).sum(axis=2)
     sizes = np.array(list(fleet.expert_bytes.values()))
@@ -253,8 +254,10 @@ def _show_fleet(fleet: _PlannedFleet, checkpoint: Checkpoint) -> None:
     )
     # An expert that nobody keeps goes to the node with the best score.
     owners = np.where(placement.ranks == 0, np.inf, placement.scores).argmax(axis=0)
-    _show_wire(fleet, checkpoint, [float((owners == node).mean()) for node in range(count)])
+    shares = [float((owners == node).mean()) for node in range(count)]
+    _show_wire(fleet, checkpoint, shares)
     _show_losses(fleet, placement)
+    return shares
 
 
 def _imagined_members(
@@ -300,4 +303,6 @@ def run(config: PlanConfig) -> None:
             attention_bytes = division.memory.held_bytes(division.step_tokens)
             members = _imagined_members(config, checkpoint, attention_bytes)
         fleet = _PlannedFleet(members, sizes, checkpoint.size("expert_count"), config.fleet)
-        _show_fleet(fleet, checkpoint)
+        shares = _show_fleet(fleet, checkpoint)
+        weights = [member.weight for member in members]
+        show_speeds(checkpoint, config, division, shares, weights, beside_nodes)
