@@ -15,6 +15,7 @@ from statistics import median
 
 from benchmarks.support.network import Host, two_hosts
 from benchmarks.support.services import await_warm, service, summary
+from benchmarks.support.slow_link import slow_link
 from moesplit.bench.cases import CASES, Case
 from moesplit.bench.stopwatch import Stopwatch
 from moesplit.client import InferenceClient
@@ -60,7 +61,7 @@ class Bench:
         return Stopwatch(self.cleanup.enter_context(self.attention(nodes, *flags)))
 
     def compare(self, case: Case, stopwatches: Mapping[str, Stopwatch]) -> None:
-        """In turns. It also gives the speed that the slower of attention and experts allows."""
+        """In turns."""
         rounds = [[each.round(case) for each in stopwatches.values()] for _ in range(self.rounds)]
         print(f"{case.description}, in tokens/s")
         for name, own in zip(stopwatches, zip(*rounds, strict=True), strict=True):
@@ -102,10 +103,10 @@ def overlap(bench: Bench) -> None:
         bench.compare(CASES[name], stopwatches)
 
 
-def slow_link(bench: Bench) -> None:
-    with bench.near.slowed("1gbit", "0.5ms"), bench.far.slowed("1gbit", "0.5ms"):
-        print("At 1 Gbit/s, with 0.5 ms of delay each way")
-        overlap(bench)
+def gigabit(bench: Bench) -> None:
+    bench.cleanup.enter_context(slow_link(bench.near, bench.far, 1e9, 0.5e-3))
+    print("At 1 Gbit/s, with 0.5 ms of delay each way")
+    overlap(bench)
 
 
 def replicas(bench: Bench) -> None:
@@ -155,7 +156,7 @@ def restart(bench: Bench) -> None:
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part for part in (fetch, overlap, slow_link, replicas, unequal, restart)
+    part.__name__: part for part in (fetch, overlap, gigabit, replicas, unequal, restart)
 }
 
 

@@ -32,16 +32,6 @@ class Host:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
                 raise OSError(ctypes.get_errno(), "cannot enter the namespace")
 
-    @contextmanager
-    def slowed(self, rate: str, delay: str) -> Iterator[None]:
-        """What it sends, in the units of tc."""
-        root = "dev", "wire", "root"
-        self.run("tc", "qdisc", "add", *root, "netem", "rate", rate, "delay", delay)
-        try:
-            yield
-        finally:
-            self.run("tc", "qdisc", "del", *root)
-
     def partition(self, cut: bool = True) -> None:
         """Its packets vanish, with no word to the other end."""
         self.run("ip", "route", "replace" if cut else "del", "blackhole", f"{self.peer}/32")
