@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from attention_service.api.description import file_type, model_info
 from attention_service.api.health import Health
 from attention_service.api.metrics import metrics_of
-from attention_service.api.service import SERVICE, InferenceService, model_info
+from attention_service.api.service import SERVICE, InferenceService
 from attention_service.backends import choose_device
 from attention_service.backends.base import Device
 from attention_service.batch import Limits
@@ -108,7 +109,7 @@ def _scheduler(
         threads = DiskThreads(cache)
         cleanup.callback(threads.close)
         own = b"".join(file.fingerprint() for file in files)
-        disk = DiskPrefixes(threads, memory, windows, lambda: own + fleet.expert_hashes())
+        disk = DiskPrefixes(threads, memory, windows, lambda: own + fleet.fingerprint())
     pages = PagePool(limits.pages, memory.pages.copy)
     return Scheduler(limits, pages, costs, config.step_time, windows, disk)
 
@@ -160,11 +161,13 @@ def run(config: AttentionConfig) -> None:
             Grammars(tokenizer),
             config.engine.draft_tokens,
             boundaries=frozenset(tokenizer.control_ids.values() if has_forks else ()),
+            max_output_tokens=config.offer.max_output_tokens,
         )
-        info = model_info(checkpoint, settings, kv_tokens)
         architecture = checkpoint.architecture
         layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
         experts = FileExperts(layers, checkpoint.files)
+        info = model_info(checkpoint, settings, kv_tokens, experts.descriptions, config.offer.alias)
+        kind = file_type(checkpoint, experts.descriptions)
         del checkpoint  # with its list of merges
 
         scheduler = _scheduler(loaded, sizes.costs, config.engine, files, fleet, cleanup)
@@ -173,7 +176,7 @@ def run(config: AttentionConfig) -> None:
         )
         engine = Engine(steps, scheduler, fleet.outage, config.recovery_wait, fleet.spent_ns)
         health = Health(engine, fleet, settings, files, server.set_healthy)
-        service = InferenceService(engine, fleet, settings, info, loaded, health)
+        service = InferenceService(engine, fleet, settings, info, kind, loaded, health)
 
         def on_fleet_change() -> None:
             health.update()

@@ -20,6 +20,7 @@ from moesplit.arrays import Floats
 from moesplit.errors import MoesplitError, Unavailable
 from moesplit.host.cpu import Cpu, grid_of
 from moesplit.host.disk_cache import HEADER_BYTES, VERSION, DiskCache, private_folder
+from moesplit.net.address import Address
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.source_pb2 import GetManifestResponse
@@ -36,17 +37,29 @@ _PROGRESS_S = 5.0
 _DISK_SHARE = 0.9
 
 
-def claim_cache(root: Path, name: str, limit_bytes: int | None) -> tuple[DiskCache, FileLock]:
-    """The folder that this name had, or else any that no running node has. Keep the lock."""
+def claim_cache(
+    root: Path, name: str, source: Address, limit_bytes: int | None
+) -> tuple[DiskCache, FileLock]:
+    """The folder that this name had, or an idle one of this source, or a new one. Keep the lock."""
     parent = private_folder(root / f"experts-v{VERSION}")
-    own = [path.parent for path in parent.glob("*/node") if path.read_bytes() == name.encode()]
-    for folder in itertools.chain(own, (parent / str(number) for number in itertools.count())):
+    labels = {"node": name.encode(), "source": str(source).encode()}
+    known = [
+        path.parent
+        for label, text in labels.items()
+        for path in parent.glob(f"*/{label}")
+        if path.read_bytes() == text
+    ]
+    numbered = (parent / str(number) for number in itertools.count())
+    for folder in itertools.chain(
+        known, (each for each in numbered if not (each / "node").exists())
+    ):
         lock = FileLock(private_folder(folder) / "lock", thread_local=False)
         try:
             lock.acquire(blocking=False)
         except Timeout:
             continue
-        (folder / "node").write_bytes(name.encode())
+        for label, text in labels.items():
+            (folder / label).write_bytes(text)
         return DiskCache(folder, limit_bytes, _DISK_SHARE), lock
     raise AssertionError
 
@@ -61,7 +74,7 @@ def first_manifest(source: SourceClient, disk: DiskCache) -> GetManifestResponse
                 log.warning("starting from the cache, since the source is down: %s", error)
                 return GetManifestResponse.FromString(bytes(stored))
             if attempt % 40 == 0:
-                log.warning("waiting for the source: %s", error)
+                log.warning("waiting for the source, which must be a gRPC port: %s", error)
         time.sleep(0.25)
     raise AssertionError
 
@@ -111,6 +124,8 @@ class FetchedStore(ExpertStore):
         self._awaited_fetchers = ThreadPoolExecutor(_FETCHERS, "awaited fetcher")
         self._reported = time.monotonic(), 0  # when, and the bytes fetched by then
         descriptions = _chosen(manifest, layers)
+        # It cannot start without these while its source is down.
+        disk.lasting = {_MANIFEST, *(_name_of(layer, None) for layer in descriptions)}
         caches = [self._native_layer(cpu, layer) for layer in descriptions]
         super().__init__(manifest.architecture, descriptions, caches, cpu)
         self._store(_MANIFEST, [manifest.SerializeToString()])
@@ -128,12 +143,11 @@ class FetchedStore(ExpertStore):
         }
 
     def settle(self) -> None:
-        kept = {_MANIFEST, *self._share, *(_name_of(layer, None) for layer in self.descriptions)}
-        for name in self.disk.names():
-            if name not in kept:
-                self.disk.remove(name)
-        for name in kept - self._share:  # it cannot start without these
-            self.disk.touch(name)
+        names = set(self.disk.names())
+        for name in names - self._share - self.disk.lasting:
+            self.disk.remove(name)
+        if lacking := len(self._share - names):
+            log.warning("%d experts of its share are not on disk; see --cache-size", lacking)
 
     def serves_another_model(self) -> bool:
         """Whether the source does. Raises MoesplitError."""

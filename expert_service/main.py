@@ -33,6 +33,7 @@ from moesplit.net.metrics_server import Probes, serving_probes
 from moesplit.net.security import Security
 from moesplit.net.sockets import accepting
 from moesplit.net.source_service import SourceService
+from moesplit.release import RELEASE
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.source_pb2_grpc import add_SourceServicer_to_server
@@ -91,11 +92,12 @@ def _open_store(
         checkpoint = Checkpoint.open_supported(path, lazily=bool(config.layers))
         cpu = Cpu.start(config.threads)
         return FileStore(checkpoint, cpu, config.layers), cpu
-    root = Path(config.disk.cache_dir or cache_folder())
-    disk, lock = claim_cache(root, name, config.disk.cache_size)
+    root = Path(config.disk.cache_dir or cache_folder()).expanduser()
+    disk, lock = claim_cache(root, name, config.from_, config.disk.cache_size)
     cleanup.callback(lock.release)
     log.info("keeping up to %s of experts in %s", show_size(disk.limit_bytes), disk.folder)
     source = SourceClient(config.from_, security)
+    cleanup.callback(source.close)
     manifest = first_manifest(source, disk)
     cpu = Cpu.start(config.threads)
     return FetchedStore(source, manifest, disk, cpu, config.layers), cpu
@@ -151,6 +153,7 @@ def _serve(config: ExpertConfig) -> bool:
                 expert_bytes=loader.expert_bytes,
             ),
             cores=own_cores(),
+            release=RELEASE,
             sharing=cleanup.enter_context(offer),
         )
 
@@ -160,7 +163,7 @@ def _serve(config: ExpertConfig) -> bool:
         if listen.is_loopback:  # or it has been said already
             security.warn_if_open(stream_listen)
         server.set_healthy(True)
-        serve = partial(service.serve_thin, security, security.server_context(stream_listen))
+        serve = partial(service.serve_thin, security, stream_listen)
         probes = Probes(
             lambda: "the node is draining" if loader.draining else loader.problem,
             partial(metrics.collect, store, loader, service),

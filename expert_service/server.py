@@ -1,7 +1,6 @@
 """The node's two listeners: grpcio for every RPC, and the thin end for Exchange."""
 
 import socket
-import ssl
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,10 +76,11 @@ class ExpertService:
         return server
 
     def serve_thin(
-        self, security: Security, tls: ssl.SSLContext | None, sock: socket.socket, permit: Permit
+        self, security: Security, address: Address, sock: socket.socket, permit: Permit
     ) -> None:
         """The connection's own thread reads, computes and writes."""
         self._cpu.adopt_thread()
+        tls = security.server_context(address)
         responder = self._responder(permit)
         instance = self._description.instance_id
         service = calls.Service(

@@ -28,19 +28,28 @@ class SourceClient:
         self.address = address
         self.fetched_bytes = 0
         self.retries = 0
-        self._metadata = security.metadata
-        self._stub = SourceStub(channels.channel(address, security))
+        self._is_closed = False
+        self._security = security
+        self._channels = channels.Renewing(channels.channel, address, security)
+
+    @property
+    def _stub(self) -> SourceStub:
+        return SourceStub(self._channels.current)
+
+    def close(self) -> None:
+        """Transfers are no longer tried again, so that the process can end."""
+        self._is_closed = True
 
     def manifest(self) -> pb.GetManifestResponse:
         with channels.translating(self.address):
             return self._stub.GetManifest(
-                pb.GetManifestRequest(), timeout=_CALL_TIMEOUT_S, metadata=self._metadata
+                pb.GetManifestRequest(), timeout=_CALL_TIMEOUT_S, metadata=self._security.metadata
             )
 
     def join(self, address: Address, instance_id: str, hops: int) -> None:
         request = pb.JoinRequest(address=str(address), instance_id=instance_id, hops=hops)
         with channels.translating(self.address):
-            self._stub.Join(request, timeout=_CALL_TIMEOUT_S, metadata=self._metadata)
+            self._stub.Join(request, timeout=_CALL_TIMEOUT_S, metadata=self._security.metadata)
 
     def read(
         self, layer: experts_pb2.ExpertLayer, expert: int | None, span: range, hops: int = 0
@@ -51,7 +60,7 @@ class SourceClient:
         )
         with channels.translating(self.address):
             reply = self._stub.ReadWeights(
-                request, timeout=_READ_TIMEOUT_S, metadata=self._metadata
+                request, timeout=_READ_TIMEOUT_S, metadata=self._security.metadata
             )
         if len(reply.data) != len(span) or zlib.crc32(reply.data) != reply.checksum:
             raise Unavailable(f"what {self.address} sent was damaged on the way")
@@ -92,7 +101,7 @@ class SourceClient:
             except MoesplitError as error:  # of any kind, since damage on the way can cause any
                 if isinstance(error, Overloaded):  # so the source is alive
                     give_up_at = time.monotonic() + patience_s
-                if time.monotonic() >= give_up_at:
+                if self._is_closed or time.monotonic() >= give_up_at:
                     raise
             self.retries += 1
             time.sleep(_RETRY_S)

@@ -9,10 +9,22 @@ from starlette.responses import JSONResponse
 from gateway.conversation import Json
 from moesplit.errors import ContextOverflow, InvalidRequest, MoesplitError, Overloaded, Unavailable
 
+
+class UnknownModel(MoesplitError):
+    code = 5  # NOT_FOUND
+
+
 EXPECTED = (MoesplitError, ValidationError, HTTPException)
 ANTHROPIC_PATH = "/v1/messages"
 
-_STATUSES = {ValidationError: 400, InvalidRequest: 400, Overloaded: 429, Unavailable: 503}
+_RETRY_AFTER_S = {429: 2, 503: 5}
+_STATUSES = {
+    UnknownModel: 404,
+    ValidationError: 400,
+    InvalidRequest: 400,
+    Overloaded: 429,
+    Unavailable: 503,
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -69,6 +81,8 @@ def openai_body(error: Exception) -> Json:
     (message, param) = _explained(error)
     status = status_of(error)
     code = "invalid_api_key" if status == 401 else None
+    if isinstance(error, UnknownModel):
+        code = "model_not_found"
     if isinstance(error, InvalidField):
         code = error.openai_code
     if isinstance(error, ContextOverflow):  # by these words, clients know to shorten the chat
@@ -96,4 +110,8 @@ def anthropic_body(error: Exception) -> Json:
 
 def response_for(error: Exception, path: str) -> JSONResponse:
     body = anthropic_body(error) if path.startswith(ANTHROPIC_PATH) else openai_body(error)
-    return JSONResponse(body, status_of(error), getattr(error, "headers", None))
+    status = status_of(error)
+    headers = dict(getattr(error, "headers", None) or {})
+    if status in _RETRY_AFTER_S:
+        headers["Retry-After"] = str(_RETRY_AFTER_S[status])
+    return JSONResponse(body, status, headers)

@@ -9,17 +9,20 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 
+from gateway.chat_service import ChatService, serving_chat
+from gateway.keys import Keys
 from gateway.prompting import sandbox
 from gateway.rest.access import Access
 from gateway.rest.app import create_app
 from gateway.rest.connections import KEEP_ALIVE_S, LimitedProtocol
+from gateway.rest.https import Https
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Upstream
 from moesplit.config.services import GatewayConfig
@@ -38,8 +41,11 @@ _SWITCH_S = 0.001  # a stream needs the GIL several times for each token
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, balancer: Balancer, drain_wait_s: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, balancer: Balancer, chat: ChatService, drain_wait_s: float
+    ) -> None:
         super().__init__(config)
+        self._chat = chat
         self._balancer = balancer
         self._drain_wait_s = drain_wait_s
         self._stop_by = math.inf
@@ -51,7 +57,9 @@ class _Server(uvicorn.Server):
         yield
 
     async def on_tick(self, counter: int) -> bool:
-        has_drained = self._balancer.is_draining and not self.server_state.tasks
+        has_drained = self._balancer.is_draining and not (
+            self.server_state.tasks or self._chat.calls
+        )
         return await super().on_tick(counter) or has_drained or time.monotonic() >= self._stop_by
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -75,6 +83,7 @@ async def _serve(
     security: Security,
     template: str | None,
     access: Access,
+    https: Https,
 ) -> None:
     balancer = Balancer([Upstream(address, security, template) for address in config.attention])
     protocol: Any = partial(LimitedProtocol, limiter=ConnectionLimiter(connection_limit()))
@@ -88,9 +97,19 @@ async def _serve(
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=2,
     )
+    settings.load()
+    settings.ssl = https.context
+    chat = ChatService(balancer, access)
     gc.freeze()  # or each full collection would go through all that the libraries hold
     sys.setswitchinterval(_SWITCH_S)
-    await _Server(settings, balancer, config.drain_wait).serve([listener])
+    async with AsyncExitStack() as cleanup:
+        if config.http.chat_port is not None:
+            address = Address(config.http.host, config.http.chat_port)
+            with address.listen("--chat-port") as probe:
+                address = address.bound_to(probe)
+            await cleanup.enter_async_context(serving_chat(chat, address, https.security))
+            log.info("chat over gRPC is at %s", address)
+        await _Server(settings, balancer, chat, config.drain_wait).serve([listener])
 
 
 def _read_template(path: str) -> str:
@@ -109,12 +128,14 @@ def run(config: GatewayConfig) -> None:
     address = Address(http.host, http.port)
     security = config.credentials.load()
     template = _read_template(http.chat_template) if http.chat_template else None
-    access = Access(
-        http.api_key, http.cors_origins or (), http.allowed_hosts or (), address.is_loopback
-    )
+    keys = Keys(http.api_key, http.api_key_file)
+    https = Https(http)
+    process.on_sighup(keys.reload)
+    process.on_sighup(https.reload)
+    access = Access(keys, http.cors_origins or (), http.allowed_hosts or (), address.is_loopback)
     with address.listen("--port") as listener:
         # Connections inherit this. Without it, a short reply waits 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(listener, _UNREAD_S)
-        log.info("listening on http://%s", address.bound_to(listener))
-        asyncio.run(_serve(listener, config, security, template, access))
+        log.info("listening on %s://%s", http.scheme, address.bound_to(listener))
+        asyncio.run(_serve(listener, config, security, template, access, https))

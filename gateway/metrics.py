@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 
+from moesplit.net.latencies import Latencies
+
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 GENERATIONS = Counter(
@@ -22,3 +24,14 @@ TOOL_REPAIRS = Counter(
     ["kind"],
     registry=REGISTRY,
 )
+KEY_REQUESTS = Counter(
+    "moesplit_key_requests", "Requests that reached a model", ["key"], registry=REGISTRY
+)
+KEY_TOKENS = Counter(
+    "moesplit_key_tokens",
+    "Tokens in prompts, those of them that were cached, and those generated",
+    ["key", "kind"],
+    registry=REGISTRY,
+)
+LATENCIES = Latencies("moesplit_http")
+REGISTRY.register(LATENCIES)

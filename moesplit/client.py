@@ -61,7 +61,6 @@ class _Client:
         self._address = Address.parse(address)
         self._timeout_s = timeout_s
         self._security = security or Security()
-        self._metadata = self._security.metadata
         self._channel = channels.channel(self._address, self._security)
 
     def is_serving(self) -> bool:
@@ -140,7 +139,7 @@ class InferenceClient(_Client):
                     grammar=grammar,
                 ),
             )
-        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._security.metadata)
         try:
             with channels.translating(self._address):
                 yield from call
@@ -156,7 +155,9 @@ class InferenceClient(_Client):
         """
         starts = [pb.GenerateManyRequest.Start(id=i, request=r) for i, r in enumerate(requests)]
         messages = iter([pb.GenerateManyRequest(start=starts)])
-        call = self._stub.GenerateMany(messages, timeout=timeout_s, metadata=self._metadata)
+        call = self._stub.GenerateMany(
+            messages, timeout=timeout_s, metadata=self._security.metadata
+        )
         try:
             with channels.translating(self._address):
                 for event in (event for message in call for event in message.events):
@@ -171,7 +172,9 @@ class InferenceClient(_Client):
             request = pb.TokenizeRequest(pieces=_pieces(prompt), add_bos=add_bos)
         with channels.translating(self._address):
             return list(
-                self._stub.Tokenize(request, timeout=self._timeout_s, metadata=self._metadata).ids
+                self._stub.Tokenize(
+                    request, timeout=self._timeout_s, metadata=self._security.metadata
+                ).ids
             )
 
     def detokenize(self, ids: Sequence[int], *, skip_control_tokens: bool = False) -> str:
@@ -179,13 +182,13 @@ class InferenceClient(_Client):
             request = pb.DetokenizeRequest(ids=ids, skip_control_tokens=skip_control_tokens)
         with channels.translating(self._address):
             return self._stub.Detokenize(
-                request, timeout=self._timeout_s, metadata=self._metadata
+                request, timeout=self._timeout_s, metadata=self._security.metadata
             ).text
 
     def model_info(self) -> pb.GetModelInfoResponse:
         with channels.translating(self._address):
             return self._stub.GetModelInfo(
-                pb.GetModelInfoRequest(), timeout=self._timeout_s, metadata=self._metadata
+                pb.GetModelInfoRequest(), timeout=self._timeout_s, metadata=self._security.metadata
             )
 
     def status(self, *, expert_load: bool = False) -> pb.GetStatusResponse:
@@ -194,7 +197,7 @@ class InferenceClient(_Client):
             return self._stub.GetStatus(
                 pb.GetStatusRequest(expert_load=expert_load),
                 timeout=self._timeout_s,
-                metadata=self._metadata,
+                metadata=self._security.metadata,
             )
 
 
@@ -207,7 +210,9 @@ class ExpertClient(_Client):
         stub = experts_pb2_grpc.ExpertsStub(self._channel)
         with channels.translating(self._address):
             return stub.Describe(
-                experts_pb2.DescribeRequest(), timeout=self._timeout_s, metadata=self._metadata
+                experts_pb2.DescribeRequest(),
+                timeout=self._timeout_s,
+                metadata=self._security.metadata,
             )
 
     def exchange(

@@ -111,6 +111,7 @@ class Health:
             return None
         prompt = [pb.Piece(text="a")]
         request = pb.GenerateRequest(prompt=prompt, max_tokens=1, cache_salt=secrets.token_hex(8))
+        request.request_id = "self-check"
         generation = Generation(request, self._settings, Outbox())
         try:
             generation.prepare()

@@ -78,4 +78,5 @@ def metrics_of(
         yield from _disk_metrics(scheduler.disk.threads)
     yield metric("halved_steps_total", "Steps that ran as two halves", steps.halved_steps)
     yield from _device_expert_metrics(device_experts())
+    yield from engine.latencies.collect()
     yield from fleet_metrics(fleet)

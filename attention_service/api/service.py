@@ -21,40 +21,15 @@ from attention_service.fleet.report import status_of
 from attention_service.runner.loading import LoadedModel
 from moesplit.errors import Cancelled, InvalidRequest, MoesplitError
 from moesplit.net.grpc_server import reporting
+from moesplit.release import RELEASE
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceServicer
-from moesplit.weights.checkpoint import Checkpoint
 from moesplit.wire.error_details import to_trailers
 from moesplit.wire.request_limits import MAX_DETOKENIZE_IDS
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _MAX_TOKENIZE_BYTES = 4 << 20
 _SPELLING_BYTES = 8  # about
-
-
-def model_info(
-    checkpoint: Checkpoint, settings: GenerationSettings, kv_tokens: int
-) -> pb.GetModelInfoResponse:
-    tokenizer = settings.tokenizer
-
-    def spelled(token: int | None) -> str:
-        return "" if token is None else tokenizer.decode([token])
-
-    return pb.GetModelInfoResponse(
-        name=checkpoint.get("general.name", str, "") or checkpoint.path.stem,
-        architecture=checkpoint.architecture,
-        context_tokens=settings.context_tokens,
-        vocabulary_size=len(tokenizer),
-        chat_template=checkpoint.get("tokenizer.chat_template", str, ""),
-        control_tokens=[
-            pb.Token(id=token, spelling=text.encode(), control=True)
-            for text, token in tokenizer.control_ids.items()
-        ],
-        bos_token=spelled(tokenizer.bos_id),
-        eos_token=spelled(tokenizer.eos_id),
-        default_sampling=settings.sampling.to_proto(),
-        kv_tokens=kv_tokens,
-    )
 
 
 @contextmanager
@@ -73,6 +48,7 @@ class InferenceService(InferenceServicer):
         fleet: Fleet,
         settings: GenerationSettings,
         info: pb.GetModelInfoResponse,
+        file_type: str,
         model: LoadedModel,
         health: Health,
     ) -> None:
@@ -83,6 +59,13 @@ class InferenceService(InferenceServicer):
         self._fleet = fleet
         self._settings = settings
         self._info = info
+        self._served = pb.ServedModel(
+            name=info.name,
+            architecture=info.architecture,
+            type=file_type,
+            context_tokens=info.context_tokens,
+            kv_type=model.limits.kv_type,
+        )
         self._tokenizer = settings.tokenizer
         self._load_counter = ExpertLoadCounter(fleet)
         self._instance_id = secrets.token_hex(8)
@@ -92,6 +75,8 @@ class InferenceService(InferenceServicer):
         self, request: pb.GenerateRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.GenerateResponse]:
         with reporting(context), _detailing(context):
+            metadata = dict(context.invocation_metadata())
+            request.request_id = request.request_id or str(metadata.get("x-request-id", ""))
             generation = Generation(request, self._settings, Outbox())
             self.engine.reserve(generation)
             if not context.add_callback(lambda: self.engine.cancel(generation)):
@@ -155,6 +140,8 @@ class InferenceService(InferenceServicer):
         status = status_of(self._fleet, self._health.problem())
         uptime_s = time.monotonic() - self._started_at
         status.activity.CopyFrom(activity_of(self.engine, self._instance_id, uptime_s))
+        status.model.CopyFrom(self._served)
+        status.release = RELEASE
         status.device.CopyFrom(self._model.status())
         status.device_experts.CopyFrom(self._model.experts_status())
         if request.expert_load:

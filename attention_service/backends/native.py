@@ -245,7 +245,9 @@ class NativeBackend:
 
     def memory(self) -> SequenceMemory:
         ops = self.ops
-        return SequenceMemory(f"native {self._limits.kv_type}", ops.pages, ops.windows, ops.states)
+        return SequenceMemory(
+            f"native {self._cpu.isa} {self._limits.kv_type}", ops.pages, ops.windows, ops.states
+        )
 
     def twin(self) -> "NativeBackend":
         limits = replace(self._limits, step_tokens=max(1, self._limits.step_tokens // 2))

@@ -23,7 +23,8 @@ class Choice:
         self._index = index
         self._tokenizer = settings.tokenizer
 
-        wanted_length = len(generation.prompt) + (request.max_tokens or settings.context_tokens)
+        limits = request.max_tokens, settings.max_output_tokens, settings.context_tokens
+        wanted_length = len(generation.prompt) + min(filter(None, limits))
         scores_prompt = request.HasField("prompt_logprobs") and index == 0
         self.sequence = Sequence(
             token_ids=list(generation.prompt),
@@ -32,18 +33,24 @@ class Choice:
             wants_from=0 if scores_prompt else None,
             drafter=Drafter(settings.draft_tokens) if settings.draft_tokens else None,
             request=id(generation),
+            tenant=request.tenant,
             message_starts=generation.message_starts,
         )
         self._stops = list(request.stop)
-        self._text = TextStream(self._stops)
+        self._text = TextStream([] if request.min_tokens else self._stops)
+        self._answer: list[int] = []
+        self.last_token_at: float | None = None
         self._candidates = request.top_logprobs if request.HasField("top_logprobs") else None
         endless = request.ignore_eos and not generation.grammar
-        self._end_ids = set() if endless else settings.tokenizer.end_ids
+        self._end_ids = {*request.stop_token_ids, *(() if endless else settings.tokenizer.end_ids)}
 
     # These two cost memory, so a choice has them only once it runs.
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.generation.sampling, self.generation.prompt, self._index)
+        generation = self.generation
+        return Sampler(
+            generation.sampling, generation.prompt, self._index, self._tokenizer.spelling
+        )
 
     @cached_property
     def _constraint(self) -> Constraint | None:
@@ -99,7 +106,12 @@ class Choice:
     def _generate(self, row: Floats, scratch: Logits) -> pb.GenerateResponse:
         constraint = self._constraint
         ids = self.sequence.token_ids
-        token_id = self._sampler.sample(scratch, row, constraint.allowed() if constraint else None)
+        allowed = constraint.allowed() if constraint else None
+        token_id = self._sampler.sample(scratch, row, allowed, self._banned())
+        if len(self._answer) == self.generation.request.min_tokens > 0:
+            self._text.look_for(self._stops)
+        may_stop = len(self._answer) >= self.generation.request.min_tokens
+        self._answer.append(token_id)
         if constraint:
             constraint.accept(token_id)
         ids.append(token_id)
@@ -112,17 +124,26 @@ class Choice:
         response = pb.GenerateResponse(tokens=[token], text=text, choice=self._index)
         if ends and not self._text.stopped:
             response.finish_reason = pb.FINISH_REASON_END_TOKEN
-        elif self._text.stopped or (token.control and token.spelling.decode() in self._stops):
+        elif self._text.stopped or (
+            may_stop and token.control and token.spelling.decode() in self._stops
+        ):
             response.finish_reason = pb.FINISH_REASON_STOP_STRING
             response.stop = self._text.stopped or token.spelling.decode()
         elif full:
             response.finish_reason = pb.FINISH_REASON_LENGTH
-        generated = len(ids) - len(self.generation.prompt)
+        generated = len(self._answer)
         if response.finish_reason or generated == 1:
             response.usage.prompt_tokens = len(self.generation.prompt)
             response.usage.completion_tokens = generated
             response.usage.cached_tokens = self.sequence.cached or 0
         return response
+
+    def _banned(self) -> list[int]:
+        generation = self.generation
+        banned = list(self._end_ids) if len(self._answer) < generation.request.min_tokens else []
+        if generation.bad_words:
+            banned += generation.bad_words.forbidden_after(self._answer)
+        return banned
 
     def _scored(
         self, token_id: int, row: Floats, candidates: int | None, scratch: Logits

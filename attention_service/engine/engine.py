@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,11 +23,13 @@ from moesplit._kernels import Logits
 from moesplit.arrays import Floats
 from moesplit.errors import Cancelled, MoesplitError, Overloaded, Unavailable, Uncovered
 from moesplit.host.cpu import chosen_isa
+from moesplit.net.latencies import Latencies
 from moesplit.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 1024  # running and waiting, each choice counted
+_KEPT_FOR_OTHERS = 128  # of those, from a tenant that has as many
 _STEP_ATTEMPTS = 5  # a step that keeps bringing its nodes down is given up
 STOPPING = "the attention service is stopping"
 # How long a step waits for its grammars: a share of its own time, and more if nobody else waits.
@@ -85,6 +87,7 @@ class Engine:
         `spent_ns` gives the time so far in the experts and in the hop.
         """
         self.totals = Totals()
+        self.latencies = Latencies("moesplit")
         self.scheduler = scheduler
         self.requests = 0  # from `reserve` to their last result
         self.stop_by: float | None = None  # set while it drains
@@ -95,6 +98,7 @@ class Engine:
         self._outage = outage
         self._recovery_wait_s = recovery_wait_s
         self._requests_lock = threading.Lock()
+        self._places: Counter[str] = Counter()  # by tenant
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._generations: dict[Generation, list[Choice]] = {}  # with their unfinished choices
         self._choices: dict[Sequence, Choice] = {}
@@ -112,10 +116,16 @@ class Engine:
             if self.requests + generation.choices > MAX_REQUESTS:
                 self.totals.failures += 1
                 raise Overloaded(f"the queue is full: it takes {MAX_REQUESTS} requests")
+            tenant = generation.request.tenant
+            is_last_room = self.requests + generation.choices > MAX_REQUESTS - _KEPT_FOR_OTHERS
+            if tenant and is_last_room and self._places[tenant] >= _KEPT_FOR_OTHERS:
+                self.totals.failures += 1
+                raise Overloaded("the queue's last places are kept for others, who have fewer")
             self.requests += generation.choices
+            self._places[tenant] += generation.choices
 
     def withdraw(self, generation: Generation) -> None:
-        self._release_places(generation.choices)
+        self._release_places(generation, generation.choices)
 
     def submit(self, generations: list[Generation]) -> None:
         self._post(partial(self._admit, generations))
@@ -171,9 +181,10 @@ class Engine:
     def _is_past_stop_time(self) -> bool:
         return self.stop_by is not None and time.monotonic() >= self.stop_by
 
-    def _release_places(self, places: int) -> None:
+    def _release_places(self, generation: Generation, places: int) -> None:
         with self._requests_lock:
             self.requests -= places
+            self._places -= Counter({generation.request.tenant: places})
 
     def _admit(self, generations: list[Generation]) -> None:
         for generation in generations:
@@ -218,6 +229,11 @@ class Engine:
             self._run_command(timeout_s=_LEAST_MASK_WAIT_S)
             return
         started_at = time.monotonic()
+        for sequence, _ in step:
+            record = self._choices[sequence].generation.record
+            if record.queue_s is None:
+                record.queue_s = started_at - record.arrived_at
+                self.latencies.queue.observe(record.queue_s)
         batch = StepBatch.pack([chunk for _, chunk in step])
         experts_before_ns, hop_before_ns = self._spent_ns()
         logits = self._forward(step, batch)
@@ -332,12 +348,29 @@ class Engine:
 
     def _respond(self, choice: Choice, response: pb.GenerateResponse) -> None:
         generation = choice.generation
+        if response.tokens:
+            self._time(choice, response)
         if response.finish_reason:
             self._remove(choice)
         tokens = response.tokens or response.prompt_tokens
         if tokens:
             size = len(tokens) * (1 + len(tokens[-1].candidates))
             self._send(generation, response, generation not in self._generations, size)
+
+    def _time(self, choice: Choice, response: pb.GenerateResponse) -> None:
+        record = choice.generation.record
+        now = time.monotonic()
+        record.generated_tokens += len(response.tokens)
+        if record.first_token_s is None:
+            record.first_token_s = now - record.arrived_at
+            record.cached_tokens = response.usage.cached_tokens
+            self.latencies.first_token.observe(record.first_token_s)
+        if choice.last_token_at is None:
+            response.timings.queue_s = record.queue_s or 0
+            response.timings.prefill_s = now - record.arrived_at - response.timings.queue_s
+        else:
+            self.latencies.token_gap.observe(now - choice.last_token_at)
+        choice.last_token_at = now
 
     def _fail(self, generation: Generation, error: MoesplitError) -> None:
         if generation not in self._generations:
@@ -357,6 +390,9 @@ class Engine:
     ) -> None:
         """It leaves with the next `_deliver`."""
         self._undelivered[generation.outbox].append(Result(generation.id, outcome, is_last, tokens))
+        if is_last:
+            kind = type(outcome).__name__ if isinstance(outcome, MoesplitError) else "ok"
+            generation.record.log(generation.request, len(generation.prompt), kind)
 
     def _remove(self, choice: Choice) -> None:
         self.scheduler.remove(choice.sequence)
@@ -367,7 +403,7 @@ class Engine:
         if not unfinished:
             del self._generations[choice.generation]
             self._unaccepted.pop(choice.generation, None)
-        self._release_places(1)
+        self._release_places(choice.generation, 1)
 
     def _deliver(self) -> None:
         """One item for each call, since every message that grpcio sends takes our GIL."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from attention_service.engine.outbox import Outbox
+from attention_service.engine.record import Record
+from attention_service.sampling.bad_words import BadWords
 from attention_service.sampling.constraints import Grammar, Grammars
 from attention_service.sampling.settings import Sampling
 from attention_service.scheduling.snapshots import message_starts
@@ -10,7 +12,13 @@ from attention_service.text.prompts import encode_prompt
 from attention_service.text.tokenizer import Tokenizer
 from moesplit.errors import Cancelled, InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
-from moesplit.wire.request_limits import MAX_CHOICES, MAX_TOP_LOGPROBS, check_stops
+from moesplit.wire.request_limits import (
+    MAX_CHOICES,
+    MAX_LISTED,
+    MAX_TOP_LOGPROBS,
+    check_stops,
+    check_texts,
+)
 
 CANCELLED = "the request was cancelled"
 MAX_SALT_CHARACTERS = 1024
@@ -27,6 +35,7 @@ class GenerationSettings:
     draft_tokens: int
     # The tokens before which a recurrent state is worth keeping.
     boundaries: frozenset[int] = frozenset()
+    max_output_tokens: int | None = None
 
 
 def _check_options(request: pb.GenerateRequest) -> None:
@@ -39,6 +48,11 @@ def _check_options(request: pb.GenerateRequest) -> None:
         if count > MAX_TOP_LOGPROBS:
             raise InvalidRequest(f"{name} can be at most {MAX_TOP_LOGPROBS}, not {count}")
     check_stops(request.stop)
+    check_texts("bad_words", request.bad_words)
+    if len(request.stop_token_ids) > MAX_LISTED:
+        raise InvalidRequest(f"stop_token_ids takes at most {MAX_LISTED} ids")
+    if request.min_tokens > (request.max_tokens or request.min_tokens):
+        raise InvalidRequest("min_tokens cannot be more than max_tokens")
     if len(request.cache_salt) > MAX_SALT_CHARACTERS:
         raise InvalidRequest(f"cache_salt can have at most {MAX_SALT_CHARACTERS} characters")
 
@@ -63,6 +77,8 @@ class Generation:
         self.prompt: list[int] = []
         self.message_starts: list[int] = []
         self.grammar: Grammar | None = None
+        self.bad_words: BadWords | None = None
+        self.record = Record()
 
     @property
     def needs_compiling(self) -> bool:
@@ -75,6 +91,9 @@ class Generation:
         self._check_wanted()
         self.sampling = settings.sampling.overridden_by(self.request.sampling)
         settings.tokenizer.check_ids(list(self.sampling.logit_bias))
+        settings.tokenizer.check_ids(self.request.stop_token_ids)
+        if self.request.bad_words:
+            self.bad_words = BadWords(self.request.bad_words, self._encode)
         self.prompt = encode_prompt(
             self.request.prompt, settings.tokenizer, settings.context_tokens, self._check_wanted
         )
@@ -82,6 +101,10 @@ class Generation:
             self.message_starts = message_starts(self.prompt, settings.boundaries)
         if self.needs_compiling:
             self.grammar = settings.grammars.compiled(self.request.constraint)
+
+    def _encode(self, text: str) -> list[int]:
+        self._check_wanted()
+        return self.settings.tokenizer.encode([pb.Piece(markup=text)])
 
     def _check_wanted(self) -> None:
         if self.is_cancelled:

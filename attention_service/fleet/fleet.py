@@ -126,11 +126,16 @@ class Fleet:
         """For each node that is in touch, whether it computes where this service does."""
         return [node.shares_cores for node in self.nodes if node.link]
 
-    def expert_hashes(self) -> bytes:
-        """They tell apart the weights on the nodes, whose file need not be this service's."""
-        nodes = self.descriptions() if self.is_needed else []
-        layers = {layer.layer: layer for each in nodes for layer in each.layers}
-        return "".join(layer_key(layers[index]) for index in sorted(layers)).encode()
+    def fingerprint(self) -> bytes:
+        """Of all that decides the nodes' sums. Their file need not be this service's."""
+        nodes = in_touch_with(self.nodes) if self.is_needed else {}
+        layers = {layer.layer: layer for each in nodes.values() for layer in each.layers}
+        links = {node: node.link for node in nodes}
+        roundings = {
+            f"{nodes[node].instruction_set} {link.compact}" for node, link in links.items() if link
+        }
+        strips = len(self.dispatcher.routes.strips)
+        return str([strips, sorted(roundings), sorted(map(layer_key, layers.values()))]).encode()
 
     def cold_experts(self) -> int:
         if not self.is_needed:

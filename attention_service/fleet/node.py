@@ -93,7 +93,7 @@ class Node:
         self.residency: Residency | None = None
         self._proposed_weight: float | None = None
 
-        self._channel = channels.channel(address, settings.security)
+        self._channels = channels.Renewing(channels.channel, address, settings.security)
         self._wake = threading.Event()
         self._closing = False
         self._thread = process.vital_thread("node", self._watch)
@@ -145,7 +145,7 @@ class Node:
 
     def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
         """For any thread. Raises ValueError once the node is closed."""
-        return ExpertsStub(self._channel).GetLoad.future(
+        return ExpertsStub(self._channels.current).GetLoad.future(
             pb.GetLoadRequest(), timeout=timeout_s, metadata=self._settings.security.metadata
         )
 
@@ -173,7 +173,8 @@ class Node:
             is_starting = self.state is NodeState.DOWN and not (self.losses or self.may_leave)
             self._wake.wait(_EAGER_HEARTBEAT_S if self.loading or is_starting else HEARTBEAT_S)
         self._disconnect(NodeState.CLOSED, "is disconnected")
-        self._channel.close()
+        for channel in self._channels.all:
+            channel.close()
 
     def _snapshot(self) -> tuple[object, ...]:
         """All that the fleet must hear of when it changes."""
@@ -208,7 +209,7 @@ class Node:
     def _connect(self) -> None:
         settings = self._settings
         try:
-            description = ExpertsStub(self._channel).Describe(
+            description = ExpertsStub(self._channels.current).Describe(
                 pb.DescribeRequest(), timeout=ANSWER_TIMEOUT_S, metadata=settings.security.metadata
             )
         except grpc.RpcError as error:
@@ -231,7 +232,7 @@ class Node:
         is_compact = settings.wire == "compact"
         if settings.wire == "auto":
             is_compact = not self.address.is_on_this_host()
-        call = open_exchange(self._channel, self.address, description, settings.security)
+        call = open_exchange(self._channels.current, self.address, description, settings.security)
         self.link = Link(call, is_compact, self.timings)
         self.refusal = None
         self._enter(NodeState.CONNECTED)
@@ -255,7 +256,7 @@ class Node:
 
     def _prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
         request.client_id = self._settings.client_id
-        return ExpertsStub(self._channel).Prepare(
+        return ExpertsStub(self._channels.current).Prepare(
             request, timeout=ANSWER_TIMEOUT_S, metadata=self._settings.security.metadata
         )
 

@@ -42,6 +42,7 @@ def _node_status(fleet: Fleet, node: Node) -> pb.NodeStatus:
         status.weight = description.capacity.weight or 1
         status.load = node.utilisation.share
         status.wire = "compact" if link.compact else "exact"
+        status.release = description.release
         status.instruction_set = description.instruction_set
     return status
 

@@ -104,8 +104,8 @@ class GraphRunner:
         """As `step`. One half is in attention while the other is at the nodes."""
         halves = batch.halves(spare_state)
         twin, twin_graph = self._second_lane()
-        first_embedded, first_fleet = self._load(halves[0], None)
         second_embedded = twin.load(halves[1], self._model.embed(halves[1].token_ids), None)
+        first_embedded, first_fleet = self._load(halves[0], None)
         device = self._device_experts
         second_fleet = device.second_half(halves[1], self._fleet) if device else self._fleet
         on_start()

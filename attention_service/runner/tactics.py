@@ -62,7 +62,7 @@ class Trial:
 
 
 class TacticalRunner:
-    """A runner's steps, each in the way that is fastest for its size. No way changes a result."""
+    """A runner's steps, each in the way that is fastest for its size."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from moesplit.config.groups import SamplingConfig
 from moesplit.errors import InvalidRequest
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.weights.metadata import Metadata
-from moesplit.wire.request_limits import BIAS_RANGE, SAMPLING_RANGES
+from moesplit.wire.request_limits import BIAS_RANGE, SAMPLING_RANGES, check_texts
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,17 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    penalty_last_n: int = -1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
 
     def __post_init__(self) -> None:
         for name, (low, high) in SAMPLING_RANGES.items():
             _check(name, getattr(self, name), low, high)
+        check_texts("dry_sequence_breakers", self.dry_sequence_breakers)
         for token, bias in self.logit_bias.items():
             _check(f"logit_bias of token {token}", bias, *BIAS_RANGE)
 
@@ -67,6 +74,8 @@ class Sampling:
     def overridden_by(self, wanted: pb.Sampling) -> "Sampling":
         given = {descriptor.name: value for descriptor, value in wanted.ListFields()}
         given["logit_bias"] = dict(wanted.logit_bias)
+        if wanted.HasField("dry_sequence_breakers"):
+            given["dry_sequence_breakers"] = tuple(wanted.dry_sequence_breakers.texts)
         return replace(self, **given)
 
     def to_proto(self) -> pb.Sampling:

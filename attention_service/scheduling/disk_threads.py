@@ -149,7 +149,6 @@ class DiskThreads:
             self.read_bytes += entry.nbytes
             return restore.fill(entry, data)
         except (MemoryError, RuntimeError) as error:
-            self.cache.remove(entry.name)  # or it would be tried for ever
             self._report("cannot restore a prefix", error)
             return False
 

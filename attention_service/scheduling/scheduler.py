@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import Counter
+from collections.abc import Hashable
 from itertools import count
 from operator import attrgetter
 
@@ -18,6 +19,7 @@ from attention_service.scheduling.windows import WindowPool
 from moesplit._kernels import PAGE_TOKENS
 
 _ARRIVAL = attrgetter("arrival")
+_RESTORE_ATTEMPTS = 8
 _LEAST_FORK = 16  # tokens that were matched in vain
 
 
@@ -25,10 +27,25 @@ def _pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-class Scheduler:
-    """Admits in order of arrival. No sequence may outgrow the whole cache.
+def _in_turns(waiting: list[Sequence], shares: Counter[Hashable]) -> list[Sequence]:
+    """By how many of its party would run before each, and then by arrival."""
+    ahead = shares.copy()
+    turns = {}
+    for sequence in waiting:
+        turns[sequence] = ahead[sequence.party]
+        ahead[sequence.party] += 1
+    return sorted(waiting, key=turns.__getitem__)
 
-    When pages run out, the newest sequence gives up its own, so the oldest always advances. It
+
+def _is_owed(sequence: Sequence, shares: Counter[Hashable]) -> bool:
+    """Whether another party would still run as many, after giving it a place."""
+    return max(shares.values(), default=0) >= shares[sequence.party] + 2
+
+
+class Scheduler:
+    """Admits from the party that runs least, in order of arrival. None may outgrow the cache.
+
+    When pages run out, the party that runs most gives up its newest, so some always advance. That
     resumes later from whatever the prefix cache has kept. A prompt's pages are promised when it is
     admitted, but taken chunk by chunk, so that a cancelled one evicts no more than it has used.
     """
@@ -106,10 +123,16 @@ class Scheduler:
         return step + self._prompt_chunks(prefilling, room, outputs)
 
     def _preempt(self) -> None:
-        """Sends the newest sequences back to wait, until the others have the pages they need."""
+        """Sends sequences back to wait, until the others have the pages they need."""
         while self._promised() > self.pool.available or not self._have_windows(self._running):
-            self._send_back(self._running[-1])
-            self.preemptions += 1
+            self._preempt_one(Counter(s.party for s in self._running))
+
+    def _preempt_one(self, shares: Counter[Hashable]) -> Sequence:
+        victim = max(reversed(self._running), key=lambda sequence: shares[sequence.party])
+        self._send_back(victim)
+        self.preemptions += 1
+        shares[victim.party] -= 1
+        return victim
 
     def _have_windows(self, sequences: list[Sequence]) -> bool:
         return not self.windows or self.windows.has_room(sequences)
@@ -220,27 +243,36 @@ class Scheduler:
         return sum(max(0, _pages_for(len(s.token_ids)) - len(s.pages)) for s in self._running)
 
     def _admit(self) -> None:
-        """A sequence is overtaken only while it waits for a prefix, or for its sibling choices."""
+        """Within a party, one is overtaken only while it waits for a prefix or for its siblings."""
+        if not self._waiting:
+            return
         most_choices = max(1, self._max_running // 2)
-        choices = Counter(s.request for s in self._running) if self._waiting else Counter()
-        index = 0
-        while index < len(self._waiting) and len(self._running) < self._max_running:
-            sequence = self._waiting[index]
+        choices = Counter(s.request for s in self._running)
+        shares = Counter(s.party for s in self._running)
+        for sequence in _in_turns(self._waiting, shares):
             waits_for_siblings = sequence.request and choices[sequence.request] >= most_choices
             if self._follows(sequence) or waits_for_siblings:
-                index += 1
                 continue
+            is_full = len(self._running) >= self._max_running
+            if is_full and not _is_owed(sequence, shares):
+                return
             match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
             sequence.leader = self._leader_for(sequence, match.tokens)
             if sequence.leader:
                 leader, common = sequence.leader
                 leader.forks.add(common)
-                index += 1
                 continue
-            if not self._start(sequence, match):
-                return
+            while is_full or not self._start(sequence, match):
+                # Choices share their prompt, so only a tenant gains pages by displacing others.
+                if not ((is_full or sequence.tenant) and _is_owed(sequence, shares)):
+                    return
+                choices[self._preempt_one(shares).request] -= 1
+                is_full = False
+                match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
             choices[sequence.request] += 1
-            insort(self._running, self._waiting.pop(index), key=_ARRIVAL)
+            shares[sequence.party] += 1
+            self._waiting.remove(sequence)
+            insort(self._running, sequence, key=_ARRIVAL)
 
     def _start(self, sequence: Sequence, match: Match) -> bool:
         """From as much of the match as can be used, if there are pages for the rest."""
@@ -279,8 +311,10 @@ class Scheduler:
 
     def _restore(self, sequence: Sequence) -> None:
         """Has the disk take it further, if that is faster than computing."""
-        end = self.disk.worthwhile_end(sequence, self._pacer.seconds_for) if self.disk else None
-        if not (self.disk and end):
+        if not self.disk or sequence.failed_restores >= _RESTORE_ATTEMPTS:
+            return
+        end = self.disk.worthwhile_end(sequence, self._pacer.seconds_for)
+        if not end:
             return
         if self.windows:
             self.windows.slide(sequence, end)
@@ -293,6 +327,7 @@ class Scheduler:
         """After a miss it starts again, and the entry is gone by then."""
         for sequence, restore in list(self._restores.items()):
             if restore.has_failed:
+                sequence.failed_restores += 1
                 self._send_back(sequence)
             elif restore.is_done:
                 del self._restores[sequence]

@@ -1,5 +1,6 @@
 """One run of tokens, as the scheduler sees it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -19,6 +20,7 @@ class Sequence:
     drafter: Drafter | None = None
     request: int | None = None  # the same for the choices of one request
     message_starts: list[int] = field(default_factory=list)
+    tenant: str = ""
 
     arrival: int = 0
     computed: int = 0  # how many of its tokens are in its pages
@@ -32,6 +34,7 @@ class Sequence:
 
     forks: set[int] = field(default_factory=set)  # where others are likely to go on from it
     is_restoring: bool = False  # its pages are being read from disk
+    failed_restores: int = 0
 
     # Only with window pages.
     windows: range = range(0)  # which of its pages it holds those for
@@ -46,6 +49,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def party(self) -> Hashable:
+        """Parties share the running places evenly."""
+        return self.tenant or self.request or self
 
     @property
     def can_run(self) -> bool:

@@ -15,6 +15,10 @@ class TextStream:
     def stopped(self) -> str:
         return self._stops.stopped
 
+    def look_for(self, stops: Sequence[str]) -> None:
+        """From now on, in a stream that had none."""
+        self._stops = StopFinder(stops)
+
     def feed(self, spelling: bytes, flush: bool = False) -> str:
         """Returns the text that is now certain. With `flush`, nothing is held back."""
         return self._stops.feed(self._decoder.decode(spelling, final=flush), flush)

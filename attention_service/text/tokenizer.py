@@ -35,7 +35,8 @@ class Tokenizer:
         self.eos_id = named("eos")
         if checkpoint.get(f"{KEY}.model", str) == "llama" and self.bos_id is None:
             self.bos_id = self.control_ids.get("<s>")
-        self.end_ids = end_tokens(checkpoint, self._added_ids | self.control_ids, len(tokens))
+        self.special_ids = self._added_ids | self.control_ids
+        self.end_ids = end_tokens(checkpoint, self.special_ids, len(tokens))
 
     def __len__(self) -> int:
         return len(self._tokens)

@@ -1,6 +1,7 @@
 """The reply of OpenAI's chat completions."""
 
 from collections.abc import AsyncIterator, Iterable, Set
+from dataclasses import replace
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -167,7 +168,12 @@ class _Writer:
             }
             for index in self._indices
         ]
-        return {**self._head, "choices": choices, "usage": self._usage_counter.usage()}
+        return {
+            **self._head,
+            "choices": choices,
+            "usage": self._usage_counter.usage(),
+            "timings": self._usage_counter.timings(),
+        }
 
     async def events(self) -> AsyncIterator[Event]:
         deltas = [_Deltas(self._custom_names) for _ in self._indices]
@@ -207,8 +213,10 @@ class _Writer:
 async def reply(balancer: Balancer, request: ChatRequest) -> Reply:
     candidates = request.top_logprobs if request.logprobs or request.top_logprobs else None
     options = request.to_request(request.max_completion_tokens or request.max_tokens, candidates)
-    schema = request.response_format.to_schema()
-    conversation = await compute(request.to_conversation, schema)
+    conversation = await compute(request.to_conversation, request.to_schema())
+    conversation = replace(
+        conversation, opens_answer=request.add_generation_prompt or conversation.continues
+    )
     running = await answer(balancer, conversation, options, request.stream)
     writer = _Writer(request, running, candidates is not None)
     return Reply(

@@ -1,7 +1,7 @@
 """The request of OpenAI's chat completions."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -198,3 +198,10 @@ class ChatRequest(OpenAiOptions, Dialogue):
     max_completion_tokens: TokenLimit = None
     logprobs: bool = False
     top_logprobs: Candidates = 0
+    add_generation_prompt: bool = True
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = OpenAiOptions.unsupported | {
+        "suffix": ("",),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+    }

@@ -3,15 +3,16 @@
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from gateway.conversation import MEDIA_NOTE, Json
+from gateway.dialects.other_servers import UNSUPPORTED, in_our_words
 from gateway.tool_formats.calls import TOOL_NAME
 from gateway.upstream.answering import Started
 from moesplit.v1 import inference_pb2 as pb
-from moesplit.wire.request_limits import BIAS_RANGE, MAX_TOP_LOGPROBS, SAMPLING_RANGES
+from moesplit.wire.request_limits import BIAS_RANGE, MAX_LISTED, MAX_TOP_LOGPROBS, SAMPLING_RANGES
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
@@ -56,6 +57,9 @@ def _range_of(name: str) -> Any:
     return Field(ge=low, le=high)
 
 
+_LastN = Annotated[int, _range_of("penalty_last_n")] | None
+
+
 class Body(BaseModel):
     """Unknown fields are ignored, and null counts as absent."""
 
@@ -76,7 +80,7 @@ def refuse_unsupported(body: Any, harmless: dict[str, tuple[object, ...]]) -> An
 
 
 class Options(Body):
-    model: str = Field("", description="Ignored: a gateway has one model")
+    model: str = Field("", description="Any name will do, unless the gateway has several models")
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
     top_p: Annotated[float, _range_of("top_p")] | None = None
@@ -88,15 +92,31 @@ class Options(Body):
     logit_bias: Annotated[
         dict[Annotated[int, Field(ge=0, le=_MAX_UINT32)], _Bias],
         Field(fail_fast=True),
-        BeforeValidator(lambda bias: {} if bias == [] else bias),
     ] = {}
-    seed: int | None = None
+    seed: int | None = Field(None, description="-1 is a new one each time")
+    repeat_last_n: _LastN = None
+    dry_multiplier: Annotated[float, _range_of("dry_multiplier")] | None = None
+    dry_base: Annotated[float, _range_of("dry_base")] | None = None
+    dry_allowed_length: Annotated[int, _range_of("dry_allowed_length")] | None = None
+    dry_penalty_last_n: _LastN = None
+    dry_sequence_breakers: Annotated[Items[str], Field(max_length=MAX_LISTED)] | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=_MAX_UINT32)] = 0
+    stop_token_ids: Annotated[Items[TokenId], Field(max_length=MAX_LISTED)] = []
+    bad_words: Annotated[Items[str], Field(max_length=MAX_LISTED)] = []
     ignore_eos: bool = False
     cache_salt: str = Field("", description="Only requests with the same one share cached prefixes")
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = UNSUPPORTED
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_other_servers(cls, body: Any) -> Any:
+        return in_our_words(refuse_unsupported(body, cls.unsupported))
 
     def to_proto(
         self, max_tokens: int | None, stops: Iterable[str] = (), **rest: Any
     ) -> pb.GenerateRequest:
+        breakers = self.dry_sequence_breakers
         return pb.GenerateRequest(
             sampling=pb.Sampling(
                 temperature=self.temperature,
@@ -108,11 +128,22 @@ class Options(Body):
                 repetition_penalty=self.repetition_penalty,
                 logit_bias=self.logit_bias,
                 seed=None if self.seed is None else self.seed % 2**64,
+                penalty_last_n=self.repeat_last_n,
+                dry_multiplier=self.dry_multiplier,
+                dry_base=self.dry_base,
+                dry_allowed_length=self.dry_allowed_length,
+                dry_penalty_last_n=self.dry_penalty_last_n,
+                dry_sequence_breakers=None
+                if breakers is None
+                else pb.Texts(texts=filter(None, breakers)),
             ),
             max_tokens=max_tokens and min(max_tokens, _MAX_UINT32),
             stop=filter(None, stops),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            bad_words=filter(None, self.bad_words),
             **rest,
         )
 
@@ -181,4 +212,5 @@ class Reply:
     whole: Callable[[], Awaitable[Any]]
     keep_alive: Callable[[], Json]
     failure: Callable[[Exception], Json]  # the event for one that comes after the headers
-    names_events: bool  # by their type. Other streams end with [DONE]
+    names_events: bool  # by their type
+    says_done: bool = True  # at the end of a stream that does not name them

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from gateway import errors
 from gateway.conversation import Json
 from gateway.dialects.common import Candidates, Event, Items, Reply, TokenId
+from gateway.dialects.infill import infill_prompt
 from gateway.dialects.openai import (
     Chunks,
     FinishReason,
@@ -37,6 +38,8 @@ class CompletionRequest(OpenAiOptions):
     max_tokens: Annotated[int, Field(ge=-1, description="0 needs echo, and -1 is no limit")] = 16
     logprobs: Candidates | None = None
     echo: bool = False
+    suffix: str = Field("", description="The text after the answer, if the model can fill in")
+    add_special_tokens: bool = True
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -102,6 +105,7 @@ class _Writer:
             **self._head,
             "choices": [each[0] for each in pieces],
             "usage": self._usage_counter.usage(),
+            "timings": self._usage_counter.timings(),
         }
 
     async def events(self) -> AsyncIterator[Event]:
@@ -181,7 +185,7 @@ class _Writer:
 
 
 def _requests(
-    request: CompletionRequest, prompts: list[str | list[int]]
+    request: CompletionRequest, prompts: list[str | list[int]], info: pb.GetModelInfoResponse
 ) -> list[pb.GenerateRequest]:
     max_tokens = None if request.max_tokens == -1 else request.max_tokens or 1
     options = request.to_request(max_tokens, request.logprobs)
@@ -189,32 +193,36 @@ def _requests(
         raise InvalidRequest(f"prompts times n can be at most {_MAX_COMPLETIONS}")
     if not (request.max_tokens or request.echo):
         raise InvalidRequest("max_tokens must be at least 1, unless echo is set")
+    if request.echo and request.suffix:
+        raise InvalidRequest("echo cannot be combined with suffix")
     if request.echo and request.logprobs is not None:
         options.prompt_logprobs = request.logprobs
-    schema = request.response_format.to_schema()
+    schema = request.to_schema()
     if schema is not None:
-        if request.grammar:
+        if options.HasField("constraint"):
             raise InvalidRequest(GRAMMAR_CONFLICT)
         options.constraint.json_schema = json.dumps(schema)
-    if options.ByteSize() * len(prompts) > MAX_REQUEST_BYTES // 2:
+    if (options.ByteSize() + len(request.suffix)) * len(prompts) > MAX_REQUEST_BYTES // 2:
         raise InvalidRequest("the options are too large for so many prompts")
     requests = []
     for prompt in prompts:
-        piece = (
-            pb.Piece(markup=prompt)
-            if isinstance(prompt, str)
-            else pb.Piece(ids=with_ids(pb.TokenIds(), prompt))
-        )
-        requests.append(pb.GenerateRequest(prompt=[piece]))
+        if isinstance(prompt, list):
+            piece = pb.Piece(ids=with_ids(pb.TokenIds(), prompt))
+        else:  # beside a suffix, it is a file's text
+            piece = pb.Piece(text=prompt) if request.suffix else pb.Piece(markup=prompt)
+        pieces = [piece] if request.add_special_tokens else [pb.Piece(ids=pb.TokenIds()), piece]
+        if request.suffix:
+            pieces = infill_prompt(info, piece, request.suffix)
+        requests.append(pb.GenerateRequest(prompt=pieces))
         requests[-1].MergeFrom(options)
     return requests
 
 
 async def reply(balancer: Balancer, request: CompletionRequest) -> Reply:
     prompts = await compute(lambda: request.prompts)
-    requests = await compute(_requests, request, prompts)
 
     async def attempt(session: Session) -> tuple[list[str], Started]:
+        requests = await compute(_requests, request, prompts, session.info)
         echoes = [
             p if isinstance(p, str) else await session.detokenize(p) if request.echo else ""
             for p in prompts

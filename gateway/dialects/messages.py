@@ -73,6 +73,7 @@ class _Writer:
 
     def __init__(self, running: Answer, max_tokens: int | None) -> None:
         self._max_tokens = max_tokens
+        self._context_tokens = running.started.session.info.context_tokens
         self._updates = running.updates
         self._is_open = False
         self._message: AnthropicMessage = {
@@ -108,10 +109,11 @@ class _Writer:
         usage = response.usage
         generated = usage.completion_tokens
         reason = _STOP_REASONS[finish]
+        is_full = usage.prompt_tokens + generated >= self._context_tokens
         if self._max_tokens == 0:
             generated = 0
             reason = "max_tokens"
-        elif finish == "length" and generated != self._max_tokens:
+        elif finish == "length" and generated != self._max_tokens and is_full:
             reason = "model_context_window_exceeded"
         stop = response.stop if reason == "stop_sequence" else None
         message = self._message

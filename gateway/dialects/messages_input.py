@@ -53,6 +53,7 @@ class OutputConfig(Body):
 
 
 class CountRequest(Body):
+    model: str = ""
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Items[ContentPart] = ""
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] = []

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, RootModel
-from starlette.exceptions import HTTPException
+from pydantic import Field, RootModel, model_validator
 from typing_extensions import TypedDict
 
 from gateway.conversation import Conversation, Json
 from gateway.dialects.chat_input import Dialogue
 from gateway.dialects.common import Body, Items, TokenId
 from gateway.dialects.messages_input import CountRequest
+from gateway.errors import UnknownModel
 from gateway.offloading import compute, in_thread
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Session
@@ -41,11 +41,23 @@ class Models(TypedDict):
 
 
 class RawPrompt(Body):
+    model: str = ""
     prompt: str
     add_special_tokens: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_llama_server(cls, body: Any) -> Any:
+        if not (isinstance(body, dict) and "content" in body):
+            return body
+        return {
+            "prompt": body["content"],
+            "add_special_tokens": body.get("add_special") or False,
+        } | body
+
 
 class ChatPrompt(Dialogue):
+    model: str = ""
     add_generation_prompt: bool = True
 
 
@@ -60,6 +72,7 @@ class Tokens(TypedDict):
 
 
 class DetokenizeRequest(Body):
+    model: str = ""
     tokens: Annotated[Items[TokenId], Field(max_length=MAX_DETOKENIZE_IDS)]
 
 
@@ -79,26 +92,39 @@ class TokenizerInfo(TypedDict):
     model_max_length: int
 
 
-async def models(balancer: Balancer) -> Models:
-    info = (await balancer.session()).info
-    only: Model = {
-        "id": info.name,
+def _described(name: str, info: pb.GetModelInfoResponse) -> Model:
+    return {
+        "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "moesplit",
         "max_model_len": info.context_tokens,
         "type": "model",
-        "display_name": info.name,
+        "display_name": name,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
     }
-    return {"object": "list", "data": [only], "has_more": False, "models": []}
+
+
+async def models(balancer: Balancer) -> Models:
+    await balancer.session()  # which fails if none answers
+    await balancer.meet_all()
+    infos = {name: upstreams[0].info for name, upstreams in balancer.by_model().items()}
+    data = [_described(name, info) for name, info in infos.items() if info]
+    return {"object": "list", "data": data, "has_more": False, "models": []}
 
 
 async def model(balancer: Balancer, name: str) -> Model:
-    [only] = (await models(balancer))["data"]
-    if name != only["id"]:
-        raise HTTPException(404, f"the only model here is {only['id']}")
-    return only
+    known = {each["id"]: each for each in (await models(balancer))["data"]}
+    if name not in known:
+        raise UnknownModel(f"there is no model {name!r:.100}; this gateway has {', '.join(known)}")
+    return known[name]
+
+
+async def apply_template(balancer: Balancer, request: ChatPrompt) -> Detokenized:
+    conversation = await compute(request.to_conversation)
+    conversation = replace(conversation, opens_answer=request.add_generation_prompt)
+    prompt = await in_thread((await balancer.session()).template.render, conversation)
+    return {"prompt": "".join(piece.text or piece.markup for piece in prompt.pieces)}
 
 
 async def _ids_of(session: Session, conversation: Conversation) -> Sequence[int]:

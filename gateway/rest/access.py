@@ -2,8 +2,7 @@
 
 import hashlib
 import ipaddress
-import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -12,6 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import errors
+from gateway.keys import Keys
+from gateway.request_log import ID_HEADER, current_record
 from gateway.status_page.files import FILES
 
 OPEN_PATHS = ("/health", "/metrics", "/openapi.json", "/docs")
@@ -19,7 +20,7 @@ OPEN_PATHS = ("/health", "/metrics", "/openapi.json", "/docs")
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    api_key: str | None = None  # several, with commas between
+    keys: Keys
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()  # beyond loopback's own names
     is_loopback: bool = True
@@ -33,7 +34,13 @@ class Access:
 
         if not self.origins:
             return guarded
-        return CORSMiddleware(guarded, self.origins, allow_methods=["*"], allow_headers=["*"])
+        return CORSMiddleware(
+            guarded,
+            self.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER, "retry-after"],
+        )
 
     def _refusal(self, headers: Headers, path: str) -> HTTPException | None:
         host = headers.get("host", "localhost").lower()
@@ -49,7 +56,7 @@ class Access:
         own = origin is None or origin.lower().partition("://")[2] == host
         if self.is_loopback and not (own or origin in self.origins or "*" in self.origins):
             return HTTPException(403, "this Origin is not allowed; add it to --cors-origins")
-        if self.api_key and path not in OPEN_PATHS and self._key_in(headers) is None:
+        if path not in OPEN_PATHS and not self.admits(headers):
             fault = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
             return HTTPException(
                 401,
@@ -67,16 +74,21 @@ class Access:
             is_own = f".{name.rstrip('.')}".endswith(".localhost")
         return is_own or name in self.hosts or host in self.hosts or "*" in self.hosts
 
+    def admits(self, headers: Mapping[str, str]) -> bool:
+        """It also notes the key's name for the request."""
+        name = self.keys.name_of(self._key_in(headers) or b"")
+        current_record().key = name or ""
+        return bool(name or not self.keys)
+
     def owner(self, headers: Headers) -> bytes:
         """Stands for the caller's key."""
         return hashlib.sha256(self._key_in(headers) or b"").digest()
 
-    def _key_in(self, headers: Headers) -> bytes | None:
+    def _key_in(self, headers: Mapping[str, str]) -> bytes | None:
         """One that is accepted. A gateway without keys accepts any."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         texts = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         given = [text.strip().encode("latin-1") for text in texts if text.strip()]
-        if self.api_key:
-            keys = [key.strip().encode() for key in (self.api_key, *self.api_key.split(","))]
-            given = [each for each in given if any(secrets.compare_digest(each, k) for k in keys)]
+        if self.keys:
+            given = [each for each in given if self.keys.name_of(each)]
         return given[0] if given else None

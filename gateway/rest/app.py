@@ -20,6 +20,7 @@ from gateway.rest import openapi
 from gateway.rest.access import Access
 from gateway.rest.bodies import Upload
 from gateway.rest.openapi_page import page
+from gateway.rest.recording import recorded
 from gateway.rest.replies import json_response, respond, while_connected
 from gateway.rest.routes import ROUTES, Route
 from gateway.status_page.files import FILES, endpoint
@@ -35,7 +36,10 @@ def _endpoint(
         if route.takes_caller:
             named["caller"] = Caller(store, access.owner(request.headers), request.query_params)
         if route.body is None:
-            result = await route.handle(balancer, **named)
+            chosen = balancer
+            if route.takes_model:
+                chosen = await balancer.for_model(request.query_params.get("model", ""))
+            result = await route.handle(chosen, **named)
             return result if isinstance(result, Response) else JSONResponse(result)
         if balancer.is_draining:
             raise HTTPException(503, STOPPING, {"Connection": "close"})
@@ -43,8 +47,10 @@ def _endpoint(
             await upload.receive()
             async with costing(await upload.weigh()):
                 body = await while_connected(request, upload.parse(route.body, balancer))
+                model = getattr(getattr(body, "root", body), "model", None)
+                chosen = balancer if model is None else await balancer.for_model(model)
                 # A reply waits to be accepted, so that a refusal gets its status even in a stream.
-                result = await while_connected(request, route.handle(balancer, body, **named))
+                result = await while_connected(request, route.handle(chosen, body, **named))
         if not route.streams:
             return await json_response(result)
         return await respond(request, result, getattr(body, "stream", False))
@@ -66,7 +72,10 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
     store = ResponseStore()
     for route in ROUTES:
         path = route.path.replace("/models/{name}", "/models/{name:path}")
-        app.add_route(path, _endpoint(route, balancer, access, store), [route.method])
+        handle = _endpoint(route, balancer, access, store)
+        app.add_route(path, handle, [route.method])
+        if path.startswith("/v1/") and not path.startswith(errors.ANTHROPIC_PATH):
+            app.add_route(path.removeprefix("/v1"), handle, [route.method])
 
     @cache
     def document() -> Json:
@@ -94,4 +103,4 @@ def create_app(balancer: Balancer, access: Access) -> ASGIApp:
     for status in (404, 405):
         app.add_exception_handler(status, no_route)
     app.add_exception_handler(ClientDisconnect, client_left)
-    return access.guard(app)
+    return recorded(access.guard(app))

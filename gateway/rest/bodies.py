@@ -98,7 +98,8 @@ class Upload:
         if len(body) <= _LARGE_BYTES:
             return await compute(parsing.parse, body, kind)
         run = asyncio.get_running_loop().run_in_executor
-        context_tokens = (await balancer.session()).info.context_tokens
+        infos = [(await balancer.session()).info, *(each.info for each in balancer.upstreams)]
+        context_tokens = max(info.context_tokens for info in infos if info)
         try:
             parsed = await run(_LARGE_BODIES, _PARSER.ask, body, kind, context_tokens)
         except Overwhelmed as error:

@@ -1,7 +1,6 @@
 """The OpenAPI document, made from the routes' own types."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -10,6 +9,7 @@ from gateway import errors
 from gateway.conversation import Json
 from gateway.rest.access import OPEN_PATHS
 from gateway.rest.routes import Route
+from moesplit.release import RELEASE
 
 _STATUSES = {
     "400": "The request is wrong, or too long for the context",
@@ -67,6 +67,8 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
         operation["parameters"] = [
             {"name": "name", "in": "path", "required": True, "schema": _TEXT}
         ]
+    if route.takes_model:
+        operation["parameters"] = [{"name": "model", "in": "query", "schema": _TEXT}]
     if route.path not in OPEN_PATHS:
         operation["security"] = [{}, {"bearer": []}, {"key": []}]
     return operation
@@ -88,7 +90,7 @@ def document(routes: Sequence[Route]) -> Json:
     about = "In a request, unknown fields are ignored, and null counts as absent."
     return {
         "openapi": "3.1.0",
-        "info": {"title": "moesplit", "version": version("moesplit"), "description": about},
+        "info": {"title": "moesplit", "version": RELEASE, "description": about},
         "paths": paths,
         "components": {"schemas": shared["$defs"] | _ERRORS, "securitySchemes": keys},
     }

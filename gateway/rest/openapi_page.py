@@ -5,8 +5,16 @@ from html import escape
 
 from gateway.conversation import Json
 
-_HEAD = """<!doctype html><meta charset="utf-8"><title>moesplit API</title>
-<style>body { font: 15px system-ui; max-width: 64em; margin: 2em auto } td { padding-right: 1em }
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>moesplit API</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+:root { color-scheme: light dark }
+body { font: 15px system-ui; max-width: 64em; margin: 2em auto; padding: 0 1em }
+body { overflow-wrap: anywhere }
+td { padding-right: 1em; vertical-align: top }
+td:first-child { font-weight: 600 }
+@media (min-width: 44em) { td:first-child { white-space: nowrap } }
+@media (max-width: 44em) { table, tbody, tr, td { display: block } tr { margin: 0.7em 0 } }
 </style><h1>moesplit API</h1><p><a href="openapi.json">openapi.json</a>"""
 
 

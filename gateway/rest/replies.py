@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.conversation import Json
 from gateway.dialects.common import Reply
+from gateway.request_log import current_record
 from moesplit.errors import MoesplitError
 
 # In ASCII, because some clients also break lines at U+2028 and U+0085.
@@ -83,6 +84,7 @@ class _EventStream(StreamingResponse):
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._lines(), headers=headers, media_type="text/event-stream")
         self._reply = reply
+        self._record = current_record()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -98,9 +100,13 @@ class _EventStream(StreamingResponse):
                 if event or is_silent:
                     yield self._line(event or reply.keep_alive())
                 is_silent = event is None
+        except (asyncio.CancelledError, GeneratorExit):
+            self._record.failure = "Cancelled"
+            raise
         except MoesplitError as error:
+            self._record.failure = type(error).__name__
             yield self._line(reply.failure(error))
-        if not reply.names_events:
+        if reply.says_done and not reply.names_events:
             yield "data: [DONE]\n\n"
 
     def _line(self, event: Json) -> str:

@@ -9,12 +9,21 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from gateway.dialects import chat, completions, messages, model, responses, responses_history
+from gateway.dialects import (
+    chat,
+    completions,
+    infill,
+    messages,
+    model,
+    props,
+    responses,
+    responses_history,
+)
 from gateway.dialects.chat_input import ChatRequest
 from gateway.dialects.messages_input import CountRequest, MessagesRequest
 from gateway.dialects.responses_input import ResponsesRequest
 from gateway.metrics import REGISTRY
-from gateway.rest import status
+from gateway.rest import markdown, status
 from gateway.upstream.balancer import Balancer
 from moesplit.errors import Unavailable
 
@@ -29,6 +38,7 @@ class Route:
     streams: bool = False  # it gives a Reply
     takes_caller: bool = False
     deletes: bool = False
+    takes_model: bool = False  # in its query
 
     @property
     def method(self) -> str:
@@ -105,8 +115,8 @@ ROUTES = (
         model.TokenCount,
         CountRequest,
     ),
-    Route("/v1/models", "The one model", model.models, model.Models),
-    Route("/v1/models/{name}", "The same, by its name", model.model, model.Model),
+    Route("/v1/models", "The models", model.models, model.Models),
+    Route("/v1/models/{name}", "One, by its name", model.model, model.Model),
     Route(
         "/tokenize",
         "The ids of a prompt, or of a chat",
@@ -126,6 +136,37 @@ ROUTES = (
         "Special tokens and the chat template",
         model.tokenizer_info,
         model.TokenizerInfo,
+        takes_model=True,
+    ),
+    Route(
+        "/infill",
+        "llama-server's fill-in-the-middle",
+        infill.reply,
+        infill.Infilled,
+        infill.InfillRequest,
+        True,
+    ),
+    Route(
+        "/apply-template",
+        "A chat's prompt, as text",
+        model.apply_template,
+        model.Detokenized,
+        model.ChatPrompt,
+    ),
+    Route(
+        "/props",
+        "The model's settings, as llama-server gives them",
+        props.props,
+        props.Props,
+        takes_model=True,
+    ),
+    Route("/version", "The gateway's release", props.version, props.Version),
+    Route(
+        "/markdown",
+        "For the status page: a text's structure",
+        markdown.parse,
+        markdown.Tree,
+        markdown.Source,
     ),
     Route("/status", "The attention services and their nodes", status.status, status.Status),
     Route("/health", "Whether an attention service is ready", _health, Health),

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from gateway.upstream.balancer import Balancer
 from gateway.upstream.client import Upstream
 from moesplit.errors import MoesplitError
+from moesplit.release import RELEASE
 from moesplit.wire.status_json import status_json
 
 
@@ -30,6 +31,7 @@ class NodeStatus(TypedDict):
     wire: str
     instruction_set: str
     losses: int
+    release: str
 
 
 class CacheUse(TypedDict):
@@ -101,6 +103,14 @@ class DeviceExperts(TypedDict):
     problem: str
 
 
+class ServedModel(TypedDict):
+    name: str
+    architecture: str
+    type: str
+    context_tokens: int
+    kv_type: str
+
+
 class ServiceStatus(TypedDict):
     """GetStatusResponse, which inference.proto explains."""
 
@@ -116,6 +126,8 @@ class ServiceStatus(TypedDict):
     expert_load: ExpertLoad | None
     device: DeviceStatus | None
     device_experts: DeviceExperts | None
+    model: ServedModel | None
+    release: str
 
 
 class AttentionService(TypedDict):
@@ -129,6 +141,7 @@ class AttentionService(TypedDict):
 
 class Status(TypedDict):
     attention_services: list[AttentionService]
+    release: str
 
 
 _SERVICE_STATUS = TypeAdapter(ServiceStatus)
@@ -146,4 +159,9 @@ async def _ask(upstream: Upstream) -> AttentionService:
 
 
 async def status(balancer: Balancer) -> Status:
-    return {"attention_services": await asyncio.gather(*map(_ask, balancer.upstreams))}
+    services = await asyncio.gather(*map(_ask, balancer.upstreams))
+    for name, upstreams in balancer.by_model().items():  # as a request must name them
+        for upstream, service in zip(balancer.upstreams, services, strict=True):
+            if upstream in upstreams and service["model"]:
+                service["model"] = name
+    return {"attention_services": services, "release": RELEASE}

@@ -5,21 +5,26 @@ import itertools
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gateway.offloading import compute, end_turn
 from gateway.prompting.template import ChatTemplate
+from gateway.request_log import current_record
 from moesplit.errors import InvalidRequest, MoesplitError, Overloaded, Unavailable
 from moesplit.net import channels
 from moesplit.net.address import Address
 from moesplit.net.security import Security
+from moesplit.release import FIRST_RELEASE
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.v1.inference_pb2_grpc import InferenceStub
 from moesplit.wire.error_details import from_failure
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
+
+if TYPE_CHECKING:
+    from moesplit.v1.inference_pb2_grpc import InferenceAsyncStub
 
 KEEP_ALIVE_S = 3.0
 _TIMEOUT_S = 3.0
@@ -72,6 +77,12 @@ class Session:
 
     async def generate(self, requests: Sequence[pb.GenerateRequest]) -> AsyncGenerator[Arrival]:
         """Yields first when all are accepted. Raises MoesplitError. Closing it cancels them."""
+        record = current_record()
+        record.model = self.info.name
+        for request in requests:
+            self._check_understood(request)
+            request.request_id = record.id
+            request.tenant = record.key
         ids = [next(self._ids) for _ in requests]
         inbox = _Inbox()
         messages = await compute(_start_messages, ids, requests)
@@ -89,6 +100,8 @@ class Session:
                 arrival = await inbox.get()
                 if isinstance(arrival, MoesplitError):
                     raise arrival
+                if arrival:
+                    record.observe(*arrival)
                 unfinished -= bool(arrival and arrival[1].finish_reason)
                 if not unaccepted:
                     yield arrival
@@ -103,6 +116,19 @@ class Session:
                 self._inboxes.pop(request_id, None)
             if unfinished:
                 self._outgoing.put_nowait(pb.GenerateManyRequest(cancel=ids))
+
+    def _check_understood(self, request: pb.GenerateRequest) -> None:
+        """The first release would silently ignore what is new."""
+        sampling = request.sampling
+        is_new = {
+            "min_tokens": request.min_tokens,
+            "stop_token_ids": request.stop_token_ids,
+            "bad_words": request.bad_words,
+            "dry_multiplier": sampling.dry_multiplier,
+            "repeat_last_n": sampling.penalty_last_n > 0 and sampling.repetition_penalty > 1,
+        }
+        for name in filter(is_new.__getitem__, () if self.info.release else is_new):
+            raise InvalidRequest(f"{name} needs a newer attention service than {FIRST_RELEASE}")
 
     async def tokenize(self, pieces: Sequence[pb.Piece], add_bos: bool) -> Sequence[int]:
         request = pb.TokenizeRequest(pieces=pieces, add_bos=add_bos)
@@ -179,15 +205,23 @@ class Session:
 class Upstream:
     def __init__(self, address: Address, security: Security, template: str | None) -> None:
         self.address = address
-        self.metadata = security.metadata
         self.template = template
         self.problem: str | None = "the attention service has not answered yet"
-        self._channel = channels.async_channel(address, security)
-        self.stub = InferenceStub(self._channel)
+        self.info: pb.GetModelInfoResponse | None = None  # the last that it gave
+        self._security = security
+        self._channels = channels.Renewing(channels.async_channel, address, security)
         self._session: Session | None = None
         self._check: asyncio.Task[None] | None = None
         self._silences = 0
         self._closed = False
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return self._security.metadata
+
+    @property
+    def stub(self) -> "InferenceAsyncStub":
+        return InferenceStub(self._channels.current)
 
     async def session(self) -> Session:
         """Raises Unavailable."""
@@ -198,6 +232,7 @@ class Upstream:
                 )
             if self._session is None or self._session.lost:  # another request may have been quicker
                 self._session = Session(self, info)
+                self.info = info
         return self._session
 
     async def status(self, expert_load: bool = False) -> pb.GetStatusResponse:
@@ -217,11 +252,12 @@ class Upstream:
         began = asyncio.get_running_loop().time()
         try:
             with self.asking():
-                stub = health_pb2_grpc.HealthStub(self._channel)
+                stub = health_pb2_grpc.HealthStub(self._channels.current)
                 reply = await stub.Check(request, timeout=_TIMEOUT_S, metadata=self.metadata)
                 problem = None
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
                     problem = (await self.status()).problem or "the attention service is not ready"
+            await self.session()  # so that its model is known
             self.problem = problem
         except MoesplitError as error:
             self.problem = str(error)
@@ -234,7 +270,8 @@ class Upstream:
         self._closed = True
         if self._session:
             self._session.end(STOPPING)
-        await self._channel.close()
+        for channel in self._channels.all:
+            await channel.close()
 
     @contextmanager
     def asking(self) -> Iterator[None]:

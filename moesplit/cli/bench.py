@@ -57,6 +57,7 @@ def _reported_settings(config: BenchConfig) -> dict[str, Any]:
     """A report is for passing on, so it holds no secret and no address."""
     return {
         **flag_values(config.engine),
+        "cache_dir": bool(config.engine.disk.cache_dir),
         **flag_values(config.fleet),
         **flag_values(config.capacity),
         "threads": config.threads,
@@ -121,7 +122,7 @@ def _measure(config: BenchConfig, report: Report) -> None:
     all_here = not (config.experts or _may_use_gpu(config.engine))
     shares = partial(workload.shares, roofline=roofline) if all_here else None
 
-    security = Security(token=config.credentials.token)
+    security = Security(token=config.credentials.token, token_file=config.credentials.token_file)
     started_at = time.monotonic()
     with (
         Supervisor(server).running(path) as address,

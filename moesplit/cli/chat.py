@@ -4,38 +4,54 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import httpx
 
+from moesplit.cli.gateway_client import check, gateway_client
 from moesplit.config.tools import ChatConfig
-from moesplit.errors import InvalidRequest, MoesplitError
+from moesplit.errors import MoesplitError
 from moesplit.host.process import printable
 
 _HELP = "Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D or /exit leaves."
 
 
-def _check(response: httpx.Response) -> None:
-    if response.is_success:
-        return
-    if response.status_code == 401:
-        fault = "another" if "Authorization" in response.request.headers else "an"
-        raise MoesplitError(f"the server wants {fault} API key; give --api-key or MOESPLIT_API_KEY")
-    try:
-        message = json.loads(response.read())["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        message = f"{response.url} answered with status {response.status_code}"
-    raise (InvalidRequest if response.status_code == 400 else MoesplitError)(message)
-
-
-def _answer(client: httpx.Client, body: dict[str, object]) -> Iterator[str]:
-    with client.stream("POST", "/v1/chat/completions", json=body) as response:
-        _check(response)
-        for line in response.iter_lines():
+def _chunks(client: httpx.Client, body: dict[str, object]) -> Iterator[dict[str, Any]]:
+    timeout = httpx.Timeout(10, read=None)  # a long prompt is silent for as long as it takes
+    with client.stream("POST", "/v1/chat/completions", json=body, timeout=timeout) as response:
+        for line in check(response).iter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line.removeprefix("data: "))
                 if "error" in chunk:
                     raise MoesplitError(chunk["error"]["message"])
-                yield chunk["choices"][0]["delta"].get("content") or ""
+                yield chunk
+
+
+def _answer(client: httpx.Client, config: ChatConfig, messages: list[dict[str, str]]) -> str:
+    """Prints it as it comes, until it ends or Ctrl-C is pressed."""
+    options = {"model": config.model, "temperature": config.temperature, "stream": True}
+    answer = ""
+    timings = None
+    try:
+        for chunk in _chunks(client, {"messages": messages, **options}):
+            text = chunk["choices"][0]["delta"].get("content") or ""
+            answer += text
+            timings = chunk.get("timings")
+            print(printable(text), end="", flush=True)
+    except KeyboardInterrupt:
+        if config.question:
+            raise
+    print(flush=True)
+    if timings:
+        speed = f"{timings['predicted_per_second']:.1f} tokens/s"
+        print(f"[{timings['predicted_n']} tokens, {speed}]", file=sys.stderr)
+    return answer
+
+
+def _with_piped_text(question: str) -> str:
+    piped = b"" if not sys.stdin or sys.stdin.isatty() else sys.stdin.buffer.read()
+    text = piped.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip("\n")
+    return "\n\n".join(filter(None, [text, question.encode(errors="replace").decode()]))
 
 
 def _read_line(interactive: bool) -> str:
@@ -63,23 +79,18 @@ def _lines() -> Iterator[str]:
                 yield line.encode(errors="replace").decode()
 
 
-def _converse(client: httpx.Client, system: str | None, temperature: float) -> None:
-    opening = [{"role": "system", "content": system}] if system else []
+def _converse(client: httpx.Client, config: ChatConfig, opening: list[dict[str, str]]) -> None:
     history = opening
     for line in _lines():
         if line == "/new":
             history = opening
             continue
         messages = [*history, {"role": "user", "content": line}]
-        answer = ""
         try:
-            body = {"messages": messages, "temperature": temperature, "stream": True}
-            with suppress(KeyboardInterrupt):
-                for text in _answer(client, body):
-                    answer += text
-                    print(printable(text), end="", flush=True)
-            print()
-            history = [*messages, {"role": "assistant", "content": answer}]
+            history = [
+                *messages,
+                {"role": "assistant", "content": _answer(client, config, messages)},
+            ]
         except (MoesplitError, httpx.HTTPError) as error:
             if not sys.stdin.isatty():
                 raise
@@ -87,20 +98,16 @@ def _converse(client: httpx.Client, system: str | None, temperature: float) -> N
 
 
 def run(config: ChatConfig) -> None:
-    url = config.url if "://" in config.url else f"http://{config.url}"
-    url = url.rstrip("/").removesuffix("/v1")
-    headers = {b"Authorization": f"Bearer {config.api_key}".encode()} if config.api_key else {}
-    timeout = httpx.Timeout(10, read=None)  # a long prompt is silent for as long as it takes
-    try:
-        with httpx.Client(
-            base_url=url, headers=headers, timeout=timeout, trust_env=False
-        ) as client:
-            models = client.get("/v1/models", timeout=10)
-            _check(models)
-            if sys.stdin.isatty():
-                print(f"Chatting with {printable(models.json()['data'][0]['id'])}. {_HELP}")
-            _converse(client, config.system, config.temperature)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise MoesplitError(
-            f"cannot reach {url}: {error}; start `moesplit serve`, or give --url"
-        ) from None
+    opening = [{"role": "system", "content": config.system}] if config.system else []
+    with gateway_client(config.url, config.access) as client:
+        names = [model["id"] for model in check(client.get("/v1/models")).json()["data"]]
+        if len(names) > 1 and config.model not in names:
+            raise MoesplitError(f"give --model, with one of {', '.join(names)}")
+        if config.question:
+            question = {"role": "user", "content": _with_piped_text(config.question)}
+            _answer(client, config, [*opening, question])
+            return
+        if sys.stdin.isatty():
+            name = str(config.model) if len(names) > 1 else names[0]
+            print(f"Chatting with {printable(name)}. {_HELP}")
+        _converse(client, config, opening)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from moesplit.cli.supervisor import Supervisor
+from moesplit.config.groups import HttpConfig
 from moesplit.config.services import ServeConfig
 from moesplit.config.tools import ChatConfig
 from moesplit.hub.resolve import resolve_model
@@ -15,8 +16,9 @@ from moesplit.text.text_files import read_text
 log = logging.getLogger(__name__)
 
 
-def _greeting(supervisor: Supervisor, has_key: bool) -> str:
-    url = f"http://{supervisor.http}"
+def _greeting(supervisor: Supervisor, http: HttpConfig) -> str:
+    url = f"{http.scheme}://{supervisor.http}"
+    has_key = http.has_keys
     body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}]})
     key = ' -H "Authorization: Bearer $MOESPLIT_API_KEY"' * has_key
     program = Path(sys.executable).with_name("moesplit")
@@ -31,11 +33,17 @@ def _greeting(supervisor: Supervisor, has_key: bool) -> str:
 
 def run(config: ServeConfig) -> None:
     supervisor = Supervisor(config)
-    if config.http.chat_template:  # so that a wrong path is found before a long download
-        read_text(Path(config.http.chat_template))
+    http = config.http
+    paths = http.chat_template, http.api_key_file, http.https_cert, config.credentials.token_file
+    for path in filter(None, paths):  # so that a wrong one is found before a long download
+        read_text(Path(path), "replace")
     with supervisor.running(resolve_model(config.model, config.holds_all_experts)):
-        try:
-            print(_greeting(supervisor, has_key=bool(config.http.api_key)), flush=True)
-        except OSError as error:
-            log.warning("ready at http://%s, but cannot print: %s", supervisor.http, error.strerror)
+        url = f"{http.scheme}://{supervisor.http}"
+        if config.log.log_format == "json":
+            log.info("ready at %s/v1, and for gRPC at %s. ", url, supervisor.grpc)
+        else:
+            try:
+                print(_greeting(supervisor, http), flush=True)
+            except OSError as error:
+                log.warning("ready at %s, but cannot print: %s", url, error.strerror)
         supervisor.watch()

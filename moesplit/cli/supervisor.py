@@ -4,6 +4,7 @@ import http.client
 import logging
 import shutil
 import signal
+import ssl
 import subprocess
 import tempfile
 import time
@@ -44,8 +45,8 @@ def _reachable(address: Address) -> Address:
 
 def _grpc_host(config: ServeConfig) -> str:
     """gRPC takes no API key, so with one it stays on loopback unless it has a guard of its own."""
-    is_guarded = config.credentials.token or config.credentials.tls_client_ca
-    return LOOPBACK if config.http.api_key and not is_guarded else config.http.host
+    stays = config.http.has_keys and not config.credentials.is_guarded
+    return LOOPBACK if stays else config.http.host
 
 
 class Supervisor:
@@ -62,6 +63,7 @@ class Supervisor:
         self.grpc = _reachable(self._grpc)
         self._children: list[Child] = []
         self._model: ModelWatch | None = None
+        process.on_sighup(self._pass_sighup_on)
 
     @contextmanager
     def running(self, model: Path) -> Iterator[Address]:
@@ -98,6 +100,11 @@ class Supervisor:
             self._follow_model()
             time.sleep(0.1)
         self._drain()
+
+    def _pass_sighup_on(self) -> None:
+        """Children start with it blocked, so one that is still starting takes it later."""
+        for child in self._children:
+            child.process.send_signal(signal.SIGHUP)
 
     def _drain(self) -> None:
         """The gateway is last, since it passes on what the attention service has still to say."""
@@ -149,7 +156,7 @@ class Supervisor:
         config = self._config
         nodes = local_nodes(model, config, folder)
         for node in nodes:
-            self._start(folder, ["expert", str(model)], node)
+            self._start(folder, ["expert", str(model)], replace(node, log=config.log))
 
         other_nodes = [source for source in config.experts or () if source != LOCAL]
         attention = AttentionConfig(
@@ -159,10 +166,12 @@ class Supervisor:
             accept_nodes=config.accept_nodes,
             threads=config.threads,
             engine=config.engine,
+            offer=config.offer,
             sampling=config.sampling,
             fleet=replace(config.fleet, split="width") if len(nodes) > 1 else config.fleet,
             recovery_wait=config.recovery_wait,
             operations=config.operations,
+            log=config.log,
             credentials=config.credentials,
         )
         self._start(folder, ["attention", attention.model], attention)
@@ -171,6 +180,7 @@ class Supervisor:
             attention=(private,),
             http=replace(config.http, port=self._http.port),
             drain_wait=config.operations.drain_wait,
+            log=config.log,
             credentials=config.credentials,
         )
         self._start(folder, ["gateway"], gateway)
@@ -186,7 +196,12 @@ class Supervisor:
         self._children.append(child)
 
     def _is_healthy(self) -> bool:
-        with closing(http.client.HTTPConnection(self.http.host, self.http.port, 1)) as connection:
+        place = self.http.host, self.http.port
+        connection = http.client.HTTPConnection(*place, timeout=1)
+        if self._config.http.https_cert:  # it is our own child, under whatever name
+            unchecked = ssl._create_unverified_context()
+            connection = http.client.HTTPSConnection(*place, timeout=1, context=unchecked)
+        with closing(connection):
             try:
                 connection.request("GET", "/health")
                 return connection.getresponse().status == 200

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from moesplit.config.file import CONFIG_VARIABLE, NO_FILE, ConfigFile
 from moesplit.errors import MoesplitError
 
 Config = TypeVar("Config")
@@ -22,6 +23,7 @@ class Flag:
     help: str
     default: str | None = None
     required: bool = False
+    own_variable: str = ""  # where the usual one has another meaning
     key: str = ""  # the name of its field, which ends in _ if Python has that word
 
     @property
@@ -30,7 +32,7 @@ class Flag:
 
     @property
     def variable(self) -> str:
-        return f"MOESPLIT_{self.key.rstrip('_').upper()}"
+        return f"MOESPLIT_{self.own_variable or self.key.rstrip('_').upper()}"
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
         text = self.help
@@ -44,8 +46,8 @@ class Flag:
         else:
             parser.add_argument(self.option, help=text, action="store_const", const="1")
 
-    def value(self, given: str | None) -> Any:
-        """From the command line, else the environment, else the default."""
+    def value(self, given: str | None, file: ConfigFile) -> Any:
+        """From the command line, else the environment, else the file, else the default."""
         source = self.option
         text = given
         if text is None:
@@ -53,7 +55,9 @@ class Flag:
             text = os.environ.get(self.variable)
             # Kubernetes sets MOESPLIT_PORT=tcp://… wherever a Service is called moesplit.
             if not text or text.startswith("tcp://"):
-                text = self.default
+                name = self.option.removeprefix("--")
+                source = f"{file.path}: {name}"
+                text = file.values.get(name, self.default)
         if text is None and self.required:
             raise MoesplitError(f"{self.option} {self.metavar} is required")
         try:
@@ -68,16 +72,17 @@ def flag(
     help: str,
     default: str | None = None,
     required: bool = False,
+    variable: str = "",
 ) -> Any:
     """A field that is set by the flag of its name. `default` is as a user would type it."""
     value = None if default is None else parse(default)
-    declared = Flag(metavar, parse, help, default, required)
+    declared = Flag(metavar, parse, help, default, required, variable)
     return field(default=MISSING if required else value, metadata={"flag": declared})
 
 
 def argument(help: str, is_optional: bool = False) -> Any:
     """A field that is set by a positional argument."""
-    metadata = {"argument": help, "count": "?" if is_optional else None}
+    metadata = {"argument": help}
     return field(default=None if is_optional else MISSING, metadata=metadata)
 
 
@@ -93,24 +98,36 @@ def add_to_parser(config_type: Any, parser: argparse.ArgumentParser) -> None:
     for member in fields(config_type):
         if "argument" in member.metadata:
             text = member.metadata["argument"]
-            count = member.metadata["count"]
-            parser.add_argument(member.name, metavar=member.name.upper(), help=text, nargs=count)
+            parser.add_argument(member.name, metavar=member.name.upper(), help=text, nargs="?")
+    text = f"TOML, with flags by their names; flags and variables beat it [{CONFIG_VARIABLE}]"
+    parser.add_argument("--config", metavar="FILE", help=text)
     for each in flags_of(config_type):
         each.add_to(parser)
 
 
-def build(config_type: type[Config], given: Mapping[str, str | None]) -> Config:
+def names_of(config_type: Any) -> set[str]:
+    """As a configuration file has them."""
+    arguments = {member.name for member in fields(config_type) if "argument" in member.metadata}
+    return arguments | {each.option.removeprefix("--") for each in flags_of(config_type)}
+
+
+def build(
+    config_type: type[Config], given: Mapping[str, str | None], file: ConfigFile = NO_FILE
+) -> Config:
     """`given` is what the parser found on the command line."""
     flags = {each.key: each for each in flags_of(config_type)}
     values: dict[str, Any] = {}
     member: Any
     for member in fields(config_type):  # type: ignore[arg-type]
         if "flag" in member.metadata:
-            values[member.name] = flags[member.name].value(given[member.name])
+            values[member.name] = flags[member.name].value(given[member.name], file)
         elif "argument" in member.metadata:
-            values[member.name] = given[member.name]
+            text = given.get(member.name)
+            values[member.name] = file.values.get(member.name) if text is None else text
+            if values[member.name] is None and member.default is MISSING:
+                raise MoesplitError(f"{member.name.upper()} is required")
         else:
-            values[member.name] = build(member.type, given)
+            values[member.name] = build(member.type, given, file)
     return config_type(**values)
 
 
@@ -129,6 +146,7 @@ def flag_values(config: Any) -> dict[str, Any]:
 def environment_for(config: Any) -> dict[str, str]:
     """This process's variables, changed so that a child builds just this configuration."""
     environment = dict(os.environ)
+    environment.pop(CONFIG_VARIABLE, None)
     values = flag_values(config)
     for each in flags_of(config):
         value = values[each.key]

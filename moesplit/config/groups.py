@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from moesplit.config import parse
 from moesplit.config.flag import argument, flag
 from moesplit.errors import MoesplitError
+from moesplit.host import process
 from moesplit.net.address import LOOPBACK, Address
 from moesplit.sizes import parse_size
 from moesplit.wire.request_limits import SAMPLING_RANGES
@@ -59,7 +60,7 @@ def stream_experts_flag() -> Any:
 
 
 def kv_type_flag() -> Any:
-    return flag("TYPE", parse.one_of("f16", "q8"), "f16, or q8 for half the memory", "f16")
+    return flag("TYPE", parse.kv_type, "f16, or q8 for half the memory", "f16")
 
 
 def state_memory_flag() -> Any:
@@ -89,7 +90,11 @@ def device_experts_flag() -> Any:
 class HttpConfig:
     host: str = flag("HOST", parse.host, "the address to listen on", LOOPBACK)
     port: int = flag("PORT", parse.port, "for HTTP; 0 takes a free one", str(HTTP_PORT))
+    chat_port: int | None = flag("PORT", parse.port, "for chat over gRPC; by default there is none")
+    https_cert: str | None = flag("FILE", parse.not_empty, "a certificate; with it, both speak TLS")
+    https_key: str | None = flag("FILE", parse.not_empty, "that certificate's private key")
     api_key: str | None = api_key_flag()
+    api_key_file: str | None = flag("FILE", parse.not_empty, "further keys, as lines of [NAME] KEY")
     chat_template: str | None = flag(
         "FILE", parse.not_empty, "Jinja to use instead of the model's own"
     )
@@ -98,6 +103,39 @@ class HttpConfig:
     )
     allowed_hosts: tuple[str, ...] | None = flag(
         "NAME,…", parse.web_names, "on loopback, further names in the Host header, or *"
+    )
+
+    def __post_init__(self) -> None:
+        if bool(self.https_cert) != bool(self.https_key):
+            raise MoesplitError("--https-cert and --https-key go together")
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.api_key_file)
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.https_cert else "http"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    log_level: str = flag(
+        "LEVEL",
+        parse.one_of("debug", "info", "warning", "error"),
+        "debug, info, warning or error",
+        "info",
+    )
+    log_format: str = flag("FORM", parse.one_of("text", "json"), "text or json", "text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfferConfig:
+    """What an attention service shows to its clients, and allows them."""
+
+    alias: str | None = flag("NAME", parse.name, "the model's name; by default the file's own")
+    max_output_tokens: int | None = flag(
+        "N", parse.output_tokens, "the most tokens in any answer; by default the context decides"
     )
 
 
@@ -244,6 +282,15 @@ class SamplingConfig:
     frequency_penalty: float | None = _sampling_flag(
         "frequency_penalty", "X", "for requests that set none"
     )
+    penalty_last_n: int | None = flag(
+        "N", parse.last_n, "the last tokens that the penalties look at, or -1 for all"
+    )
+    dry_multiplier: float | None = _sampling_flag(
+        "dry_multiplier", "X", "of DRY; by default 0, off"
+    )
+    dry_base: float | None = _sampling_flag("dry_base", "X", "by default 1.75")
+    dry_allowed_length: int | None = flag("N", parse.whole(0, 2**31 - 1), "by default 2")
+    dry_penalty_last_n: int | None = flag("N", parse.last_n, "by default -1, for all")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,6 +304,9 @@ class OperationsConfig:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClientCredentials:
     token: str | None = flag("TOKEN", parse.not_empty, "the shared secret of every gRPC call")
+    token_file: str | None = flag(
+        "FILE", parse.not_empty, "tokens, one to a line: the first is sent, and all are accepted"
+    )
     tls_cert: str | None = flag(
         "FILE", parse.not_empty, "this process's certificate; with it, gRPC ports speak TLS"
     )
@@ -269,10 +319,12 @@ class ClientCredentials:
     )
 
     def load(self) -> "Security":
-        """Reads and checks the files."""
+        """Reads and checks the files. A service does so again on SIGHUP."""
         from moesplit.net.security import Security  # it imports grpc, which `serve` does without
 
-        return Security(**asdict(self))
+        security = Security(**asdict(self))
+        process.on_sighup(security.reload)
+        return security
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -280,3 +332,7 @@ class ServerCredentials(ClientCredentials):
     tls_client_ca: str | None = flag(
         "FILE", parse.not_empty, "accept only clients that this authority has signed"
     )
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.token or self.token_file or self.tls_client_ca)

@@ -43,7 +43,28 @@ from_zero = number(0)
 weight = number(1e-3, 1e6)
 rate = number(1e-3, 1e9)
 port = whole(0, 65535)
-tokens = whole(2, 1 << 26)
+
+
+def _token_count(least: int) -> Callable[[str], int]:
+    def parsed(text: str) -> int:
+        if thousands := re.fullmatch(r"\s*([0-9]{1,9})\s*([km])\s*", text.lower()):
+            text = str(int(thousands[1]) << (10 if thousands[2] == "k" else 20))
+        return whole(least, 1 << 26)(text)
+
+    return parsed
+
+
+tokens = _token_count(2)
+output_tokens = _token_count(1)
+
+
+def last_n(text: str) -> int:
+    return -1 if text.strip() == "-1" else _token_count(0)(text)
+
+
+def kv_type(text: str) -> str:
+    """Also by llama.cpp's name."""
+    return one_of("f16", "q8", "q8_0")(text).removesuffix("_0")
 
 
 def seconds(text: str) -> float:
@@ -108,8 +129,8 @@ def _visible(text: str) -> str:
     """For what is compared with a header, and so would silently never match."""
     hidden = next((character for character in text if not character.isprintable()), None)
     if hidden:
-        name = _HIDDEN.get(hidden, f"the invisible character U+{ord(hidden):04X}")
-        raise MoesplitError(f"it has {name} in it")
+        what = _HIDDEN.get(hidden, f"the invisible character U+{ord(hidden):04X}")
+        raise MoesplitError(f"it has {what} in it")
     return text
 
 
@@ -118,6 +139,10 @@ def api_keys(text: str) -> str:
     keys = [_visible(key.strip()) for key in text.split(",")]
     not_empty("".join(keys))
     return text.strip()
+
+
+def name(text: str) -> str:
+    return _visible(not_empty(text))
 
 
 def host(text: str) -> str:

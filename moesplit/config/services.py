@@ -14,6 +14,8 @@ from moesplit.config.groups import (
     ExpertDiskConfig,
     FleetConfig,
     HttpConfig,
+    LogConfig,
+    OfferConfig,
     OperationsConfig,
     SamplingConfig,
     ServerCredentials,
@@ -36,7 +38,7 @@ def _accept_nodes_flag() -> Any:
 
 def check_joining(accepts_nodes: bool, listen: Address, credentials: ServerCredentials) -> None:
     """A node sees every hidden state, and decides every answer."""
-    if accepts_nodes and not (listen.is_loopback or credentials.token or credentials.tls_client_ca):
+    if accepts_nodes and not (listen.is_loopback or credentials.is_guarded):
         raise MoesplitError("--accept-nodes beyond loopback needs --token or --tls-client-ca")
 
 
@@ -70,6 +72,7 @@ class ExpertConfig:
     capacity: CapacityConfig = CapacityConfig()
     disk: ExpertDiskConfig = ExpertDiskConfig()
     operations: OperationsConfig = OperationsConfig()
+    log: LogConfig = LogConfig()
     credentials: ServerCredentials = ServerCredentials()
 
     def __post_init__(self) -> None:
@@ -89,10 +92,12 @@ class AttentionConfig:
     accept_nodes: bool = _accept_nodes_flag()
     threads: int | None = threads_flag()
     engine: EngineConfig = EngineConfig()
+    offer: OfferConfig = OfferConfig()
     sampling: SamplingConfig = SamplingConfig()
     fleet: FleetConfig = FleetConfig()
     recovery_wait: float = _recovery_wait_flag()
     operations: OperationsConfig = OperationsConfig()
+    log: LogConfig = LogConfig()
     credentials: ServerCredentials = ServerCredentials()
 
     def __post_init__(self) -> None:
@@ -108,6 +113,7 @@ class GatewayConfig:
     )
     http: HttpConfig = HttpConfig()
     drain_wait: float = drain_wait_flag()
+    log: LogConfig = LogConfig()
     credentials: ClientCredentials = ClientCredentials()
 
 
@@ -121,10 +127,12 @@ class ServeConfig:
     threads: int | None = threads_flag()
     capacity: CapacityConfig = CapacityConfig()
     engine: EngineConfig = EngineConfig()
+    offer: OfferConfig = OfferConfig()
     sampling: SamplingConfig = SamplingConfig()
     fleet: FleetConfig = FleetConfig()
     recovery_wait: float = _recovery_wait_flag()
     operations: OperationsConfig = OperationsConfig()
+    log: LogConfig = LogConfig()
     credentials: ServerCredentials = ServerCredentials()
 
     @property

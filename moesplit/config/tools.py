@@ -29,18 +29,38 @@ from moesplit.sizes import parse_size
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatConfig:
-    url: str = flag("URL", str.strip, "the gateway", f"http://{LOOPBACK}:{HTTP_PORT}")
+class GatewayAccess:
+    """What a command needs to call a gateway."""
+
     api_key: str | None = api_key_flag()
+    https_ca: str | None = flag(
+        "FILE",
+        parse.not_empty,
+        "who signed the gateway's certificate; by default the system's list",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    question: str | None = argument("to answer once, with any piped text", is_optional=True)
+    url: str = flag("URL", str.strip, "the gateway", f"http://{LOOPBACK}:{HTTP_PORT}")
+    access: GatewayAccess = GatewayAccess()
+    model: str | None = flag(
+        "NAME", parse.name, "if the gateway has several", variable="CHAT_MODEL"
+    )
     system: str | None = flag("TEXT", str, "a system message")
     temperature: float = flag("T", parse.from_zero, "0 always takes the likeliest token", "0.7")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StatusConfig:
-    attention: Address = flag(
-        "ADDR", Address.parse, "the attention service", f"{LOOPBACK}:{GRPC_PORT}"
+    attention: Address | None = flag(
+        "ADDR", Address.parse, f"the attention service; by default {LOOPBACK}:{GRPC_PORT}"
     )
+    url: str | None = flag(
+        "URL", parse.not_empty, "a gateway to ask instead", variable="STATUS_URL"
+    )
+    access: GatewayAccess = GatewayAccess()
     json: bool | None = flag("", parse.switch, "print JSON")
     credentials: ClientCredentials = ClientCredentials()
 

@@ -13,7 +13,7 @@ import threading
 import time
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +61,7 @@ class DiskCache:
         """Without a limit, it may take that share of the space that it has and that is free."""
         self.folder = private_folder(folder)
         self.size_bytes = 0
+        self.lasting: Set[str] = set()  # names that are never evicted
         self._sizes: OrderedDict[str, int] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
         self.scan()
@@ -161,5 +162,7 @@ class DiskCache:
             with self._lock:
                 if size > self.limit_bytes or self.size_bytes + size <= self.limit_bytes:
                     return
-                oldest = next(iter(self._sizes))
+                oldest = next((name for name in self._sizes if name not in self.lasting), None)
+            if oldest is None:
+                return
             self.remove(oldest)

@@ -12,6 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 
+from moesplit.errors import MoesplitError
+from moesplit.host.logs import configure_logs
+
 log = logging.getLogger(__name__)
 
 # Set by a supervisor to its folder of sockets. The child's standard input is then a socket to it,
@@ -36,6 +39,7 @@ class Condition(IntEnum):
 
 _condition = Condition.STARTING
 _is_service = False
+_reloads: list[Callable[[], None]] = []
 
 
 def report(condition: Condition) -> None:
@@ -59,6 +63,20 @@ def vital_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     return threading.Thread(target=run, name=name, daemon=True)
 
 
+def on_sighup(reload: Callable[[], None]) -> None:
+    """It is called on a thread of its own. If it raises MoesplitError, it must change nothing."""
+    _reloads.append(reload)
+
+
+def _reload_on_sighup() -> None:
+    while signal.sigwait([signal.SIGHUP]):
+        for reload in _reloads:
+            try:
+                reload()
+            except MoesplitError as error:
+                log.error("keeping what was read before: %s", error)
+
+
 def printable(text: str) -> str:
     """Shows the characters that a terminal would obey."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
@@ -70,9 +88,13 @@ def prepared(name: str, is_service: bool) -> Iterator[None]:
     global _is_service
     _is_service = is_service
     try:
-        if is_service:  # a terminal that closes sends it, and so does logrotate
+        if is_service:
+            # It must end none of its helpers, since a terminal that closes sends it too.
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         _prepare(name)
+        if is_service:
+            vital_thread("reloader", _reload_on_sighup).start()
         yield
     finally:  # nothing would catch the exception
         for stop in (signal.SIGINT, signal.SIGTERM, SUPERVISOR_SIGTERM):
@@ -80,9 +102,7 @@ def prepared(name: str, is_service: bool) -> Iterator[None]:
 
 
 def _prepare(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("moesplit", "attention_service", "expert_service", "gateway"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    configure_logs(name)
     # These libraries would start a thread for each core, beside our own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

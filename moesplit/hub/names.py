@@ -1,12 +1,17 @@
-"""`NAME[@REVISION][:QUANT]`, which stands for a model on Hugging Face."""
+"""`NAME[@REVISION][:QUANT]`, which stands for a model on Hugging Face, as its URLs do."""
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 _FORM = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?"
     r"(:(?P<quant>[\w./+-]+))?",
     re.ASCII,
+)
+_URL = re.compile(
+    r"(https?://)?(www\.)?(hf\.co|huggingface\.co)/(?P<name>[^/?#]+/[^/?#]+)"
+    r"(/(resolve|blob|tree)/(?P<revision>[^/?#]+)(/(?P<path>[^?#]*[^/?#]))?)?/?([?#].*)?"
 )
 
 
@@ -18,6 +23,11 @@ class HubName:
 
     @classmethod
     def parse(cls, model: str) -> "HubName | None":
+        if url := _URL.fullmatch(model.strip()):
+            model = url["name"].removesuffix(":latest")
+            revision = unquote(url["revision"] or "main")
+            model += f"@{revision}" * (revision != "main")
+            model += f":{unquote(url['path'])}" if url["path"] else ""
         match = _FORM.fullmatch(model)
         if match is None or match["repository"].lower().endswith(".gguf"):
             return None

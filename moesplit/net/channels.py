@@ -1,9 +1,10 @@
 """grpcio channels, set up the same way everywhere."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -12,6 +13,8 @@ from moesplit.errors import MoesplitError, Unavailable
 from moesplit.net.address import Address
 from moesplit.net.security import Security
 from moesplit.wire.error_details import from_trailers
+
+AnyChannel = TypeVar("AnyChannel", grpc.Channel, grpc.aio.Channel)
 
 MAX_MESSAGE_BYTES = 256 << 20
 
@@ -50,6 +53,25 @@ def async_channel(address: Address, security: Security) -> grpc.aio.Channel:
     if credentials := security.channel_credentials(address):
         return grpc.aio.secure_channel(str(address), credentials, options)
     return grpc.aio.insecure_channel(str(address), options)
+
+
+class Renewing(Generic[AnyChannel]):
+    """A channel keeps the certificates that it was made with, so new ones need a new channel."""
+
+    def __init__(
+        self, make: Callable[[Address, Security], AnyChannel], address: Address, security: Security
+    ) -> None:
+        self._make: Callable[[], AnyChannel] = partial(make, address, security)
+        self._security = security
+        self._pems = security.pems
+        self.all: list[AnyChannel] = [self._make()]  # calls may still run on the earlier ones
+
+    @property
+    def current(self) -> AnyChannel:
+        if self._pems != self._security.pems:
+            self._pems = self._security.pems
+            self.all.append(self._make())
+        return self.all[-1]
 
 
 def is_serving(channel: grpc.Channel, timeout_s: float, security: Security) -> bool:

@@ -18,7 +18,7 @@ from moesplit.v1 import source_pb2
 
 _SOURCE = source_pb2.DESCRIPTOR.services_by_name["Source"].full_name  # both kinds offer it
 _SPARE_THREADS = 32  # for short calls, such as health checks
-_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
+STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class Server:
@@ -97,4 +97,4 @@ def reporting(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except MoesplitError as error:
-        context.abort(_STATUS_CODES[error.code], str(error))
+        context.abort(STATUS_CODES[error.code], str(error))

@@ -3,14 +3,17 @@
 import hmac
 import logging
 import ssl
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
 from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
-from moesplit.text.text_files import read_text
+from moesplit.text.text_files import read_text, secret_lines
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,22 @@ def _read(path: str | None) -> bytes | None:
     return text.encode()
 
 
+class _Pems(NamedTuple):
+    cert: bytes | None
+    key: bytes | None
+    ca: bytes | None
+    client_ca: bytes | None
+
+
+class _Files(NamedTuple):
+    """As they were last read."""
+
+    tokens: list[str]
+    pems: _Pems
+    server_context: ssl.SSLContext | None
+    client_context: ssl.SSLContext | None
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Security:
     """What a process shows to its peers, and asks of them. The files are PEM.
@@ -40,33 +59,57 @@ class Security:
     tls_ca: str | None = None  # connect with TLS, to servers that it has signed
     tls_client_ca: str | None = None  # accept only clients that it has signed
     tls_name: str | None = None  # the name in servers' certificates, if not the one connected to
+    token_file: str | None = None  # in place of `token`. Its first is sent, and all are accepted
+    _files: _Files = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.token is not None and not (
-            self.token.isascii() and self.token.isprintable() and self.token.strip()
-        ):
-            raise MoesplitError("the token must be printable ASCII, and not empty")
+        if self.token is not None and self.token_file:
+            raise MoesplitError("give --token or --token-file, not both")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise MoesplitError("--tls-cert and --tls-key go together")
         if self.tls_client_ca and not self.tls_cert:
             raise MoesplitError("--tls-client-ca needs --tls-cert and --tls-key")
         if self.tls_name and not self.tls_ca:
             raise MoesplitError("--tls-name needs --tls-ca")
-        # grpcio would give no cause for a bad file.
-        for path in (self.tls_cert, self.tls_key, self.tls_ca, self.tls_client_ca):
-            _read(path)
-        if self.tls_cert:
-            self._context(ssl.PROTOCOL_TLS_SERVER, self.tls_client_ca)
-        if self.tls_ca:
-            self._context(ssl.PROTOCOL_TLS_CLIENT, self.tls_ca)
+        object.__setattr__(self, "_files", self._read_files())
+
+    def __reduce__(self) -> tuple[Callable[[], "Security"], tuple[()]]:
+        """A copy reads the files itself, since contexts cannot be pickled."""
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        return partial(Security, **given), ()
+
+    def reload(self) -> None:
+        """Reads the files again, for later calls and connections. A failure changes nothing."""
+        object.__setattr__(self, "_files", self._read_files())
+        if self.token_file or self.tls_cert or self.tls_ca:
+            log.info("read the tokens and certificates again")
+
+    def _read_files(self) -> _Files:
+        tokens = [] if self.token is None else [self.token]
+        if self.token_file:
+            tokens = list(secret_lines(Path(self.token_file)).values())
+        if not all(each.isascii() and each.isprintable() and each.strip() for each in tokens):
+            raise MoesplitError("the token must be printable ASCII, and not empty")
+        pems = _Pems(*map(_read, (self.tls_cert, self.tls_key, self.tls_ca, self.tls_client_ca)))
+        # These also check the files, for which grpcio would give no cause.
+        server = (
+            self._context(ssl.PROTOCOL_TLS_SERVER, self.tls_client_ca) if self.tls_cert else None
+        )
+        client = self._context(ssl.PROTOCOL_TLS_CLIENT, self.tls_ca) if self.tls_ca else None
+        return _Files(tokens, pems, server, client)
+
+    @property
+    def pems(self) -> _Pems:
+        return self._files.pems
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return tuple(("authorization", f"Bearer {token}") for token in self._files.tokens[:1])
 
     def accepts(self, authorization: str) -> bool:
         given = authorization.encode(errors="replace")
-        return not self.token or hmac.compare_digest(given, f"Bearer {self.token}".encode())
+        wanted = [f"Bearer {token}".encode() for token in self._files.tokens]
+        return not wanted or any(hmac.compare_digest(given, each) for each in wanted)
 
     def _context(self, protocol: ssl._SSLMethod, authority: str | None) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
@@ -86,34 +129,35 @@ class Security:
         return context
 
     def server_context(self, address: Address) -> ssl.SSLContext | None:
-        plain = address.path or not self.tls_cert
-        return None if plain else self._context(ssl.PROTOCOL_TLS_SERVER, self.tls_client_ca)
+        return None if address.path else self._files.server_context
 
     def client_context(self, address: Address) -> ssl.SSLContext | None:
-        plain = address.path or not self.tls_ca
-        return None if plain else self._context(ssl.PROTOCOL_TLS_CLIENT, self.tls_ca)
+        return None if address.path else self._files.client_context
 
     def server_credentials(self, address: Address) -> grpc.ServerCredentials | None:
+        def current() -> grpc.ServerCertificateConfiguration:
+            pems = self.pems
+            pair = pems.key or b"", pems.cert or b""
+            return grpc.ssl_server_certificate_configuration([pair], pems.client_ca)
+
         if address.path or not self.tls_cert:
             return None
-        pair = _read(self.tls_key) or b"", _read(self.tls_cert) or b""
-        return grpc.ssl_server_credentials(
-            [pair], _read(self.tls_client_ca), bool(self.tls_client_ca)
-        )
+        return grpc.dynamic_ssl_server_credentials(current(), current, bool(self.tls_client_ca))
 
     def channel_credentials(self, address: Address) -> grpc.ChannelCredentials | None:
         if address.path or not self.tls_ca:
             return None
-        return grpc.ssl_channel_credentials(*map(_read, (self.tls_ca, self.tls_key, self.tls_cert)))
+        pems = self.pems
+        return grpc.ssl_channel_credentials(pems.ca, pems.key, pems.cert)
 
     def server_name(self, address: Address) -> str:
         return self.tls_name or address.resolved_from or address.host
 
     def warn_if_open(self, address: Address) -> None:
         risks = []
-        if not (self.token or self.tls_client_ca):
+        if not (self.metadata or self.tls_client_ca):
             risks.append("anyone who reaches it can use it (set --token or --tls-client-ca)")
         if not self.tls_cert:
             risks.append("its traffic can be read (set --tls-cert and --tls-key)")
         if risks and not address.is_loopback:
-            log.warning("warning: %s is beyond loopback, where %s", address, " and ".join(risks))
+            log.warning("%s is beyond loopback, where %s", address, " and ".join(risks))

@@ -33,3 +33,17 @@ def read_template(path: Path, keep_line_numbers: bool = False) -> str:
         lines = source[: -len(source.lstrip())].count("\n") * keep_line_numbers
         source = ("{#" + "\n" * lines + "#}" if lines else "") + source.lstrip()
     return source.rstrip() if source.rstrip().endswith(("%}", "}}", "#}")) else source
+
+
+def secret_lines(path: Path) -> dict[int, str]:
+    """By their numbers, without blank ones and comments. A message never shows a line."""
+    lines = {}
+    for number, whole in enumerate(read_text(path, most_bytes=1 << 20).split("\n"), 1):
+        line = re.sub(r"(^|\s)#.*", "", whole).strip().replace("\t", " ")
+        if hidden := next((each for each in line if not each.isprintable()), None):
+            raise MoesplitError(f"{path}, line {number}: it has the invisible U+{ord(hidden):04X}")
+        if line:
+            lines[number] = line
+    if not lines:
+        raise MoesplitError(f"{path} is empty")
+    return lines

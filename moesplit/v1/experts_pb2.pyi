@@ -401,6 +401,7 @@ class DescribeResponse(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     SHARING_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -416,6 +417,8 @@ class DescribeResponse(_message.Message):
     send this as the metadata "moesplit-instance" there, and another node ends the call with
     FAILED_PRECONDITION.
     """
+    release: _builtins.str
+    """Of moesplit. Empty from 0.1.0."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertLayer]:
         """The layers that this node computes. Layers without experts are left out."""
@@ -445,10 +448,11 @@ class DescribeResponse(_message.Message):
         capacity: Global___Capacity | None = ...,
         sharing: Global___Sharing | None = ...,
         cores: Global___Cores | None = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cores", b"cores", "sharing", b"sharing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "cores", b"cores", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "sharing", b"sharing", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capacity", b"capacity", "cores", b"cores", "instance_id", b"instance_id", "instruction_set", b"instruction_set", "layers", b"layers", "name", b"name", "release", b"release", "sharing", b"sharing", "stream_address", b"stream_address", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

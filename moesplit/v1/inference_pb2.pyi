@@ -141,6 +141,12 @@ class Sampling(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    PENALTY_LAST_N_FIELD_NUMBER: _builtins.int
+    DRY_MULTIPLIER_FIELD_NUMBER: _builtins.int
+    DRY_BASE_FIELD_NUMBER: _builtins.int
+    DRY_ALLOWED_LENGTH_FIELD_NUMBER: _builtins.int
+    DRY_PENALTY_LAST_N_FIELD_NUMBER: _builtins.int
+    DRY_SEQUENCE_BREAKERS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 always takes the likeliest token. Default 1."""
     top_k: _builtins.int
@@ -161,9 +167,23 @@ class Sampling(_message.Message):
     """Divides the logit of each token in the prompt or the answer, or multiplies a negative one.
     From 0.001 to 100. Default 1.
     """
+    penalty_last_n: _builtins.int
+    """The three penalties look at only so many of the last tokens. -1, the default, is all."""
+    dry_multiplier: _builtins.float
+    """DRY: a token that would extend a repeat of n tokens, with n at least `dry_allowed_length`, loses
+    multiplier * base ^ (n - dry_allowed_length). Defaults 0 (off), 1.75 and 2.
+    """
+    dry_base: _builtins.float
+    dry_allowed_length: _builtins.int
+    dry_penalty_last_n: _builtins.int
+    """It looks at only so many of the last tokens. -1, the default, is all."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to the logits of these ids. From -100 to 100."""
+
+    @_builtins.property
+    def dry_sequence_breakers(self) -> Global___Texts:
+        """No repeat reaches back beyond one of these. Default: a newline, a colon, `"` and `*`."""
 
     def __init__(
         self,
@@ -177,15 +197,31 @@ class Sampling(_message.Message):
         frequency_penalty: _builtins.float | None = ...,
         repetition_penalty: _builtins.float | None = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        penalty_last_n: _builtins.int | None = ...,
+        dry_multiplier: _builtins.float | None = ...,
+        dry_base: _builtins.float | None = ...,
+        dry_allowed_length: _builtins.int | None = ...,
+        dry_penalty_last_n: _builtins.int | None = ...,
+        dry_sequence_breakers: Global___Texts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dry_allowed_length", b"_dry_allowed_length", "_dry_base", b"_dry_base", "_dry_multiplier", b"_dry_multiplier", "_dry_penalty_last_n", b"_dry_penalty_last_n", "_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_penalty_last_n", b"_penalty_last_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "dry_allowed_length", b"dry_allowed_length", "dry_base", b"dry_base", "dry_multiplier", b"dry_multiplier", "dry_penalty_last_n", b"dry_penalty_last_n", "dry_sequence_breakers", b"dry_sequence_breakers", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "penalty_last_n", b"penalty_last_n", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dry_allowed_length", b"_dry_allowed_length", "_dry_base", b"_dry_base", "_dry_multiplier", b"_dry_multiplier", "_dry_penalty_last_n", b"_dry_penalty_last_n", "_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_penalty_last_n", b"_penalty_last_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "dry_allowed_length", b"dry_allowed_length", "dry_base", b"dry_base", "dry_multiplier", b"dry_multiplier", "dry_penalty_last_n", b"dry_penalty_last_n", "dry_sequence_breakers", b"dry_sequence_breakers", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "penalty_last_n", b"penalty_last_n", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dry_allowed_length: _TypeAlias = _typing.Literal["dry_allowed_length"]  # noqa: Y015
+    _WhichOneofArgType__dry_allowed_length: _TypeAlias = _typing.Literal["_dry_allowed_length", b"_dry_allowed_length"]  # noqa: Y015
+    _WhichOneofReturnType__dry_base: _TypeAlias = _typing.Literal["dry_base"]  # noqa: Y015
+    _WhichOneofArgType__dry_base: _TypeAlias = _typing.Literal["_dry_base", b"_dry_base"]  # noqa: Y015
+    _WhichOneofReturnType__dry_multiplier: _TypeAlias = _typing.Literal["dry_multiplier"]  # noqa: Y015
+    _WhichOneofArgType__dry_multiplier: _TypeAlias = _typing.Literal["_dry_multiplier", b"_dry_multiplier"]  # noqa: Y015
+    _WhichOneofReturnType__dry_penalty_last_n: _TypeAlias = _typing.Literal["dry_penalty_last_n"]  # noqa: Y015
+    _WhichOneofArgType__dry_penalty_last_n: _TypeAlias = _typing.Literal["_dry_penalty_last_n", b"_dry_penalty_last_n"]  # noqa: Y015
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
     _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
+    _WhichOneofReturnType__penalty_last_n: _TypeAlias = _typing.Literal["penalty_last_n"]  # noqa: Y015
+    _WhichOneofArgType__penalty_last_n: _TypeAlias = _typing.Literal["_penalty_last_n", b"_penalty_last_n"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
@@ -199,9 +235,19 @@ class Sampling(_message.Message):
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dry_allowed_length) -> _WhichOneofReturnType__dry_allowed_length | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dry_base) -> _WhichOneofReturnType__dry_base | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dry_multiplier) -> _WhichOneofReturnType__dry_multiplier | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dry_penalty_last_n) -> _WhichOneofReturnType__dry_penalty_last_n | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__penalty_last_n) -> _WhichOneofReturnType__penalty_last_n | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
@@ -216,6 +262,26 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class Texts(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Texts: _TypeAlias = Texts  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
@@ -269,6 +335,11 @@ class GenerateRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """At least 1. Generation also ends when the context is full. Default: no other limit."""
     top_logprobs: _builtins.int
@@ -283,6 +354,14 @@ class GenerateRequest(_message.Message):
     """
     cache_salt: _builtins.str
     """Requests share cached prefixes only if this is the same. At most 1,024 characters."""
+    min_tokens: _builtins.int
+    """Until so many tokens are there, no end token is drawn and no stop string counts."""
+    request_id: _builtins.str
+    """For the server's log. Generate also takes it as the metadata "x-request-id". At most 128
+    characters are kept.
+    """
+    tenant: _builtins.str
+    """Those with different ones share the server evenly, however much each asks for."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
         """Must come to at least one token. If the model expects a beginning-of-sequence token, one is
@@ -299,6 +378,16 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Further tokens that end generation, even with `ignore_eos`. At most 1,024."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """None is completed, as it is tokenised with or without a space before it. At most 1,024, each of 1
+        to 1,024 characters.
+        """
+
     def __init__(
         self,
         *,
@@ -312,10 +401,15 @@ class GenerateRequest(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         cache_salt: _builtins.str = ...,
         constraint: Global___Constraint | None = ...,
+        min_tokens: _builtins.int = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "constraint", b"constraint", "max_tokens", b"max_tokens", "n", b"n", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -351,6 +445,7 @@ class GenerateResponse(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    TIMINGS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The next stretch of the answer, in whole characters and without control tokens. It can lag
     behind `tokens` while it might be the start of a stop string. A control token comes last in its
@@ -373,6 +468,10 @@ class GenerateResponse(_message.Message):
         choice 0. The prompt's first token has no logprob.
         """
 
+    @_builtins.property
+    def timings(self) -> Global___Timings:
+        """With a choice's first token."""
+
     def __init__(
         self,
         *,
@@ -383,14 +482,38 @@ class GenerateResponse(_message.Message):
         choice: _builtins.int = ...,
         prompt_tokens: _abc.Iterable[Global___Token] | None = ...,
         stop: _builtins.str = ...,
+        timings: Global___Timings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "prompt_tokens", b"prompt_tokens", "stop", b"stop", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "prompt_tokens", b"prompt_tokens", "stop", b"stop", "text", b"text", "timings", b"timings", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Timings(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_S_FIELD_NUMBER: _builtins.int
+    PREFILL_S_FIELD_NUMBER: _builtins.int
+    queue_s: _builtins.float
+    """From the request's arrival to its first step, and from there to this token."""
+    prefill_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        queue_s: _builtins.float = ...,
+        prefill_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill_s", b"prefill_s", "queue_s", b"queue_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timings: _TypeAlias = Timings  # noqa: Y015
 
 @_typing.final
 class Token(_message.Message):
@@ -773,6 +896,9 @@ class GetModelInfoResponse(_message.Message):
     EOS_TOKEN_FIELD_NUMBER: _builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -786,6 +912,12 @@ class GetModelInfoResponse(_message.Message):
     eos_token: _builtins.str
     kv_tokens: _builtins.int
     """How many tokens the KV cache holds, for all requests."""
+    release: _builtins.str
+    """Of moesplit. Empty from 0.1.0, which ignores `min_tokens` and all later fields of a request, and
+    those of Sampling from `penalty_last_n` on.
+    """
+    model_id: _builtins.str
+    """Tells apart models of one name. Their quantisations have the same one."""
     @_builtins.property
     def control_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """The tokens that only `markup` and `ids` can produce."""
@@ -793,6 +925,10 @@ class GetModelInfoResponse(_message.Message):
     @_builtins.property
     def default_sampling(self) -> Global___Sampling:
         """What a request gets for the fields that it leaves unset."""
+
+    @_builtins.property
+    def infill(self) -> Global___InfillTokens:
+        """Unset if the model has no tokens to fill in the middle."""
 
     def __init__(
         self,
@@ -807,14 +943,58 @@ class GetModelInfoResponse(_message.Message):
         eos_token: _builtins.str = ...,
         default_sampling: Global___Sampling | None = ...,
         kv_tokens: _builtins.int = ...,
+        release: _builtins.str = ...,
+        model_id: _builtins.str = ...,
+        infill: Global___InfillTokens | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "infill", b"infill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "bos_token", b"bos_token", "chat_template", b"chat_template", "context_tokens", b"context_tokens", "control_tokens", b"control_tokens", "default_sampling", b"default_sampling", "eos_token", b"eos_token", "kv_tokens", b"kv_tokens", "name", b"name", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "bos_token", b"bos_token", "chat_template", b"chat_template", "context_tokens", b"context_tokens", "control_tokens", b"control_tokens", "default_sampling", b"default_sampling", "eos_token", b"eos_token", "infill", b"infill", "kv_tokens", b"kv_tokens", "model_id", b"model_id", "name", b"name", "release", b"release", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
+
+@_typing.final
+class InfillTokens(_message.Message):
+    """A prompt is `prefix`, the text before, `suffix`, the text after, and `middle`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    MIDDLE_FIELD_NUMBER: _builtins.int
+    REPOSITORY_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.int
+    suffix: _builtins.int
+    middle: _builtins.int
+    repository: _builtins.int
+    """Before the name of the project, and before that of each file."""
+    file: _builtins.int
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.int = ...,
+        suffix: _builtins.int = ...,
+        middle: _builtins.int = ...,
+        repository: _builtins.int | None = ...,
+        file: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_file", b"_file", "_repository", b"_repository", "file", b"file", "repository", b"repository"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_file", b"_file", "_repository", b"_repository", "file", b"file", "middle", b"middle", "prefix", b"prefix", "repository", b"repository", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__file: _TypeAlias = _typing.Literal["file"]  # noqa: Y015
+    _WhichOneofArgType__file: _TypeAlias = _typing.Literal["_file", b"_file"]  # noqa: Y015
+    _WhichOneofReturnType__repository: _TypeAlias = _typing.Literal["repository"]  # noqa: Y015
+    _WhichOneofArgType__repository: _TypeAlias = _typing.Literal["_repository", b"_repository"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__file) -> _WhichOneofReturnType__file | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repository) -> _WhichOneofReturnType__repository | None: ...
+
+Global___InfillTokens: _TypeAlias = InfillTokens  # noqa: Y015
 
 @_typing.final
 class GetStatusRequest(_message.Message):
@@ -851,6 +1031,8 @@ class GetStatusResponse(_message.Message):
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     DEVICE_EXPERTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why the server is not SERVING. Empty if it is."""
     missing_bytes: _builtins.int
@@ -862,6 +1044,8 @@ class GetStatusResponse(_message.Message):
     replicas: _builtins.int
     split: _builtins.str
     """"experts" or "width"."""
+    release: _builtins.str
+    """Of moesplit. Empty from 0.1.0."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
@@ -874,6 +1058,8 @@ class GetStatusResponse(_message.Message):
     def device(self) -> Global___DeviceStatus: ...
     @_builtins.property
     def device_experts(self) -> Global___DeviceExperts: ...
+    @_builtins.property
+    def model(self) -> Global___ServedModel: ...
     def __init__(
         self,
         *,
@@ -888,14 +1074,48 @@ class GetStatusResponse(_message.Message):
         expert_load: Global___ExpertLoad | None = ...,
         device: Global___DeviceStatus | None = ...,
         device_experts: Global___DeviceExperts | None = ...,
+        model: Global___ServedModel | None = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "nodes", b"nodes", "problem", b"problem", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "cold_experts", b"cold_experts", "device", b"device", "device_experts", b"device_experts", "expert_load", b"expert_load", "experts", b"experts", "missing_bytes", b"missing_bytes", "model", b"model", "nodes", b"nodes", "problem", b"problem", "release", b"release", "replicas", b"replicas", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class ServedModel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_TYPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    architecture: _builtins.str
+    type: _builtins.str
+    """Of its file, such as "Q4_K_M"."""
+    context_tokens: _builtins.int
+    kv_type: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        architecture: _builtins.str = ...,
+        type: _builtins.str = ...,
+        context_tokens: _builtins.int = ...,
+        kv_type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_tokens", b"context_tokens", "kv_type", b"kv_type", "name", b"name", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServedModel: _TypeAlias = ServedModel  # noqa: Y015
 
 @_typing.final
 class DeviceExperts(_message.Message):
@@ -1212,6 +1432,7 @@ class NodeStatus(_message.Message):
     WIRE_FIELD_NUMBER: _builtins.int
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     LOSSES_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     name: _builtins.str
     """Empty until it has answered."""
@@ -1236,6 +1457,8 @@ class NodeStatus(_message.Message):
     instruction_set: _builtins.str
     losses: _builtins.int
     """How often it has been lost."""
+    release: _builtins.str
+    """Of moesplit. Empty from 0.1.0, and while it is down."""
     def __init__(
         self,
         *,
@@ -1255,10 +1478,11 @@ class NodeStatus(_message.Message):
         wire: _builtins.str = ...,
         instruction_set: _builtins.str = ...,
         losses: _builtins.int = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compute_us", b"compute_us", "exchanges", b"exchanges", "experts_assigned", b"experts_assigned", "experts_held", b"experts_held", "held_bytes", b"held_bytes", "hop_us", b"hop_us", "instruction_set", b"instruction_set", "load", b"load", "losses", b"losses", "memory_bytes", b"memory_bytes", "name", b"name", "problem", b"problem", "state", b"state", "weight", b"weight", "wire", b"wire"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compute_us", b"compute_us", "exchanges", b"exchanges", "experts_assigned", b"experts_assigned", "experts_held", b"experts_held", "held_bytes", b"held_bytes", "hop_us", b"hop_us", "instruction_set", b"instruction_set", "load", b"load", "losses", b"losses", "memory_bytes", b"memory_bytes", "name", b"name", "problem", b"problem", "release", b"release", "state", b"state", "weight", b"weight", "wire", b"wire"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

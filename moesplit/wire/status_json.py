@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from moesplit.v1 import inference_pb2 as pb
@@ -35,3 +36,10 @@ def status_json(status: pb.GetStatusResponse) -> dict[str, Any]:
         tokens = np.frombuffer(load["tokens"], "<u8")
         load["tokens"] = tokens.reshape(-1, load["experts_per_layer"]).tolist()
     return fields
+
+
+def status_from_json(fields: dict[str, Any]) -> pb.GetStatusResponse:
+    """Without the experts' load."""
+    nodes = [node | {"state": f"STATE_{node['state'].upper()}"} for node in fields["nodes"]]
+    plain = fields | {"nodes": nodes, "expert_load": None}
+    return ParseDict(plain, pb.GetStatusResponse(), ignore_unknown_fields=True)

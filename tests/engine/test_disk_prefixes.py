@@ -189,6 +189,7 @@ def test_a_restart_gives_the_same_answer_from_disk(family, flags, tiny_model, se
     assert {stat.S_IMODE(each.stat().st_mode) for each in tmp_path.rglob("*")} == {0o700, 0o600}
     if flags == ["--kv-type", "q8"]:
         assert answer(path, "--kv-type", "f16").usage.cached_tokens == 0
+        assert answer(path, "--wire", "compact").usage.cached_tokens == 0
 
 
 @pytest.mark.full

@@ -91,7 +91,10 @@ def test_steady_decode_runs_no_python_at_either_end(count, spread, nodes, calls_
 def test_the_profile_sees_an_exchanger_that_is_written_in_python(tiny):
     runner = make_runner(tiny.gguf, LocalExperts(tiny.gguf), ISAS[0])
 
-    assert python_calls_in_layers(runner) == {"LocalExperts.send", "LocalExperts.send.<locals>.<lambda>"}
+    assert python_calls_in_layers(runner) == {
+        "LocalExperts.send",
+        "LocalExperts.send.<locals>.<lambda>",
+    }
 
 
 def test_an_interrupt_reaches_python_after_the_layer_and_may_drop_the_step(nodes, tiny):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attention_service.backends.base import CaptureError
+from attention_service.backends.start_check.arguments import find
 from attention_service.batch import Chunk, Limits, StepBatch
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.gpu.recording import HostRead, RecordingCapture
@@ -140,3 +141,12 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
     gc.collect()
 
     assert [ref() for ref in held] == [None] * 3
+
+
+def test_a_closed_torch_backend_holds_no_tensor(tiny, rng):
+    runner = make_runner(tiny.gguf, LocalExperts(tiny.gguf), "torch")
+    all_logits(runner, [[5] * 3], [3], rng)
+
+    runner.close()
+
+    assert not find(list(vars(runner._backend).values()), torch.Tensor)

@@ -61,7 +61,10 @@ class Traffic(RuleBasedStateMachine):
         prompt = [*known[source % len(known)][:kept], *[source] * fresh][: 7 * PAGE - 1] or [1]
         for fork in range(forks):
             room = 7 * PAGE - len(prompt)
-            self.world.add(prompt, min(wanted, room), salt, scoring and not fork, drafting, {7})
+            added = self.world.add(
+                prompt, min(wanted, room), salt, scoring and not fork, drafting, {7}
+            )
+            added.tenant = ["", "ann", "bo"][source % 3]
 
     @precondition(lambda self: self.world.live)
     @rule(which=st.integers(0, 99), within_step=st.booleans())

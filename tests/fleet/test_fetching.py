@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from attention_service.fleet.fleet import Fleet
+from expert_service.fetched_store import claim_cache
 from moesplit import InferenceClient
 from moesplit.net import channels
 from moesplit.net.address import Address
@@ -142,6 +143,7 @@ def test_a_cache_that_is_too_small_stays_within_its_size(tiny, services, tmp_pat
         Work(reference, rng).check(fleet)
 
     assert 0 < len(stored(tmp_path)) < 5
+    assert list(tmp_path.rglob("manifest.entry"))
 
 
 def test_only_the_models_experts_can_be_read_and_only_with_the_token(tiny, services):
@@ -191,3 +193,26 @@ def test_nobody_joins_without_the_flag(server):
 )
 def test_flags_that_do_not_fit_are_refused(arguments, message):
     assert message in run(*arguments.split()).stderr
+
+
+def test_a_node_follows_its_source_to_another_quantisation(tiny, tiny_model, services, tmp_path):
+    source = services.expert(tiny.gguf, "--threads", 1)
+    node = start_node(services, source.address, tmp_path)
+    with connected(tiny.gguf, [node]) as fleet:
+        source.process.kill()
+        source.process.wait()
+
+        services.expert(tiny_model(kind="Q8_0").gguf, "--threads", 1, listen=source.address)
+
+        wait_until(lambda: [each.layers[0].up.type for each in fleet.descriptions()] == ["Q8_0"])
+
+
+def test_a_new_node_takes_only_an_idle_folder_of_its_own_source(tmp_path):
+    def folder_of(name, source):
+        disk, lock = claim_cache(tmp_path, name, Address.parse(source), None)
+        lock.release()
+        return disk.folder.name
+
+    claims = ("a", ":1"), ("b", ":2"), ("c", ":1"), ("b", ":3")
+
+    assert [folder_of(*claim) for claim in claims] == ["0", "1", "0", "1"]

@@ -382,7 +382,9 @@ def test_an_emptied_list_is_named_as_the_cause(three, tiny):
         leaver = Node(fleet.nodes[0].address, fleet._settings)
         leaver.link, leaver.listed, leaver.may_leave = fleet.nodes[0].link, False, True
 
-        assert fleet.split.routes([leaver]).problem.endswith("--experts names none, and none has joined")
+        assert fleet.split.routes([leaver]).problem.endswith(
+            "--experts names none, and none has joined"
+        )
 
 
 def test_serve_gives_each_socket_a_bound_node(services, tiny, tmp_path):

@@ -1,6 +1,7 @@
 """The status page in Chromium, before a real gateway and scripted attention services."""
 
 import re
+import threading
 from contextlib import contextmanager
 
 import numpy as np
@@ -201,11 +202,11 @@ def test_a_chat_streams_with_reasoning_apart_and_stops_and_clears(page, service)
     say(page, "one")
     shows(page, ".assistant", "4 tokens")
     expect(page.locator(".assistant details p")).to_have_text("why not")
-    expect(page.locator(".assistant [data-part=content]")).to_have_text(f"{MARKUP} é")
+    expect(page.locator(".assistant [data-part=content]")).to_have_text("<b>bold</b> & é")
 
     service.finishes = False
     say(page, "two")
-    shows(page, ".assistant >> nth=1", MARKUP)
+    shows(page, ".assistant >> nth=1", "<b>bold</b>")
     assert re.search(f"one.*{MARKUP} é.*two", service.prompt, re.DOTALL)
     page.get_by_role("button", name="Stop").press("Enter")
     shows(page, ".assistant >> nth=1", "Stopped")
@@ -213,11 +214,11 @@ def test_a_chat_streams_with_reasoning_apart_and_stops_and_clears(page, service)
     assert service.cancelled.wait(10)
 
     say(page, "three")
-    shows(page, ".assistant >> nth=2", MARKUP)
+    shows(page, ".assistant >> nth=2", "<b>bold</b>")
     page.get_by_role("button", name="Clear").click()
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     say(page, "four")
-    shows(page, ".assistant", MARKUP)
+    shows(page, ".assistant", "<b>bold</b>")
     assert not re.search("one|two|three", service.prompt)
 
 
@@ -238,9 +239,98 @@ def test_behind_a_prefix_it_asks_for_the_key_and_keeps_it_out_of_urls(page, serv
         shows(page, "#health", "ready")
         page.reload()
         say(page, "hello")
-        shows(page, ".assistant", MARKUP)
+        shows(page, ".assistant", "<b>bold</b>")
         page.get_by_role("button", name="Forget the key").click()
         expect(page.get_by_label("API key")).to_be_visible()
 
     assert all(each.startswith(url.removesuffix("a/b")) for each in urls)
     assert not re.search(r"barley|same|\?", "".join(urls))
+
+
+def test_markdown_is_rendered_with_a_copy_button_and_nothing_runs_or_loads(page, service):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    hostile = "<img src=probe onerror=alert(1)> ![p](probe) [j](javascript:alert(1)) [r](probe)"
+    service.say(
+        f"</think># Title\n\n**bold** [site](https://a.example)\n\n3. three\n\n{hostile}\n\n"
+        "```py\nif a < b:\n  go()\n```\n|x|\n|-|\n|1|"
+    )
+    page.goto(service.url)
+
+    say(page, "**mine**")
+
+    answer = page.locator(".assistant")
+    for tag, text in {"h1": "Title", "strong": "bold", "ol[start='3']": "three", "td": "1"}.items():
+        expect(answer.locator(tag)).to_have_text(text)
+    expect(answer.locator("[href]")).to_have_attribute("href", "https://a.example")
+    expect(answer.locator("img, script")).to_have_count(0)
+    shows(page, ".assistant", "<img src=probe")
+    shows(page, ".user", "**mine**")
+    page.get_by_role("button", name="Copy").click()
+    shows(page, ".code", "Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "if a < b:\n  go()\n"
+    assert not [url for url in urls if "probe" in url or not url.startswith(service.url)]
+
+
+def test_a_double_click_sends_once_and_a_reload_keeps_the_chat(page, service):
+    gate = threading.Event()
+    service.script = [gate, "why</think>", "**yes**"]
+    page.goto(service.url)
+    page.get_by_label("Message").fill("one")
+
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    gate.set()
+
+    shows(page, ".assistant", "yes", "3 tokens")
+    page.reload()
+    expect(page.locator(".assistant strong")).to_have_text("yes")
+    say(page, "two")
+    shows(page, ".assistant >> nth=1", "tokens")
+    assert re.search(r"one.*\*\*yes\*\*.*two", service.prompt, re.DOTALL)
+
+
+def test_counting_from_now_outlasts_a_failed_poll(page, service):
+    page.goto(service.url)
+    page.get_by_role("button", name="Count from now").click()
+
+    page.route("**/status", lambda route: route.abort())
+    shows(page, "#health", "unreachable")
+    service.tokens[0, 0] += 9
+    page.unroute("**/status")
+
+    shows(page, "#load", "Count all", "9 tokens")
+
+
+def test_trouble_gets_advice_and_a_banner_that_leaves_the_controls_in_view(page, service):
+    private = "unix:/tmp/moesplit-a1_b2/expert1"
+    service.status.nodes[1].MergeFrom(pb.NodeStatus(state="STATE_DOWN", address=private))
+    page.goto(service.url)
+    shows(page, "#notice", "The node birch is down")
+    shows(page, "#topology", "local expert1")
+
+    service.status.problem = f"the node at {private} is gone; " * 60
+    shows(page, "#notice", "is not ready")
+    assert "moesplit-a1" not in page.content()
+    for size in {"width": 1280, "height": 600}, {"width": 360, "height": 640}:
+        page.set_viewport_size(size)
+        expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+
+    try:
+        for code, advice in (11, "Clear the chat"), (8, "The server is busy"):
+            service.failure = {"code": code, "message": "raw"}
+            say(page, "hello")
+            shows(page, ".assistant >> nth=-1", advice)
+    finally:
+        service.failure = None
+
+
+def test_the_api_page_fits_a_phone_and_follows_dark_mode(browser, service):
+    page = browser.new_page(
+        viewport={"width": 360, "height": 640}, is_mobile=True, color_scheme="dark"
+    )
+    page.goto(f"{service.url}/docs")
+
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("getComputedStyle(document.body).color") == "rgb(255, 255, 255)"
+    page.close()

@@ -27,5 +27,5 @@ class Certificates:
 
 
 def flags_of(security):
-    values = {name: getattr(security, name) for name in security.__slots__}
+    values = {name: getattr(security, name) for name in security.__slots__ if name != "_files"}
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]

@@ -69,6 +69,7 @@ class TorchBackend:
         size = _INDEX_ROWS * self._row + tables * limits.sequences * self._table_pages
         self._indices = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._host: dict[str, Tensor] = {}
+        self._step: StepTensors | None = None
         sizes = {1, 2, 4, *range(8, limits.sequences, 8), limits.sequences}
         self.buckets = sorted((s for s in sizes if capture and s <= limits.sequences), reverse=True)
         self.rehearsal_tokens = 0 if self._device.type == "cpu" else limits.step_tokens
@@ -104,7 +105,7 @@ class TorchBackend:
         host[rows.size : rows.size + table.size] = table
         self._upload_indices(table.size)
 
-        staged = self._host_rows("embedded", self._embedded[:tokens], self._limits.step_tokens)
+        staged = self._host_rows("embedded", self._embedded[:tokens], len(self._embedded))
         staged.numpy()[:] = embedded
         self._embedded[:tokens].copy_(staged, non_blocking=self._is_cuda)
         if bucket:
@@ -158,6 +159,7 @@ class TorchBackend:
         return TorchBackend(self.ops, hidden_size, None, self._embedded[(tokens + 1) // 2 :])
 
     def resume(self) -> None:
+        assert self._step
         self.ops.step = self._step
 
     def capture(self, warm_up: Action) -> AbstractContextManager[Cut]:
@@ -174,7 +176,7 @@ class TorchBackend:
     def to_host(self, name: str, *tensors: Tensor) -> list[NDArray[Any]]:
         rows, width = len(tensors[0]), sum(x.shape[1] for x in tensors)
         packed = _joined([x.reshape(-1).view(torch.int32) for x in tensors]).view(rows, width)
-        most_rows = self._limits.outputs if name == "logits" else self._limits.step_tokens
+        most_rows = self._limits.outputs if name == "logits" else len(self._embedded)
         host = self._host_rows(name, packed, most_rows).copy_(packed, non_blocking=self._is_cuda)
         parts = host.view(-1).split([x.numel() for x in tensors])
         return [
@@ -182,7 +184,7 @@ class TorchBackend:
         ]
 
     def from_host(self, like: Tensor) -> tuple[Floats, Callable[[], Tensor]]:
-        host = self._host_rows("sums", like, self._limits.step_tokens)
+        host = self._host_rows("sums", like, len(self._embedded))
         return host.numpy(), lambda: torch.empty_like(like).copy_(host, non_blocking=self._is_cuda)
 
     def wait(self) -> None:
@@ -195,6 +197,7 @@ class TorchBackend:
     def close(self) -> None:
         self.wait()
         del self.ops, self._capture, self._embedded, self._indices, self._host
+        self._step = None
         if self._is_cuda:
             torch.cuda.empty_cache()
 

@@ -1,14 +1,25 @@
-// The box to chat in. The conversation lives only in this page.
+// The box to chat in. The conversation lives only in this tab.
 
 import { streamChat } from "./api.js";
 import { byId, partsOf, setText, stamp } from "./dom.js";
-import { counted } from "./format.js";
+import { amount, counted } from "./format.js";
+import { Markdown } from "./markdown.js";
+import { recall, remember } from "./storage.js";
 
 const AT_END_PX = 40;
+const FULL = "The context is full. Clear the chat, or start the server with a larger --context.";
+const ADVICE = {
+  401: "Reload the page, and give the API key again.",
+  404: "Choose one of the models above.",
+  413: "Send a shorter message.",
+  429: "The server is busy. Try again in a moment.",
+  503: "The server is not ready. The top of the page says why; try again when it is.",
+};
 
 const chat = partsOf("chat");
 const prompt = byId("prompt");
-let messages = [];
+let turns = []; // each has its role, content, reasoning and note
+let served = {}; // the model to ask, and its context
 let running = null; // its AbortController
 
 /** Keeps the end in view through a change, unless the reader has scrolled away from it. */
@@ -19,14 +30,39 @@ function following(change) {
   if (wasAtEnd) log.scrollTop = log.scrollHeight;
 }
 
-function addTurn(role, content) {
-  const turn = stamp("turn");
-  turn.root.className = role;
-  turn.root.ariaLabel = role;
-  setText(turn.content, content);
-  chat.log.append(turn.root);
+function addTurn(turn) {
+  const parts = stamp("turn");
+  const answer = new Markdown(parts.content, following);
+  parts.root.className = turn.role;
+  parts.root.ariaLabel = turn.role;
+  if (turn.role === "user") setText(parts.content, turn.content);
+  else if (turn.content) answer.append(turn.content);
+  setText(parts.reasoning, turn.reasoning ?? "");
+  parts.thought.hidden = !turn.reasoning;
+  showNote(parts, turn);
+  turns.push(turn);
+  chat.log.append(parts.root);
   chat.log.scrollTop = chat.log.scrollHeight;
-  return turn;
+  return { ...parts, answer };
+}
+
+function showNote(parts, { note = "", hasFailed }) {
+  setText(parts.note, note);
+  parts.note.className = hasFailed ? "problem" : "quiet";
+}
+
+/** Many templates insist that turns alternate, so a question without an answer is left out. */
+function history() {
+  const isAnswered = (turn, index) => (turn.role === "user" ? turns[index + 1] : turn)?.content;
+  return turns.filter(isAnswered).map(({ role, content }) => ({ role, content }));
+}
+
+const save = () => remember("chat", JSON.stringify(turns));
+
+function adviceFor({ code, status, message }) {
+  if (code === "context_length_exceeded") return `Failed: this does not fit. ${FULL}`;
+  const advice = status ? ADVICE[status] : "Check that the server is running, and try again.";
+  return `Failed: ${message}${advice ? `\n${advice}` : ""}`;
 }
 
 function setRunning(controller) {
@@ -37,44 +73,56 @@ function setRunning(controller) {
 }
 
 /** Streams the answer into `turn`, and returns a note on how it ended. */
-async function receive(turn, conversation, signal) {
+async function receive(turn, parts, messages, signal) {
   const notes = [];
-  for await (const { choices, usage } of streamChat(conversation, signal)) {
+  let wasCut = false;
+  for await (const { choices, usage, timings } of streamChat(served.model, messages, signal)) {
     const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
-    following(() => {
-      if (content) turn.content.append(content);
-      if (reasoning) turn.reasoning.append(reasoning);
-      turn.thought.hidden = !turn.reasoning.hasChildNodes();
-    });
-    if (choices[0]?.finish_reason === "length") notes.push("The context is full");
-    if (usage) notes.push(counted(usage.completion_tokens, "token"));
+    if (content) {
+      turn.content += content;
+      parts.answer.append(content);
+    }
+    if (reasoning) {
+      turn.reasoning += reasoning;
+      following(() => {
+        parts.reasoning.append(reasoning);
+        parts.thought.hidden = false;
+      });
+    }
+    wasCut ||= choices[0]?.finish_reason === "length";
+    if (!usage) continue;
+    if (wasCut) notes.push(usage.total_tokens < served.context ? "The server allows no longer answer" : FULL);
+    notes.push(counted(usage.completion_tokens, "token"));
+    if (timings?.predicted_per_second) notes.push(`${amount(timings.predicted_per_second)} tokens/s`);
   }
   return notes.join(" · ");
 }
 
 async function ask(content) {
-  const conversation = messages; // Clear replaces `messages`, and so disowns this answer
   const question = { role: "user", content };
-  addTurn("user", content);
-  const turn = addTurn("assistant", "");
-  turn.root.ariaBusy = "true";
+  const messages = [...history(), question];
+  const turn = { role: "assistant", content: "", reasoning: "" };
+  addTurn(question);
+  const parts = addTurn(turn);
+  parts.root.ariaBusy = "true";
+  turn.note = "Stopped"; // also if the page is left meanwhile
   setRunning(new AbortController());
-  let note = "Stopped";
   try {
-    note = await receive(turn, [...conversation, question], running.signal);
+    turn.note = await receive(turn, parts, messages, running.signal);
   } catch (error) {
     if (!running.signal.aborted) {
-      note = `Failed: ${error.message}`;
-      turn.note.className = "problem";
-      prompt.value ||= turn.content.textContent ? "" : content; // for another try
+      Object.assign(turn, { note: adviceFor(error), hasFailed: true });
+      prompt.value ||= turn.content ? "" : content; // for another try
     }
   }
-  following(() => setText(turn.note, note));
-  turn.root.ariaBusy = "false";
-  // Many templates insist that turns alternate, so a question without an answer is left out.
-  const answer = turn.content.textContent;
-  if (answer) conversation.push(question, { role: "assistant", content: answer });
+  following(() => showNote(parts, turn));
+  parts.root.ariaBusy = "false";
+  save();
   setRunning(null);
+}
+
+export function chatWith({ model, status }) {
+  served = { model, context: status?.model?.context_tokens };
 }
 
 chat.form.onsubmit = (event) => {
@@ -92,9 +140,15 @@ prompt.onkeydown = (event) => {
 chat.root.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.abort();
 };
-chat.stop.onclick = () => running?.abort();
+chat.stop.onclick = (event) => {
+  // Stop takes the place of Send, so it also gets the second half of a double click on that.
+  if (event.detail < 2) running?.abort();
+};
 chat.clear.onclick = () => {
   running?.abort();
-  messages = [];
+  turns = [];
+  save();
   chat.log.replaceChildren();
 };
+addEventListener("pagehide", save);
+JSON.parse(recall("chat") ?? "[]").forEach(addTurn);

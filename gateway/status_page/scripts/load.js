@@ -19,7 +19,11 @@ function show() {
 export function showLoad({ status }) {
   const load = status?.expert_load ?? null;
   const instance = status?.activity?.instance_id;
-  if (!load || instance !== source) gained = null;
+  if (!load) {
+    parts.root.hidden = true; // the counts are kept, since the next poll may succeed
+    return;
+  }
+  if (instance !== source) gained = null;
   // A node that restarts or leaves takes its counts with it, which is no loss of recent work.
   gained?.tokens.forEach((row, layer) => {
     row.forEach((_, expert) => {

@@ -1,8 +1,8 @@
 // Asks the gateway for its status each second, and hands that to the sections.
 
 import { Unauthorized, getStatus, hasKey } from "./api.js";
-import "./chat.js";
-import { byId } from "./dom.js";
+import { chatWith } from "./chat.js";
+import { byId, setText } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { showLoad } from "./load.js";
 import { Service } from "./service.js";
@@ -19,6 +19,7 @@ let services = [];
 function showChosen() {
   const service = services[choice.selectedIndex];
   if (!service) return;
+  chatWith(service);
   showFigures(service);
   showLoad(service);
 }
@@ -27,11 +28,15 @@ function take(entries) {
   const addressesOf = (list) => list.map(({ address }) => address).join();
   if (addressesOf(entries) !== addressesOf(services)) {
     services = entries.map(({ address }) => new Service(address));
-    choice.replaceChildren(...entries.map(({ address }) => new Option(address)));
+    choice.replaceChildren(...entries.map(({ address }) => new Option(address, address)));
     choice.selectedIndex = Math.max(0, entries.findIndex(({ status }) => status));
     byId("choice").hidden = services.length < 2;
   }
   services.forEach((service, index) => service.update(entries[index]));
+  const hasSeveralModels = new Set(services.map(({ model }) => model).filter(Boolean)).size > 1;
+  services.forEach(({ address, model }, index) => {
+    setText(choice.options[index], hasSeveralModels ? `${model} at ${address}` : address);
+  });
 }
 
 async function refresh() {

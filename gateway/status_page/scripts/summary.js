@@ -12,8 +12,12 @@ function troubleOf({ address, status }) {
   const name = `The attention service at ${address}`;
   if (!status) return `${name} does not answer.`;
   if (!status.ready) return `${name} is not ready: ${status.problem}`;
-  if (!status.missing_bytes) return "";
-  return `The nodes of ${address} lack ${size(status.missing_bytes)}, so some experts are read from disk.`;
+  const lost = status.nodes.filter(({ state }) => ["down", "refused"].includes(state));
+  const troubles = lost.map((node) => `The node ${node.name || node.address} is ${node.state}, so the others do its work.`);
+  if (status.missing_bytes) {
+    troubles.push(`The nodes of ${address} lack ${size(status.missing_bytes)}, so some experts are read from disk.`);
+  }
+  return troubles.join("\n");
 }
 
 export function showHealth(state, notice = "") {
@@ -22,7 +26,7 @@ export function showHealth(state, notice = "") {
 }
 
 export function showSummary(services) {
-  const model = services.find((service) => service.model)?.model ?? "";
+  const model = [...new Set(services.map((service) => service.model).filter(Boolean))].join(", ");
   setText(byId("model"), model);
   document.title = model ? `${model} · moesplit` : "moesplit";
   showHealth(stateOf(services), services.map(troubleOf).filter(Boolean).join("\n"));

@@ -1,7 +1,7 @@
 // The form that asks for the API key.
 
 import { hasKey, setKey } from "./api.js";
-import { byId, setText } from "./dom.js";
+import { byId, partsOf, setText } from "./dom.js";
 
 const [form, field] = [byId("unlock"), byId("key")];
 
@@ -24,5 +24,6 @@ export function askForKey() {
 
 byId("forget").onclick = () => {
   setKey("");
+  partsOf("chat").clear.click();
   location.reload();
 };
