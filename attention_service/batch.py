@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from moesplit.arrays import Ints
 
 Q8_BLOCK = 32  # values that share a scale in a q8 cache
+LOOKBACK = 7  # tokens before a chunk that a model may look at
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +78,7 @@ class Chunk:
     state: int = 0
     saves: Mapping[int, int] = field(default_factory=dict)
     window_pages: Sequence[int] = ()  # like `pages`, with 0 for those that it no longer sees
+    preceding: Sequence[int] = ()  # the last tokens before it, up to LOOKBACK
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +93,7 @@ class StepBatch:
     state_reads: Ints  # [tokens], -1 except where a sequence starts
     state_writes: Ints  # [tokens], -1 where nothing is kept
     window_table: Ints | None = None  # like page_table
+    preceding: Sequence[Sequence[int]] = ()  # for each sequence
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk]) -> "StepBatch":
@@ -119,7 +124,17 @@ class StepBatch:
             reads,
             writes,
             window_table,
+            [chunk.preceding for chunk in chunks],
         )
+
+    def earlier_ids(self, count: int) -> Ints:
+        """[tokens, count]: the ids before each token, the nearest first. -1 where there is none."""
+        windows = []
+        for preceding, (start, end) in zip(self.preceding, pairwise(self.seq_starts), strict=True):
+            before = np.array([*[-1] * count, *preceding][-count:], np.int32)
+            ids = np.concatenate([before, self.token_ids[start : end - 1]])
+            windows.append(sliding_window_view(ids, count)[:, ::-1])
+        return np.concatenate(windows)
 
     def halves(self, spare_state: int) -> tuple["StepBatch", "StepBatch"]:
         """The first is the larger. A sequence that is cut hands its recurrent state on."""
@@ -137,6 +152,7 @@ class StepBatch:
         first = int(np.searchsorted(self.seq_starts, start, "right")) - 1
         last = int(np.searchsorted(self.seq_starts, end))
         outputs = self.output_rows
+        passed = self.token_ids[self.seq_starts[first] : start][-LOOKBACK:].tolist()
         return StepBatch(
             self.token_ids[start:end],
             self.positions[start:end],
@@ -146,4 +162,5 @@ class StepBatch:
             self.state_reads[start:end],
             self.state_writes[start:end],
             None if self.window_table is None else self.window_table[first:last],
+            [[*self.preceding[first], *passed], *self.preceding[first + 1 : last]],
         )

@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from benchmarks.models.random_blocks import random_blocks
@@ -13,6 +12,7 @@ from benchmarks.support.peers import add_peer_flags
 from benchmarks.support.rewrite import rewrite
 from moesplit import _kernels
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.tensor_types import dequantize
 
 _CASES = ["prefill", "decode"]
 
@@ -23,7 +23,7 @@ def write_random(source: Path, target: Path, kind: str) -> Path:
     for name, tensor in Checkpoint(source).tensors.items():
         if len(tensor.shape) > 1 and "ffn_gate_inp" not in name:
             sample = tensor.data[rng.integers(0, len(tensor.data), 64)]
-            spread = float(gguf.dequantize(sample, gguf.GGMLQuantizationType[tensor.type]).std())
+            spread = float(dequantize(sample, tensor.type).std())
             tensors[name] = kind, random_blocks(rng, kind, tensor.shape, spread)
     return rewrite(source, target, tensors=tensors)
 

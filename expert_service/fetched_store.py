@@ -24,7 +24,7 @@ from moesplit.net.address import Address
 from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.source_pb2 import GetManifestResponse
-from moesplit.weights.expert_bytes import bias_counts, layer_key, length_of, matrix_bytes
+from moesplit.weights.expert_bytes import layer_key, length_of, matrix_bytes, vector_counts
 from moesplit.wire.expert_sets import ExpertSet
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _name_of(layer: pb.ExpertLayer, expert: int | None) -> str:
 
 def _chosen(manifest: GetManifestResponse, wanted: range | None) -> list[pb.ExpertLayer]:
     held = [layer.layer for layer in manifest.layers]
-    if not held or held != list(range(held[0], held[-1] + 1)):
+    if not held or held != sorted(set(held)):
         raise MoesplitError("the source's list of layers is damaged")
     chosen = [layer for layer in manifest.layers if wanted is None or layer.layer in wanted]
     if not chosen:
@@ -155,19 +155,18 @@ class FetchedStore(ExpertStore):
 
     def _native_layer(self, cpu: Cpu, layer: pb.ExpertLayer) -> _kernels.ExpertLayer:
         offsets = accumulate(matrix_bytes(layer), initial=HEADER_BYTES)
-        biases = np.split(self._biases(layer), np.cumsum(bias_counts(layer))[:-1])
+        vectors = np.split(self._vectors(layer), np.cumsum(vector_counts(layer))[:-1])
         gate, up, down = (
-            (tensor.type, None, offset, 0, grid_of(tensor.type), bias)
-            for tensor, offset, bias in zip(
-                (layer.gate, layer.up, layer.down), offsets, biases, strict=False
+            (tensor.type, None, offset, 0, grid_of(tensor.type), bias, scales)
+            for tensor, offset, bias, scales in zip(
+                (layer.gate, layer.up, layer.down), offsets, vectors, vectors[3:], strict=False
             )
         )
         activation = pb.Activation.Name(layer.activation).removeprefix("ACTIVATION_")
+        gating = _kernels.Gating(_kernels.Activation[activation], layer.gate_limit, layer.up_limit)
         shape = layer.expert_count, layer.hidden_size, layer.expert_width
         try:
-            native = _kernels.ExpertLayer(
-                cpu.native, *shape, gate, up, down, _kernels.Activation[activation]
-            )
+            native = _kernels.ExpertLayer(cpu.native, *shape, gate, up, down, gating)
         except ValueError as error:
             raise MoesplitError(
                 f"the source's layer {layer.layer} cannot be run: {error}"
@@ -175,9 +174,10 @@ class FetchedStore(ExpertStore):
         native.open_with(partial(self._open_all, layer))
         return native
 
-    def _biases(self, layer: pb.ExpertLayer) -> Floats:
+    def _vectors(self, layer: pb.ExpertLayer) -> Floats:
         name = _name_of(layer, None)
-        data = self.disk.read(name, length_of(layer, None)) if layer.biased else memoryview(b"")
+        length = length_of(layer, None)
+        data = self.disk.read(name, length) if length else memoryview(b"")
         if data is None:
             data = memoryview(b"".join(self.source.fetch(layer, None, _PATIENCE_S)))
             self._store(name, [data])

@@ -16,14 +16,14 @@ from moesplit.weights.model_file import ModelFile
 _CHANGED = "has changed since the node opened it; restart the node"
 
 
-def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> range:
+def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> list[int]:
     """Those with experts. `wanted` may also name the model's others."""
     held = checkpoint.moe_layers
     count = checkpoint.size("block_count")
-    wanted = wanted or held
+    wanted = wanted or range(count)
     if wanted[-1] >= count:
         raise checkpoint.error(f"has layers 0-{count - 1}, so --layers cannot reach {wanted[-1]}")
-    chosen = range(max(wanted.start, held.start), min(wanted.stop, held.stop))
+    chosen = [layer for layer in held if layer in wanted]
     if not chosen:
         raise checkpoint.error(f"has experts only in layers {held[0]}-{held[-1]}; change --layers")
     return chosen

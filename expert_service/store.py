@@ -26,7 +26,7 @@ class ExpertStore(ABC):
         self.architecture = architecture
         self.descriptions = descriptions
         self.caches = caches
-        self.layers = range(descriptions[0].layer, descriptions[-1].layer + 1)
+        self.layers = [layer.layer for layer in descriptions]
         self.hidden_size = descriptions[0].hidden_size
         self.expert_count = descriptions[0].expert_count
         self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, caches, strict=True)))

@@ -12,8 +12,9 @@ struct Quantized32 {
   int8_t values[32];
   float scale;
   union {
-    int32_t start;  // -offset * sum of values: an accumulator that starts here loses the offset
-    float total;    // scale * sum of values, for weights with a bias
+    int32_t start;      // -offset * sum of values: an accumulator that starts here loses the offset
+    int16_t starts[2];  // the same, for each half
+    float total;        // scale * sum of values, for weights with a bias
   };
 };
 

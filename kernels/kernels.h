@@ -69,19 +69,21 @@ struct Span {
   float scale;
 };
 
-// A key's score is the sum, over the heads, of weight * max(0, query · key).
+// A key's score is the sum, over the heads, of weight * max(floor, query · key).
 struct IndexQuery {
   const float* values;   // [heads][dim]
   const float* weights;  // [heads]
   int heads, dim;
+  float floor;
 };
 
 struct DeltaGates {
   float decay, rate;
+  float erased;  // the decay, or 0 for a state that is only added to
 };
 
 // 32 columns of one head's state, taken through some tokens. Each does this:
-//   state = decay * state + key ⊗ rate * (value - decay * key · state),  out = query · state.
+//   state = decay * state + key ⊗ rate * (value - erased * key · state),  out = query · state.
 struct DeltaStrip {
   const float* from;  // [key_dim][32]
   float* to;          // may be the same
@@ -91,6 +93,9 @@ struct DeltaStrip {
   const DeltaGates* gates;
   float* out;
   size_t out_stride;
+  // If each row of the state has a decay of its own: those, and the keys times those. They have
+  // the same stride, and take the place of the gates' decay.
+  const float *decays, *decayed_keys;
 };
 
 enum class Activation {
@@ -98,6 +103,21 @@ enum class Activation {
   kGeGlu,          // GELU(gate) * up, in its tanh form
   kGlu,            // sigmoid(gate) * up
   kClampedSwiGlu,  // (u + 1) * g * sigmoid(1.702 g), with g = min(gate, 7) and u = up within ±7
+  kLimitedSwiGlu,  // SiLU(min(gate, a)) * u, with u = up within ±b
+  kSitu,           // a tanh(gate / a) * sigmoid(gate) * b tanh(up / b), or just up if b is 0
+  kSquaredRelu,    // max(up, 0)²; it has no gate
+};
+
+struct Gating {
+  Gating(Activation activation, float gate_limit = 0, float up_limit = 0)
+      : activation(activation), gate_limit(gate_limit), up_limit(up_limit) {}
+
+  Activation activation;
+  float gate_limit, up_limit;  // a and b
+};
+
+struct PooledRow {
+  const float *values, *logits, *biases;  // the last two are null for a plain mean
 };
 
 inline constexpr int kLogitRun = 64;
@@ -124,9 +144,13 @@ struct Kernels {
   // Of one page. The next is only prefetched.
   void (*score_keys)(const IndexQuery&, const Half* keys, const void* next_page, float* scores);
 
-  // SiLU of the sum of inputs[i] * taps[i], scaled to a length unless that is 0.
+  // SiLU of any bias plus the sum of inputs[i] * taps[i], scaled to a length unless that is 0.
   void (*convolve)(const float* const* inputs, const float* taps, size_t tap_stride, int count,
-                   int width, float length, float* out);
+                   const float* bias, int width, float length, float* out);
+  // With z = logit + bias: exp(scale * softplus(z)), or exp(bound * sigmoid(-scale * z)) if there
+  // is a bound.
+  void (*decays)(const float* logits, const float* biases, float scale, float bound, int width,
+                 float* out);
   void (*recur)(const DeltaStrip&);
 
   void (*rms_norm)(const float* x, const float* weights, float epsilon, int width, float* out);
@@ -136,10 +160,16 @@ struct Kernels {
   // cap * tanh(x / cap).
   void (*soft_cap)(const float* x, float cap, int width, float* out);
   // out[i][0..32) from gate[i] and up[i], which are [count][32].
-  void (*activate)(Activation, const float* gate, const float* up, int count, float* out,
+  void (*activate)(const Gating&, const float* gate, const float* up, int count, float* out,
                    size_t out_stride);
   // values[i] += bias, where values is [count][32].
   void (*add_bias)(const float* bias, int count, float* values);
+  void (*scale)(const float* x, float factor, int width, float* out);
+  // 1 / (1 + exp(-factor * x)).
+  void (*sigmoid)(const float* x, float factor, int width, float* out);
+  float (*dot)(const float* x, const float* y, int width);
+  // For each column, the mean of the rows of `values`, weighted by the softmax of logit + bias.
+  void (*pool)(const PooledRow* rows, int count, int width, float* out);
   // sums[ids[i]][0..32) += weights[i] * values[i], rounded to f32. `values` is [count][32].
   void (*add_weighted)(const float* values, const float* weights, const int32_t* ids, int count,
                        double* sums);

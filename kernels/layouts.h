@@ -17,6 +17,8 @@ inline constexpr int kPanelRows = 32;
 enum class Half : uint16_t {};
 enum class Bfloat : uint16_t {};
 enum class Exponent : uint8_t {};  // 2^(value - 128)
+enum class Fp8 : uint8_t {};       // a sign, four bits of exponent and three of mantissa
+enum class HalvedFp8 : uint8_t {};
 
 // Four bytes of each row. A byte stands for one column, or for one bit field of several.
 struct Line {
@@ -55,6 +57,15 @@ struct Planes {
     SetPlane<kLowBits, 0>(lines, row, codes);
     if constexpr (kHighBits > 0) SetPlane<kHighBits, kLowBits>(lines + kLowBits, row, codes);
   }
+};
+
+// weight = 1 for a set bit, and -1 for a clear one.
+struct SignBits {
+  static constexpr int kOffset = 1;
+  static constexpr int kMax = 2;
+  Line lines[1];
+
+  void Set(int row, const uint8_t* codes) { SetPlane<1, 0>(lines, row, codes); }
 };
 
 // weight = the code as a signed byte.
@@ -96,6 +107,15 @@ struct Block32 {
   Codes codes;
   Scale scales[kPanelRows];
   [[no_unique_address]] FieldIf<kBiased, Half[kPanelRows]> biases;
+};
+
+// value = scale * weight, in a few runs of 32 columns. The scales divide the columns evenly.
+template <class Codes, int kRuns, class Scale = Half, int kScales = 1>
+struct BlockOfRuns {
+  static constexpr int kColumns = 32 * kRuns;
+  static constexpr int kGroup = kScales > kRuns ? 16 : 32;  // columns that are summed as integers
+  Codes codes[kRuns];
+  Scale scales[kScales][kPanelRows];
 };
 
 // A small integer for each row and each of a block's groups of columns.

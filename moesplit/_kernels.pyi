@@ -44,6 +44,7 @@ class RowReader:
     def __init__(
         self, isa: str, type: str, file: int, offset: int, rows: int, columns: int, grid: Buffer, /
     ) -> None: ...
+    def announce(self, ids: Ints, /) -> None: ...
     def read(self, ids: NDArray[np.int32], scale: float, out: Buffer, /) -> None: ...
 
 class Activation(Enum):
@@ -51,11 +52,17 @@ class Activation(Enum):
     GEGLU = 1
     GLU = 2
     CLAMPED_SWIGLU = 3
+    LIMITED_SWIGLU = 4
+    SITU = 5
+    SQUARED_RELU = 6
+
+class Gating:
+    def __init__(self, activation: Activation, gate_limit: float, up_limit: float, /) -> None: ...
 
 class File:
     def __init__(self, descriptor: int, /) -> None: ...
 
-_Stored: TypeAlias = tuple[str, File | None, int, int, bytes, NDArray[np.float32]]
+_Stored: TypeAlias = tuple[str, File | None, int, int, bytes, Floats, Floats]
 
 class ExpertLayer:
     def __init__(
@@ -67,7 +74,7 @@ class ExpertLayer:
         gate: _Stored,
         up: _Stored,
         down: _Stored,
-        activation: Activation,
+        gating: Gating,
         /,
     ) -> None: ...
     def nbytes(self, expert: int, strip: int, strips: int, /) -> int: ...
@@ -125,6 +132,7 @@ class KvCache:
         rotary_dim: int,
         quantized: bool,
         sparse: bool = False,
+        latent: bool = False,
     ) -> None: ...
     def blocks(self) -> NDArray[np.uint8]: ...
 
@@ -139,8 +147,30 @@ class DeltaLayer:
         taps: Sequence[float],
         decay_scales: Sequence[float],
         decay_biases: Sequence[float],
+        decay_bound: float,
+        tap_biases: Sequence[float],
+        skips: Sequence[float],
     ) -> None: ...
     def blocks(self) -> NDArray[np.uint8]: ...
+
+class History:
+    def __init__(self, states: int, rows: int, width: int, /) -> None: ...
+    def blocks(self) -> NDArray[np.uint8]: ...
+
+_Past: TypeAlias = tuple[Tensor, History]
+
+class Entries:
+    def __init__(self, pages: int, size: int, ratio: int, /) -> None: ...
+    def blocks(self) -> NDArray[np.uint8]: ...
+
+class Grouping:
+    def __init__(self, size: int, keeps_own: bool, choosers: int, /) -> None: ...
+
+class Function(Enum):
+    SIGMOID = 0
+    SILU = 1
+    SIGNED_ROOT = 2
+    SOFTMAX = 3
 
 class Logits:
     def __init__(self, isa: str, /) -> None: ...
@@ -172,6 +202,7 @@ class Router:
         renormalize: bool,
         scale: float,
         expert_scales: Sequence[float],
+        root_softplus: bool,
     ) -> None: ...
 
 class Segment:
@@ -215,9 +246,11 @@ class Graph:
     def center(self, x: Tensor, /) -> Tensor: ...
     def scale(self, x: Tensor, factor: float, /) -> Tensor: ...
     def soft_cap(self, x: Tensor, cap: float, /) -> Tensor: ...
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor, /) -> Tensor: ...
+    def activate(self, gating: Gating, gate: Tensor, up: Tensor, /) -> Tensor: ...
     def gate(self, x: Tensor, logits: Tensor, /) -> Tensor: ...
-    def rope_angles(self, frequencies: Sequence[float], magnitude: float, /) -> Tensor: ...
+    def rope_angles(
+        self, frequencies: Sequence[float], magnitude: float, lag: int, /
+    ) -> Tensor: ...
     def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool, /) -> Tensor: ...
     def attend(
         self,
@@ -228,17 +261,20 @@ class Graph:
         scale: float,
         window: int,
         sinks: Sequence[float],
+        chosen: Tensor | None,
+        grouping: Grouping,
         /,
     ) -> Tensor: ...
     def attend_latents(
         self,
         q: Tensor,
-        rotary_q: Tensor,
+        rotary_q: Tensor | None,
         latents: Tensor,
-        rotary_k: Tensor,
+        rotary_k: Tensor | None,
         cache: KvCache,
         scale: float,
-        chosen: Tensor | None = None,
+        chosen: Tensor | None,
+        grouping: Grouping,
         /,
     ) -> Tensor: ...
     def choose_keys(
@@ -247,7 +283,46 @@ class Graph:
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, layer: DeltaLayer, /
     ) -> Tensor: ...
-    def route(self, logits: Tensor, router: Router, /) -> tuple[Tensor, Tensor]: ...
+    def route(
+        self, logits: Tensor, router: Router, given: Tensor | None, /
+    ) -> tuple[Tensor, Tensor]: ...
+    def attend_compressed(
+        self,
+        q: Tensor,
+        recent: _Past,
+        entries: Entries | None,
+        chosen: Tensor | None,
+        scale: float,
+        sinks: Sequence[float],
+        /,
+    ) -> Tensor: ...
+    def choose_entries(
+        self, q: Tensor, weights: Tensor | None, entries: Entries, top_k: int, /
+    ) -> Tensor: ...
+    def choose_blocks(
+        self, q: Tensor, k: Tensor, cache: KvCache, top_k: int, block: int, /
+    ) -> Tensor: ...
+    def columns(self, x: Tensor, first: int, count: int, /) -> Tensor: ...
+    def join(self, parts: Sequence[Tensor], /) -> Tensor: ...
+    def weigh(self, x: Tensor, weights: Sequence[float], /) -> Tensor: ...
+    def apply(self, function: Function, x: Tensor, factor: float, /) -> Tensor: ...
+    def dots(self, x: Tensor, y: Tensor | None, size: int, /) -> Tensor: ...
+    def mix(self, x: Tensor, weights: Tensor | None, streams: int, /) -> Tensor: ...
+    def sinkhorn(
+        self, logits: Tensor, streams: int, iterations: int, epsilon: float, /
+    ) -> list[Tensor]: ...
+    def remember(self, past: _Past, /) -> None: ...
+    def convolve(self, past: _Past, taps: Sequence[float], dilation: int, /) -> Tensor: ...
+    def pool(
+        self,
+        values: _Past,
+        logits: _Past | None,
+        biases: Sequence[float],
+        ratio: int,
+        overlaps: bool,
+        /,
+    ) -> Tensor: ...
+    def store_entries(self, x: Tensor, entries: Entries, /) -> None: ...
 
 class PythonSegment(Segment):
     def __init__(self, launch: Callable[[], None], wait: Callable[[], None], /) -> None: ...
@@ -366,7 +441,7 @@ class Pending:
     def receive(self, sums: Floats) -> None: ...
 
 class MissFilter:
-    def __init__(self, first_layer: int, slots: Ints, uses: Ints) -> None: ...
+    def __init__(self, layers: Sequence[int], slots: Ints, uses: Ints) -> None: ...
     @property
     def hits(self) -> int: ...
     @property

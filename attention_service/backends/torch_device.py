@@ -116,10 +116,10 @@ class TorchDevice:
             else footprint.gpu_weight_bytes
         )
 
-    def start(self, limits: Limits, hidden_size: int) -> TorchBackend:
+    def start(self, limits: Limits, input_width: int) -> TorchBackend:
         has_graphs = self._has_kernels and not self.is_host
         capture = CudaCapture(self._target) if has_graphs else None
-        return TorchBackend(self._ops_type(self._target, limits), hidden_size, capture)
+        return TorchBackend(self._ops_type(self._target, limits), input_width, capture)
 
     @property
     def is_fast_at_experts(self) -> bool:

@@ -34,11 +34,12 @@ class ExpertLoadCounter:
             return self._load
 
     def _zeros(self) -> NDArray[np.uint64]:
-        return np.zeros((len(self._fleet.layers), self._experts), "<u8")
+        layers = self._fleet.layers
+        return np.zeros((layers[-1] + 1 - layers[0], self._experts), "<u8")
 
     def _ask_nodes(self) -> None:
         nodes = self._fleet.nodes
-        first = self._fleet.layers.start
+        first = self._fleet.layers[0]
         calls = []
         self._counts = {node: self._counts[node] for node in nodes if node in self._counts}
         for node in nodes:
@@ -61,7 +62,7 @@ class ExpertLoadCounter:
         for counts in self._counts.values():
             combine(total, counts, out=total)
         return pb.ExpertLoad(
-            first_layer=self._fleet.layers.start,
+            first_layer=self._fleet.layers[0],
             experts_per_layer=self._experts,
             tokens=total.tobytes(),
         )

@@ -7,7 +7,7 @@ which answers at once however long a prefill or a load takes.
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -44,7 +44,7 @@ class NodeSettings:
     """What all of a fleet's nodes have in common."""
 
     client_id: str
-    layers: range
+    layers: Sequence[int]
     experts: int
     wire: str
     security: Security
@@ -262,7 +262,7 @@ class Node:
 
     def _heartbeat(self) -> None:
         assert self.description
-        rows = [layer.layer - self._settings.layers.start for layer in self.description.layers]
+        rows = [self._settings.layers.index(layer.layer) for layer in self.description.layers]
         residency = self.residency
         weight, self._proposed_weight = self._proposed_weight, None
         request = pb.PrepareRequest(follows_weight=True, weight=weight)

@@ -12,6 +12,8 @@ _MODEL_FIELDS = (
     "hidden_size",
     "expert_width",
     "activation",
+    "gate_limit",
+    "up_limit",
     "biased",
     "router_hash",
 )
@@ -47,6 +49,12 @@ def check_weights(
     """
     for layer in node.layers:
         own = model.get(layer.layer, pb.ExpertLayer())
+        if own.activation > pb.ACTIVATION_GEGLU and not node.release:
+            name = pb.Activation.Name(own.activation).removeprefix("ACTIVATION_")
+            raise MoesplitError(
+                f"the expert node at {address} is of release 0.1.0, which cannot compute "
+                f"this model's activation, {name}; upgrade the node"
+            )
         for field in _MODEL_FIELDS:
             is_known = field != "router_hash" or own.router_hash
             if is_known and getattr(layer, field) != getattr(own, field):

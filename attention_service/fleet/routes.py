@@ -51,7 +51,7 @@ def _claims(target: Target, row: int) -> NDArray[np.int_]:
 class Routes(_kernels.Routes):
     def __init__(
         self,
-        layers: range,
+        layers: Sequence[int],
         problem: str | None,
         targets: Sequence[Target] = (),
         strips: Sequence[Link] = (),
@@ -65,4 +65,4 @@ class Routes(_kernels.Routes):
         """Native code asks once for each layer, when it first gets there."""
         links = [target.link for target in self._targets]
         weights = [target.weight for target in self._targets]
-        return _kernels.Table(links, weights, _choices(self._targets, layer - self._layers.start))
+        return _kernels.Table(links, weights, _choices(self._targets, self._layers.index(layer)))

@@ -53,7 +53,9 @@ def members_of(
     ]
 
 
-def expert_bytes_of(descriptions: Sequence[pb.DescribeResponse], layers: range) -> dict[int, int]:
+def expert_bytes_of(
+    descriptions: Sequence[pb.DescribeResponse], layers: Sequence[int]
+) -> dict[int, int]:
     sizes = dict.fromkeys(layers, 1)  # for layers that no node has
     for each in descriptions:
         sizes |= zip(
@@ -90,7 +92,7 @@ def _problems(nodes: Sequence[Node], otherwise: str) -> str:
 class SplitByExperts:
     """Each node keeps some whole experts, and any node of a layer can stand in for another."""
 
-    def __init__(self, layers: range, experts: int, replicas: int) -> None:
+    def __init__(self, layers: Sequence[int], experts: int, replicas: int) -> None:
         self._unplaced_bytes = 0
         self._unheld_bytes = 0  # also counts what other clients crowd out
         self._crowded_since = 0.0
@@ -192,7 +194,7 @@ class SplitByExperts:
 class SplitByWidth:
     """Each node keeps a strip of every expert. The first exchange fixes the set of names."""
 
-    def __init__(self, layers: range, experts: int) -> None:
+    def __init__(self, layers: Sequence[int], experts: int) -> None:
         self.missing_bytes = 0
         self._layers = layers
         self._experts = experts

@@ -4,15 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from attention_service.layers.basic import Linear, branches
+from attention_service.layers.indexer import GroupIndexer
 from attention_service.layers.loader import Loader
 from attention_service.layers.step_context import StepContext
-from attention_service.ops import Branch, Heads, Norm, Ops, Tensor, Update, Weights
+from attention_service.ops import UNGROUPED, Branch, Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.weights.checkpoint import Checkpoint
 
 
 def head_size(checkpoint: Checkpoint, suffix: str = "") -> int:
-    usual = checkpoint.size("embedding_length") // checkpoint.size("attention.head_count", layer=0)
-    size = checkpoint.size(f"attention.key_length{suffix}", usual)
+    size = checkpoint.count(f"attention.key_length{suffix}")
+    if not size:
+        heads = checkpoint.size("attention.head_count", layer=0)
+        size = checkpoint.size(
+            f"attention.key_length{suffix}", checkpoint.size("embedding_length") // heads
+        )
     if checkpoint.size(f"attention.value_length{suffix}", size) != size:
         raise checkpoint.error("has keys and values of different sizes, which is not supported")
     return size
@@ -37,7 +42,7 @@ def _inputs(
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    norm: Norm
+    norm: Norm | None
     inputs: list[Linear]  # queries, their gates if any, keys, and values unless they are the keys
     is_gated: bool
     query_norm: Norm | None
@@ -49,9 +54,10 @@ class Attention:
     adjacent_rope: bool
     scale: float
     window: int
-    rope: int = 0  # which of the model's
+    rope: int | None = 0  # which of the model's
     value_norm: Norm | None = None
     output_norm: Norm | None = None
+    indexer: GroupIndexer | None = None
 
     @classmethod
     def load(
@@ -67,6 +73,8 @@ class Attention:
         sinks: bool = False,
         gated: bool = False,
         keys_as_values: bool = False,
+        has_norm: bool = True,
+        indexer: GroupIndexer | None = None,
     ) -> "Attention":
         checkpoint = loader.checkpoint
         hidden = loader.hidden
@@ -85,13 +93,13 @@ class Attention:
         window = min(window, 2**31 - 1)
         roles = "k" if keys_as_values else "kv"
         return cls(
-            norm=loader.norm(f"{name}_norm", hidden),
+            norm=loader.norm(f"{name}_norm", hidden) if has_norm else None,
             inputs=_inputs(loader, name, [size] * (1 + gated), heads, kv_heads * size, roles),
             is_gated=gated,
             query_norm=query_norm,
             key_norm=key_norm,
             output=loader.linear(f"{name}_output", hidden, heads * size),
-            cache=loader.ops.new_cache(kv_heads, size, window),
+            cache=loader.ops.new_cache(kv_heads, size, window, sparse=bool(indexer)),
             sinks=loader.ops.load_vector(loader.tensor(f"{name}_sinks.weight", heads).floats())
             if sinks
             else None,
@@ -99,19 +107,26 @@ class Attention:
             adjacent_rope=adjacent_rope,
             scale=scale or size**-0.5,
             window=window,
+            indexer=indexer,
         )
 
-    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
-        parts = branches(ops, h, *self.inputs)
-        angles = context.angles[self.rope]
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext) -> Update:
+        parts = branches(ops, h, *self.inputs, *(self.indexer.inputs if self.indexer else ()))
+        chosen = None
+        if self.indexer:
+            *parts, q, key = parts
+            chosen = self.indexer(ops, q.finished(ops), key.finished(ops), context)
+        angles = None if self.rope is None else context.angles[self.rope]
         heads = ops.attention(
             self._heads(parts[0], self.query_norm, angles),
             self._heads(parts[1 + self.is_gated], self.key_norm, angles),
             self._heads(parts[-1], self.value_norm, None),
             *(self.cache, self.scale, self.window, self.sinks),
             parts[1].finished(ops) if self.is_gated else None,
+            chosen,
+            self.indexer.grouping if self.indexer else UNGROUPED,
         )
-        if outputs_only:
+        if context.outputs_only:
             heads = ops.select_outputs(heads)
         return Update(self.output.branch(ops, heads), norm=self.output_norm)
 

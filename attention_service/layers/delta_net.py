@@ -45,38 +45,45 @@ def _inputs(loader: Loader, prefix: str, spec: DeltaSpec) -> list[Linear]:
     if loader.has(f"{prefix}.ssm_in.weight"):  # early files keep the checkpoint's own order
         sizes = [spec.key_dim] * 2 + [group * spec.value_dim] * 2
         maps = loader.linears(f"{prefix}.ssm_in", sizes, hidden, key_heads)
+    elif loader.has(f"{prefix}.attn_qkv_gate.weight"):
+        maps = loader.linears(f"{prefix}.attn_qkv_gate", [keys, keys, values, values], hidden)
     else:
         maps = loader.linears(f"{prefix}.attn_qkv", [keys, keys, values], hidden)
         maps.append(loader.linear(f"{prefix}.attn_gate", values, hidden))
     if loader.has(f"{prefix}.ssm_ba.weight"):
         return maps + loader.linears(f"{prefix}.ssm_ba", [group, group], hidden, key_heads)
-    return maps + [loader.linear(f"{prefix}.ssm_{r}", heads, hidden) for r in ("beta", "alpha")]
+    logits = {f"{prefix}.ssm_beta": heads, f"{prefix}.ssm_alpha": heads}
+    return maps + loader.fused_or_not(f"{prefix}.ssm_beta_alpha", logits, hidden)
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaNet:
-    norm: Norm
+    norm: Norm | None
     inputs: list[Linear]
     recurrence: Weights
     head_norm: Norm
     output: Linear
+    sigmoid_gate: bool = False  # else SiLU
 
     @classmethod
-    def load(cls, loader: Loader, layer: int, tiled: bool) -> "DeltaNet":
+    def load(cls, loader: Loader, layer: int, tiled: bool, has_norm: bool = True) -> "DeltaNet":
         prefix = f"blk.{layer}"
         spec = _spec(loader, prefix, tiled)
         return cls(
-            loader.norm(f"{prefix}.attn_norm", loader.hidden),
+            loader.norm(f"{prefix}.attn_norm", loader.hidden) if has_norm else None,
             _inputs(loader, prefix, spec),
             loader.ops.new_recurrence(spec),
             loader.norm(f"{prefix}.ssm_norm", spec.value_dim),
             loader.linear(f"{prefix}.ssm_out", loader.hidden, spec.value_heads * spec.value_dim),
         )
 
-    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext) -> Update:
         q, k, v, gate, rates, decays = project(ops, h, *self.inputs)
         heads = ops.gated_delta(q, k, v, decays, rates, self.recurrence)
-        heads = ops.gated_norm(heads, self.head_norm, gate)
-        if outputs_only:
+        if self.sigmoid_gate:
+            heads = ops.activate("glu", gate, self.head_norm(ops, heads))
+        else:
+            heads = ops.gated_norm(heads, self.head_norm, gate)
+        if context.outputs_only:
             heads = ops.select_outputs(heads)
         return Update(self.output.branch(ops, heads))

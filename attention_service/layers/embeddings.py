@@ -1,7 +1,14 @@
-"""The embedding table. It stays in the file, since a step needs only its own tokens' rows."""
+"""What the host gives a step for each token. Tables stay in the file, and are read by row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from attention_service.batch import StepBatch
+from attention_service.ops import Ops
+from attention_service.ops import Tensor as Rows
 from moesplit._kernels import RowReader
 from moesplit.arrays import Floats, Ints
 from moesplit.errors import Unavailable
@@ -12,16 +19,16 @@ from moesplit.weights.tensors import Tensor
 
 class Embeddings:
     def __init__(self, table: Tensor, file: ModelFile, scale: float) -> None:
-        rows, self._width = table.shape
+        self.rows, self.width = table.shape
         self._file = file
         self._scale = scale
         grid = grid_of(table.type)
         self._reader = RowReader(
-            chosen_isa(), table.type, file.descriptor, table.offset, rows, self._width, grid
+            chosen_isa(), table.type, file.descriptor, table.offset, self.rows, self.width, grid
         )
 
     def __call__(self, token_ids: Ints) -> Floats:
-        embedded = np.empty((len(token_ids), self._width), np.float32)
+        embedded = np.empty((len(token_ids), self.width), np.float32)
         try:
             self._reader.read(token_ids, self._scale, embedded)
         except ValueError as error:
@@ -30,9 +37,50 @@ class Embeddings:
         self._check_file()
         return embedded
 
+    def announce(self, ids: Ints) -> None:
+        """Starts the disk on all of these rows at once."""
+        self._reader.announce(ids)
+
     def _check_file(self) -> None:
         if self._file.has_changed():
             raise Unavailable(overwritten(self._file))
+
+
+class HostInput(Protocol):
+    """More columns for each token, which one layer reads."""
+
+    @property
+    def width(self) -> int: ...
+
+    def __call__(self, batch: StepBatch) -> Floats: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """They lie side by side, so that one copy brings them all to the device."""
+
+    table: Embeddings
+    others: Sequence[HostInput]
+
+    @property
+    def width(self) -> int:
+        return self.table.width + sum(other.width for other in self.others)
+
+    def __call__(self, batch: StepBatch) -> Floats:
+        embedded = self.table(batch.token_ids)
+        if not self.others:
+            return embedded
+        return np.hstack([embedded, *(other(batch) for other in self.others)])
+
+    def split(self, ops: Ops, x: Rows) -> tuple[Rows, dict[HostInput, Rows]]:
+        if not self.others:
+            return x, {}
+        first = self.table.width
+        parts = {}
+        for other in self.others:
+            parts[other] = ops.columns(x, first, other.width)
+            first += other.width
+        return ops.columns(x, 0, self.table.width), parts
 
 
 def overwritten(file: ModelFile) -> str:

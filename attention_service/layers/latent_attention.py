@@ -10,7 +10,7 @@ from attention_service.layers.basic import Linear, project
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.loader import Loader
 from attention_service.layers.step_context import StepContext
-from attention_service.ops import Heads, Norm, Ops, Tensor, Update, Weights
+from attention_service.ops import UNGROUPED, Grouping, Heads, Norm, Ops, Tensor, Update, Weights
 from moesplit.weights.checkpoint import Checkpoint
 
 _LATENT_EPSILON = 1e-6  # as the models were trained, whatever their other norms use
@@ -31,7 +31,7 @@ class LatentSizes:
             or checkpoint.size(f"attention.{role}_length")
             for role in ("key", "value")
         )
-        rotary = checkpoint.size("rope.dimension_count")
+        rotary = checkpoint.count("rope.dimension_count")
         if rotary >= key:
             raise checkpoint.error(f"rotates {rotary} values of keys that have only {key}")
         return cls(checkpoint.size("attention.kv_lora_rank"), key - rotary, rotary, value)
@@ -39,7 +39,7 @@ class LatentSizes:
 
 def _head_matrices(
     loader: Loader, name: str, heads: int, sizes: LatentSizes
-) -> tuple[Weights, Weights]:
+) -> tuple[Linear, Linear]:
     """[heads, latent, plain] for the queries, and [heads, value, latent] for the results."""
     load = loader.ops.load_matrix
     latent = sizes.latent
@@ -48,18 +48,20 @@ def _head_matrices(
     if not loader.has(f"{name}_k_b.weight"):  # the oldest layout, which is the checkpoint's own
         period = plain + value
         both = loader.tensor(f"{name}_kv_b.weight", heads * period, latent)
+        scale = loader.scale(f"{name}_kv_b")
         return (
-            load(both.rows(0, plain, period).stacked(heads), transposed=True),
-            load(both.rows(plain, value, period).stacked(heads)),
+            Linear(load(both.rows(0, plain, period).stacked(heads), transposed=True), None, scale),
+            Linear(load(both.rows(plain, value, period).stacked(heads)), None, scale),
         )
 
-    def stack(role: str, rows: int, columns: int) -> Weights:
+    def stack(role: str, rows: int, columns: int) -> Linear:
         """ik_llama.cpp writes these flat, and keeps the tensor that they were made from."""
         tensor = loader.checkpoint.tensors.get(f"{name}_{role}.weight")
         shape = (heads * rows,) if tensor and len(tensor.shape) == 2 else (heads, rows)
-        return load(loader.tensor(f"{name}_{role}.weight", *shape, columns).stacked(heads))
+        matrices = loader.tensor(f"{name}_{role}.weight", *shape, columns).stacked(heads)
+        return Linear(load(matrices), None, loader.scale(f"{name}_{role}"))
 
-    loader.skip([f"{name}_kv_b.weight"])
+    loader.skip([f"{name}_kv_b.{part}" for part in ("weight", "scale", "input_scale")])
     return stack("k_b", latent, plain), stack("v_b", value, latent)
 
 
@@ -67,16 +69,18 @@ def _head_matrices(
 class LatentAttention:
     norm: Norm
     q_down: tuple[Linear, Norm] | None  # the smallest models project queries in one step
-    q: list[Linear]  # the plain and the rotary parts
-    kv_down: list[Linear]  # the latent and the rotary key
+    q: list[Linear]  # the plain part, and any rotary one
+    kv_down: list[Linear]  # the latent, and any rotary key
     latent_norm: Norm
-    key_up: Weights
-    value_up: Weights
+    key_up: Linear
+    value_up: Linear
     output: Linear
     cache: Weights
     sizes: LatentSizes
     scale: float
     indexer: Indexer | None
+    grouping: Grouping = UNGROUPED
+    gate: Linear | None = None  # on the heads' results
 
     @classmethod
     def load(
@@ -87,6 +91,7 @@ class LatentAttention:
         scale: float,
         indexer: Indexer | None = None,
         sparse: bool = False,
+        epsilon: float = _LATENT_EPSILON,
     ) -> "LatentAttention":
         """A sparse layer without an indexer takes the choice of the one before."""
         name = f"blk.{layer}.attn"
@@ -100,15 +105,16 @@ class LatentAttention:
             q_columns = loader.tensor(f"{name}_q_a.weight", None, hidden).shape[0]
             q_down = (
                 loader.linear(f"{name}_q_a", q_columns, hidden),
-                loader.norm(f"{name}_q_a_norm", q_columns, _LATENT_EPSILON),
+                loader.norm(f"{name}_q_a_norm", q_columns, epsilon),
             )
         key_up, value_up = _head_matrices(loader, name, heads, sizes)
+        rotary = [sizes.rotary] if sizes.rotary else []
         return cls(
             norm=loader.norm(f"{name}_norm", hidden),
             q_down=q_down,
-            q=loader.linears(q_name, [sizes.plain, sizes.rotary], q_columns, heads),
-            kv_down=loader.linears(f"{name}_kv_a_mqa", [sizes.latent, sizes.rotary], hidden),
-            latent_norm=loader.norm(f"{name}_kv_a_norm", sizes.latent, _LATENT_EPSILON),
+            q=loader.linears(q_name, [sizes.plain, *rotary], q_columns, heads),
+            kv_down=loader.linears(f"{name}_kv_a_mqa", [sizes.latent, *rotary], hidden),
+            latent_norm=loader.norm(f"{name}_kv_a_norm", sizes.latent, epsilon),
             key_up=key_up,
             value_up=value_up,
             output=loader.linear(f"{name}_output", hidden, heads * sizes.value),
@@ -118,30 +124,42 @@ class LatentAttention:
             indexer=indexer,
         )
 
-    def __call__(self, ops: Ops, h: Tensor, context: StepContext, outputs_only: bool) -> Update:
-        [angles] = context.angles
-        q, rotary_q, latent, rotary_k = self._project(ops, h, context)
-        heads = ops.latent_attention(  # [tokens, heads * latent]
-            ops.project_heads(q, self.key_up),
-            Heads(rotary_q, self.sizes.rotary, angles=angles, adjacent=True),
-            Heads(latent, self.sizes.latent, self.latent_norm.vector, self.latent_norm.epsilon),
-            Heads(rotary_k, self.sizes.rotary, angles=angles, adjacent=True),
-            self.cache,
-            self.scale,
-            context.chosen,
+    def __call__(self, ops: Ops, h: Tensor, context: StepContext) -> Update:
+        """In a model without RoPE, the rotary parts are like the others."""
+        angles = context.angles[0] if context.angles else None
+        queries, keys = self._project(ops, h, context)
+        rotary_q, rotary_k = (
+            Heads(parts[1], self.sizes.rotary, angles=angles, adjacent=True) if parts[1:] else None
+            for parts in (queries, keys)
         )
-        heads = ops.select_outputs(heads) if outputs_only else heads
-        return Update(self.output.branch(ops, ops.project_heads(heads, self.value_up)))
+        heads = ops.latent_attention(  # [tokens, heads * latent]
+            self.key_up.by_heads(ops, queries[0]),
+            rotary_q,
+            Heads(keys[0], self.sizes.latent, self.latent_norm.vector, self.latent_norm.epsilon),
+            rotary_k,
+            *(self.cache, self.scale, context.chosen, self.grouping),
+        )
+        heads = self.value_up.by_heads(
+            ops, ops.select_outputs(heads) if context.outputs_only else heads
+        )
+        if self.gate:
+            gate = self.gate(ops, ops.select_outputs(h) if context.outputs_only else h)
+            heads = ops.activate("glu", gate, heads)
+        return Update(self.output.branch(ops, heads))
 
-    def _project(self, ops: Ops, h: Tensor, context: StepContext) -> list[Tensor]:
-        """The queries' two parts, the latent and the rotary key. An indexer chooses on the way."""
+    def _project(
+        self, ops: Ops, h: Tensor, context: StepContext
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The parts of the queries, and of the key. An indexer chooses on the way."""
+        count = len(self.q)
         if not self.q_down:
-            return project(ops, h, *self.q, *self.kv_down)
+            parts = project(ops, h, *self.q, *self.kv_down)
+            return parts[:count], parts[count:]
         down, norm = self.q_down
         if not self.indexer:
             q, *keys = project(ops, h, down, *self.kv_down)
-            return [*project(ops, norm(ops, q), *self.q), *keys]
-        q, *keys, key, weights = project(ops, h, down, *self.kv_down, *self.indexer.key_and_weights)
+            return project(ops, norm(ops, q), *self.q), keys
+        q, *parts = project(ops, h, down, *self.kv_down, *self.indexer.inputs)
         *queries, index_q = project(ops, norm(ops, q), *self.q, self.indexer.queries)
-        context.chosen = self.indexer(ops, index_q, key, weights, context.angles[0])
-        return [*queries, *keys]
+        context.chosen = self.indexer(ops, index_q, parts[count:], context)
+        return queries, parts[:count]

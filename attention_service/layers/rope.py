@@ -25,6 +25,7 @@ def _scaling(checkpoint: Checkpoint) -> str:
 class Rope:
     frequencies: Floats  # one for each pair that is rotated
     magnitude: float  # of the cosines and sines
+    lag: int = 0  # a token takes the angles of the one so far before it
 
     @classmethod
     def read(
@@ -36,6 +37,8 @@ class Rope:
         beta_fast: float = 32.0,
         amplify: bool = True,
         suffix: str = "",
+        base_key: str = "",
+        is_scaled: bool = True,
     ) -> "Rope":
         """The options are what GGUF leaves unsaid about YaRN.
 
@@ -43,11 +46,11 @@ class Rope:
         """
         number = checkpoint.number
         size = checkpoint.size(f"rope.dimension_count{suffix}", head_dim)
-        base = number(f"rope.freq_base{suffix}", 10000.0)
+        base = number(base_key or f"rope.freq_base{suffix}", 10000.0)
         if size > head_dim or size % 2 or base <= 1:
             raise checkpoint.error(f"cannot rotate {size} of {head_dim} values by the base {base}")
         frequencies = base ** (-np.arange(0, size, 2) / size)
-        if suffix:
+        if suffix or not is_scaled:
             return cls(frequencies.astype(np.float32), 1.0)
         magnitude = 1.0
         factor = yarn_factor(checkpoint)

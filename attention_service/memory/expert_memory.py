@@ -22,13 +22,13 @@ class ExpertSizes:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ExpertSizes":
         layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
-        experts, _, hidden = layers[0].gate.shape
-        width = max(layer.gate.shape[1] for layer in layers)
+        experts, _, hidden = layers[0].up.shape
+        width = max(layer.up.shape[1] for layer in layers)
         return cls(
             tuple(layer.expert_bytes for layer in layers),
             experts,
             sum(4 * experts * bias.shape[1] for layer in layers for bias in layer.biases),
-            2 * checkpoint.size("expert_used_count") * (hidden + width),
+            2 * checkpoint.top_k * (hidden + width),
         )
 
     @property

@@ -29,18 +29,27 @@ class ModelFootprint:
     window: int = 0  # the widest
     window_values: int = 0  # the part of cache_values that layers with a window have
     window_blocks: int = 0
+    entry_values: int = 0  # in a page, for its groups of tokens
     state_bytes: int = 0  # of one recurrent state
     widest: int = 0  # of the results within a layer
     hidden: int = 0
+    streams_width: int = 0  # of all residual streams together
+    input_width: int = 0  # of what the host gives for each token
 
     @property
     def activation_bytes(self) -> int:
         """About what a step needs for each of its tokens."""
-        return 4 * (3 * self.widest + 8 * self.hidden)
+        return 4 * (
+            3 * self.widest
+            + 8 * max(self.hidden, self.streams_width)
+            + self.input_width
+            - self.hidden
+        )
 
     def token_bytes(self, kv_type: str) -> int:
         """In all layers."""
-        return _bytes_of(self.cache_values, self.cache_blocks, kv_type)
+        entry_bytes = 2 * self.entry_values // PAGE_TOKENS
+        return _bytes_of(self.cache_values, self.cache_blocks, kv_type) + entry_bytes
 
     def window_pages(self, pages: int, step_tokens: int) -> int:
         """Beside so many in the other layers. 0 if layers with a window need as many as those."""
@@ -71,7 +80,9 @@ class ModelFootprint:
     def load_router(self, spec: RouterSpec) -> None:
         """Its matrix is counted with the others."""
 
-    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> None:
+    def new_cache(
+        self, kv_heads: int, head_dim: int, window: int = 0, sparse: bool = False
+    ) -> None:
         self._add_cache(2 * kv_heads, head_dim)
         if window:
             self.window = max(self.window, window)
@@ -84,6 +95,12 @@ class ModelFootprint:
 
     def new_key_cache(self, size: int) -> None:
         self._add_cache(1, size)
+
+    def new_entries(self, size: int, ratio: int) -> None:
+        self.entry_values += size * max(1, PAGE_TOKENS // ratio)
+
+    def new_history(self, rows: int, width: int) -> None:
+        self.state_bytes += 4 * rows * width
 
     def new_recurrence(self, spec: DeltaSpec) -> None:
         self.load_vector(spec.taps)

@@ -19,7 +19,7 @@ RUN_COLUMNS = 32
 LINE_BYTES = 4 * PANEL_ROWS
 GRID_ZERO = 64
 
-Codes: TypeAlias = Literal["planes", "bytes", "codebook"]
+Codes: TypeAlias = Literal["planes", "bytes", "codebook", "signs"]
 Signs: TypeAlias = Literal["each", "even_octet", "octet", "run"]
 
 
@@ -27,7 +27,7 @@ Signs: TypeAlias = Literal["each", "even_octet", "octet", "run"]
 class FloatLayout:
     """A block is one column."""
 
-    scalar: Literal["f32", "f16", "bf16"]
+    scalar: Literal["f32", "f16", "bf16", "f8"]
     block_bytes: int
     block_columns: int = 1
     family: str = "floats"
@@ -46,6 +46,20 @@ class Block32Layout:
     block_bytes: int
     block_columns: int = 32
     family: str = "block32"
+
+
+@dataclass(frozen=True, slots=True)
+class RunsLayout:
+    """value = scale * (code - zero), where a sign's code is 0 or 2."""
+
+    codes: Codes
+    lines: int
+    zero: int
+    fp8_scales: bool  # half of an 8-bit float for every 16 columns, in place of one f16
+    scales_at: int
+    block_bytes: int
+    block_columns: int
+    family: str = "runs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +106,7 @@ class GridLayout:
     family: str = "grid"
 
 
-Layout: TypeAlias = FloatLayout | Block32Layout | Block256Layout | GridLayout
+Layout: TypeAlias = FloatLayout | Block32Layout | RunsLayout | Block256Layout | GridLayout
 
 _HALVES_BYTES = 2 * PANEL_ROWS
 
@@ -111,6 +125,13 @@ def _block32(
         biases_at=scales_end if biased else 0,
         block_bytes=scales_end + biased * _HALVES_BYTES,
     )
+
+
+def _runs(codes: Codes, lines: int, zero: int, runs: int, fp8_scales: bool = False) -> RunsLayout:
+    scales_at = runs * lines * LINE_BYTES
+    scale_bytes = 2 * runs * PANEL_ROWS if fp8_scales else _HALVES_BYTES
+    columns = runs * RUN_COLUMNS
+    return RunsLayout(codes, lines, zero, fp8_scales, scales_at, scales_at + scale_bytes, columns)
 
 
 def _block256(
@@ -166,6 +187,10 @@ LAYOUTS: dict[str, Layout] = {
     "F32": FloatLayout("f32", 4 * PANEL_ROWS),
     "F16": FloatLayout("f16", 2 * PANEL_ROWS),
     "BF16": FloatLayout("bf16", 2 * PANEL_ROWS),
+    "F8_E4M3": FloatLayout("f8", PANEL_ROWS),
+    "Q1_0": _runs("signs", 1, zero=1, runs=4),
+    "Q2_0": _runs("planes", 2, zero=1, runs=2),
+    "NVFP4": _runs("codebook", 4, zero=12, runs=2, fp8_scales=True),
     "Q4_0": _block32("planes", 4, zero=8),
     "Q4_1": _block32("planes", 4, zero=0, biased=True),
     "Q5_0": _block32("planes", 5, zero=16),
@@ -203,5 +228,5 @@ def code_table(kind: str) -> NDArray[np.uint8] | None:
         return codes
     if isinstance(layout, FloatLayout) or layout.codes != "codebook":
         return None
-    codec = gguf.quants.MXFP4 if kind == "MXFP4" else gguf.quants.IQ4_NL
+    codec = gguf.quants.MXFP4 if kind.endswith("FP4") else gguf.quants.IQ4_NL
     return np.array([value + layout.zero for value in codec.kvalues], dtype=np.uint8)

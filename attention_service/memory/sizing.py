@@ -36,7 +36,7 @@ def host_bytes(weight_bytes: int, local_expert_bytes: int) -> int:
 
 
 def costs_of(checkpoint: Checkpoint, footprint: ModelFootprint, on_gpu: bool) -> Costs:
-    sparsity = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
+    sparsity = checkpoint.top_k / checkpoint.size("expert_count")
     routed = expert_bytes(checkpoint) * sparsity
     others = footprint.weight_bytes / (GPU_SPEED if on_gpu else 1)
     return Costs(sparsity, routed / (routed + others))

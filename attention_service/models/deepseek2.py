@@ -9,11 +9,12 @@ import math
 import re
 
 from attention_service.layers.decoder import Decoder
-from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.feed_forward import load_feed_forward
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.latent_attention import LatentAttention, LatentSizes
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope, yarn_factor
+from attention_service.layers.router import Scoring
 from moesplit.weights.checkpoint import Checkpoint
 
 # Groups, and how many are kept, by hidden size and expert count.

@@ -10,9 +10,12 @@ import numpy as np
 
 from attention_service.layers.attention import Attention, head_size
 from attention_service.layers.decoder import Decoder
-from attention_service.layers.feed_forward import Mlp, Router, Scoring
+from attention_service.layers.feed_forward import Mlp
 from attention_service.layers.loader import Loader
+from attention_service.layers.residuals import Sum
 from attention_service.layers.rope import Rope
+from attention_service.layers.router import Router, Scoring
+from attention_service.layers.step_context import StepContext
 from attention_service.ops import Branch, Experts, Norm, Ops, Tensor, Update
 
 _USUAL_CAP = 30.0
@@ -40,15 +43,17 @@ class _FeedForward:
             layer,
             [router_norm, *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS_BEFORE)],
             Router.load(loader, layer, Scoring()),
-            replace(Mlp.load(loader, layer), activation="geglu"),
+            Mlp.load(loader, layer),
             *(loader.norm(f"{prefix}.{name}", hidden) for name in _NORMS_AFTER),
         )
 
     def __call__(
-        self, ops: Ops, experts: Experts, inputs: list[Tensor], outputs_only: bool
+        self, ops: Ops, experts: Experts, inputs: list[Tensor], context: StepContext
     ) -> Callable[[], Update]:
         for_router, for_experts, for_mlp = inputs
-        experts.send(self.layer, *self.router(ops, for_router, for_experts), outputs_only)
+        experts.send(
+            self.layer, *self.router(ops, for_router, for_experts, context), context.outputs_only
+        )
         dense = replace(self.mlp(ops, for_mlp), norm=self.after_mlp)
         return lambda: Update(
             dense, Branch(experts.receive(), norm=self.after_experts), self.after_both
@@ -70,7 +75,7 @@ def _attention(loader: Loader, layer: int, has_window: bool) -> Attention:
     return replace(
         plain,
         rope=int(has_window),
-        value_norm=loader.norm_of(np.ones(size, np.float32)),
+        value_norm=loader.plain_norm(size),
         output_norm=loader.norm(f"blk.{layer}.post_attention_norm", loader.hidden),
     )
 
@@ -99,12 +104,11 @@ def load(loader: Loader) -> Decoder:
         (_attention(loader, layer, windows[layer]), _FeedForward.load(loader, layer))
         for layer in checkpoint.layers
     ]
-    scales = [
-        loader.optional_vector(f"blk.{layer}.layer_output_scale.weight", 1)
-        for layer in checkpoint.layers
-    ]
+    junctions = [Sum()]
+    for layer in checkpoint.layers:
+        scale = loader.optional_vector(f"blk.{layer}.layer_output_scale.weight", 1)
+        junctions += [Sum(), Sum(stream_scale=1.0 if scale is None else scale.item())]
     return replace(
-        Decoder.load(loader, blocks, _ropes(loader), embedding_scale=loader.hidden**0.5),
-        block_scales=[1.0 if scale is None else scale.item() for scale in scales],
+        Decoder.load(loader, blocks, _ropes(loader), junctions, embedding_scale=loader.hidden**0.5),
         logit_cap=checkpoint.number(cap_key, _USUAL_CAP) if is_capped else 0.0,
     )

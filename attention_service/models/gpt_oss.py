@@ -5,9 +5,10 @@ Its experts have biases and a clamped activation, which is the business of the n
 
 from attention_service.layers.attention import Attention, head_size
 from attention_service.layers.decoder import Decoder
-from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.feed_forward import load_feed_forward
 from attention_service.layers.loader import Loader
 from attention_service.layers.rope import Rope
+from attention_service.layers.router import Scoring
 
 
 def load(loader: Loader) -> Decoder:

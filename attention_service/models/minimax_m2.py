@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from attention_service.layers.attention import Attention
 from attention_service.layers.decoder import Decoder
-from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.feed_forward import load_feed_forward
 from attention_service.layers.loader import Loader
+from attention_service.layers.router import Scoring
 
 
 def load(loader: Loader) -> Decoder:

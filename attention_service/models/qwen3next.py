@@ -6,8 +6,9 @@ Qwen3.5's RoPE has sections for images, which for text all take the same positio
 from attention_service.layers.attention import Attention
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.delta_net import DeltaNet
-from attention_service.layers.feed_forward import Scoring, load_feed_forward
+from attention_service.layers.feed_forward import load_feed_forward
 from attention_service.layers.loader import Loader
+from attention_service.layers.router import Scoring
 
 
 def load(loader: Loader) -> Decoder:
@@ -33,6 +34,4 @@ def load(loader: Loader) -> Decoder:
         )
         for layer in checkpoint.layers
     ]
-    if all(isinstance(mixer, DeltaNet) for mixer, _ in blocks):
-        raise checkpoint.error("has only recurrent layers, and none with attention")
     return Decoder.load(loader, blocks)

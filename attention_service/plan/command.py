@@ -192,8 +192,8 @@ def _show_nodes(
 
 def _show_wire(fleet: _PlannedFleet, checkpoint: Checkpoint, shares: Sequence[float]) -> None:
     """`shares` is each node's part of the work. A token visits those with its experts."""
-    hidden = checkpoint.size("embedding_length")
-    top_k = checkpoint.size("expert_used_count")
+    hidden = checkpoint.expert_hidden
+    top_k = checkpoint.top_k
     by_width = fleet.config.by_width
     visits = visits_of(shares, top_k, by_width)
     messages = visits * len(fleet.expert_bytes)
@@ -269,7 +269,7 @@ def _imagined_members(
     else:
         taken_bytes = 0 if config.device_memory else attention_bytes
         nodes = {"here": (max(0, memory_budget.usual_budget() - taken_bytes), 1.0)}
-    hidden_size = checkpoint.size("embedding_length")
+    hidden_size = checkpoint.expert_hidden
     layers = frozenset(checkpoint.moe_layers)
     return [
         Member(name, memory_budget.room_for_experts(memory, hidden_size), weight, layers)

@@ -7,6 +7,7 @@ import numpy as np
 
 from attention_service.memory.footprint import ModelFootprint
 from moesplit import _kernels
+from moesplit._kernels import PAGE_TOKENS
 from moesplit.bench.roofline import Roofline, Workload
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.wire import exchange
@@ -59,8 +60,8 @@ class Estimator:
         """`cached` is the share of the experts that the attention's device computes itself."""
         work = Workload(checkpoint)
         self._layers = len(checkpoint.moe_layers)
-        self._hidden = checkpoint.size("embedding_length")
-        self._top_k = checkpoint.size("expert_used_count")
+        self._hidden = checkpoint.expert_hidden
+        self._top_k = checkpoint.top_k
         self._missed = 1 - cached
         self._expert_bytes = work.expert_decode_bytes
         self._expert_ops = work.expert_prompt_ops
@@ -111,10 +112,9 @@ def _score_ops(checkpoint: Checkpoint, footprint: ModelFootprint) -> float:
     position = PROMPT_TOKENS // 2
     whole = (footprint.cache_values - footprint.window_values) * position
     windowed = footprint.window_values * min(position, footprint.window)
-    last = checkpoint.layers[-1]
-    heads = checkpoint.size("attention.head_count", layer=last)
-    if checkpoint.count("attention.kv_lora_rank"):  # every head reads a latent twice
-        return 4.0 * heads * whole
-    return (
-        2.0 * heads / checkpoint.size("attention.head_count_kv", heads, last) * (whole + windowed)
-    )
+    heads = max(checkpoint.count("attention.head_count", layer=n) for n in checkpoint.layers)
+    if checkpoint.count("attention.kv_lora_rank") or not whole + windowed:
+        # Every head reads a latent twice.
+        return 4.0 * heads * (whole + footprint.entry_values // PAGE_TOKENS * position)
+    kv_heads = max(checkpoint.count("attention.head_count_kv", heads, n) for n in checkpoint.layers)
+    return 2.0 * heads / kv_heads * (whole + windowed)

@@ -104,7 +104,7 @@ class GraphRunner:
         """As `step`. One half is in attention while the other is at the nodes."""
         halves = batch.halves(spare_state)
         twin, twin_graph = self._second_lane()
-        second_embedded = twin.load(halves[1], self._model.embed(halves[1].token_ids), None)
+        second_embedded = twin.load(halves[1], self._model.embed(halves[1]), None)
         first_embedded, first_fleet = self._load(halves[0], None)
         device = self._device_experts
         second_fleet = device.second_half(halves[1], self._fleet) if device else self._fleet
@@ -160,7 +160,7 @@ class GraphRunner:
         return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
 
     def _load(self, batch: StepBatch, bucket: int | None) -> tuple[Tensor, Exchanger]:
-        embedded = self._backend.load(batch, self._model.embed(batch.token_ids), bucket)
+        embedded = self._backend.load(batch, self._model.embed(batch), bucket)
         # Second, so that the step's own uploads are ahead of the fills.
         device = self._device_experts
         return embedded, device.start_step(batch, self._fleet) if device else self._fleet

@@ -18,7 +18,7 @@ from attention_service.backends.stand_ins import HostExperts
 from attention_service.batch import Limits
 from attention_service.layers.decoder import Decoder
 from attention_service.memory.expert_memory import ExpertMemory
-from attention_service.models import load_model
+from attention_service.models import check_model, load_model
 from attention_service.runner.graph_runner import GraphRunner
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.errors import MoesplitError
@@ -131,7 +131,7 @@ def _load(
         if checked.problem and wanted.limits_without:
             gc.collect()  # a failed check's traceback may still hold their memory
             limits = wanted.limits_without()
-    backend = device.start(limits, checkpoint.size("embedding_length"))
+    backend = device.start(limits, check_model(checkpoint).input_width)
     model = load_model(checkpoint, backend.ops)
     status = pb.DeviceStatus()
     check = None

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from attention_service.batch import Chunk
+from attention_service.batch import LOOKBACK, Chunk
 from attention_service.scheduling.drafts import Drafter
 from attention_service.scheduling.pages import Page
 from attention_service.scheduling.states import State
@@ -69,7 +69,14 @@ class Sequence:
 
     def chunk(self, token_ids: list[int], outputs: int) -> Chunk:
         """The next that it computes."""
-        return Chunk(token_ids, self.computed, self.page_ids, outputs, window_pages=self.window_ids)
+        return Chunk(
+            token_ids,
+            self.computed,
+            self.page_ids,
+            outputs,
+            window_pages=self.window_ids,
+            preceding=self.token_ids[max(0, self.computed - LOOKBACK) : self.computed],
+        )
 
 
 Step: TypeAlias = list[tuple[Sequence, Chunk]]

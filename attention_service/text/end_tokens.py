@@ -8,20 +8,23 @@ _SPELLINGS = (
     *("<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "</s>"),
     "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",  # DeepSeek
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),  # Qwen
-    *("[EOS]", "[EOT]"),  # Kimi
+    *("[EOS]", "[EOT]", "<|end_of_msg|>"),  # Kimi
     *("<|return|>", "<|call|>"),  # gpt-oss
 )
 _GLM_SPELLINGS = ("<|user|>", "<|observation|>")  # it ends a turn by starting the next
 # Its only ones: to Gemma, </s> is a tag of HTML. It ends a tool call by opening the response.
 GEMMA_ENDS = ("<eos>", "<turn|>", "<|tool_response>")
-_IDS = {"olmoe": 50279, "minimax-m2": 200020}
+_IDS = {"olmoe": 50279, "minimax-m2": 200020, "minimax-m3": 200020}
 
 
 def _spellings(checkpoint: Checkpoint) -> tuple[str, ...]:
     if checkpoint.get("tokenizer.ggml.model", str) == "gemma4":
         return GEMMA_ENDS
     pre = checkpoint.get("tokenizer.ggml.pre", str, "")
-    is_glm = checkpoint.architecture in ("glm4moe", "glm-dsa") or pre in ("glm4", "glm5")
+    is_glm = checkpoint.architecture in ("glm4moe", "glm-dsa", "glm5-next") or pre in (
+        "glm4",
+        "glm5",
+    )
     return _SPELLINGS + _GLM_SPELLINGS * is_glm
 
 

@@ -75,7 +75,7 @@ def _byte_pairs(
     encoder.pre_tokenizer = rules.splitter()
     if rules.nfc:
         encoder.normalizer = normalizers.NFC()
-    adds_bos = checkpoint.get(f"{KEY}.add_bos_token", bool, False)
+    adds_bos = checkpoint.get(f"{KEY}.add_bos_token", bool, rules.adds_bos)
     return Subwords(
         encoder,
         token_bytes,

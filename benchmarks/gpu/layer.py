@@ -80,7 +80,7 @@ def _decoding(sequences: int, context: int) -> StepBatch:
 
 
 def _device_seconds(model: Decoder, backend: TorchBackend, batch: StepBatch) -> float:
-    embedded = backend.load(batch, model.embed(batch.token_ids), backend.bucket_for(batch))
+    embedded = backend.load(batch, model.embed(batch), backend.bucket_for(batch))
     return _replay_seconds(backend, partial(model, backend.ops, EchoExperts(), embedded))
 
 

@@ -9,7 +9,6 @@ import sys
 import time
 from dataclasses import dataclass
 
-import gguf
 import numpy as np
 import torch
 from triton.testing import get_dram_gbps
@@ -20,6 +19,7 @@ from attention_service.backends.triton.tuning import Timer, time_on_gpu
 from attention_service.memory.panel_layouts import LAYOUTS, PANEL_ROWS
 from benchmarks.models.random_blocks import random_blocks
 from moesplit import _kernels
+from moesplit.weights.tensor_types import dequantize
 
 _TARGET = 0.7
 _LARGE = (65536, 8192)
@@ -57,7 +57,7 @@ def measure(case: Case, device: torch.device, timer: Timer) -> tuple[float, int,
         matrix.panels.copy_(torch.from_numpy(panel).to(device))  # every panel is the same
 
     x = torch.randn(case.tokens, case.columns, device=device)
-    values = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[case.type]))
+    values = torch.from_numpy(dequantize(data, case.type))
     expected = (x @ values.to(device).T).repeat(1, case.rows // PANEL_ROWS)
     [actual] = project(x, matrices[:1])
     error = float((actual - expected).norm() / expected.norm())

@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.tensor_types import BLOCKS, NAMES
+
+_WIDE_ARRAYS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
+TYPE_IDS: dict[str, Any] = {name: number for number, name in NAMES.items()}
 
 
 def rewrite(
@@ -25,12 +29,16 @@ def rewrite(
         if value is not None:
             # The header's parser forgets integer types, and llama.cpp wants single ones unsigned.
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
-            writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
+            is_wide = key.endswith(_WIDE_ARRAYS)
+            item_kind = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value), item_kind)
     kept = {n: (t.type, t.data.reshape(*t.shape[:-1], -1)) for n, t in checkpoint.tensors.items()}
     for name, tensor in {**kept, **tensors}.items():
         if tensor is not None:
-            data = np.ascontiguousarray(tensor[1]).view(np.uint8)
-            writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor[0]])
+            data = np.ascontiguousarray(tensor[1]).view(np.int8)
+            block = BLOCKS[tensor[0]]
+            shape = *data.shape[:-1], data.shape[-1] // block.nbytes * block.values
+            writer.add_tensor(name, data, shape, TYPE_IDS[tensor[0]])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

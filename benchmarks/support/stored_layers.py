@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from moesplit import _kernels
 from moesplit.arrays import Floats
 from moesplit.host.cpu import Cpu, grid_of
+from moesplit.weights.gating import Gating
 
 
 def stored_layer(
@@ -28,9 +29,12 @@ def stored_layer(
                     part[0].nbytes,
                     grid_of(kind),
                     bias,
+                    np.empty(0, np.float32),
                 )
             )
             file.write(part.tobytes())
     (experts, width, _), hidden, (gate, up, down) = data[0].shape, data[2].shape[1], stored
     activation = _kernels.Activation.CLAMPED_SWIGLU if biases else _kernels.Activation.SWIGLU
-    return _kernels.ExpertLayer(cpu.native, experts, hidden, width, gate, up, down, activation)
+    return _kernels.ExpertLayer(
+        cpu.native, experts, hidden, width, gate, up, down, Gating(activation).native()
+    )

@@ -16,7 +16,7 @@ from gateway.prompting.efforts import nearest_effort
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
 from gateway.prompting.schema_losses import SchemaLosses, SchemaProbe
 from gateway.prompting.tool_turns import in_call_order, with_reminders_in_results
-from gateway.tool_formats import recognise
+from gateway.tool_formats import KIMI_K3, MINIMAX_M3, recognise
 from gateway.tool_formats.calls import CHANNEL, MESSAGE, Stage
 from moesplit.errors import InvalidRequest
 from moesplit.text.special_tokens import any_of, split_at, unfinished
@@ -88,7 +88,9 @@ class ChatTemplate:
         self._info = info
         self.source = source or info.chat_template
         self.form = recognise(self.source)
-        self.can_think = self.form.has_channels or self.form.end_think in self.source
+        self.can_think = (
+            self.form.has_channels or bool(self.form.silent) or self.form.end_think in self.source
+        )
         self.control_ids = {token.spelling.decode(): token.id for token in info.control_tokens}
         self._knows_effort = lru_cache(16)(self._try_effort)
 
@@ -126,6 +128,15 @@ class ChatTemplate:
         others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         return others if effort is None else others | {"reasoning_effort": effort}
 
+    def _with_own_names(self, variables: Json) -> Json:
+        """Kimi K3 and MiniMax-M3 have those for the switches of reasoning."""
+        own: Json = {}
+        if self.form is KIMI_K3 and "reasoning_effort" in variables:
+            own["thinking_effort"] = variables["reasoning_effort"]
+        if self.form is MINIMAX_M3 and "enable_thinking" in variables:
+            own["thinking_mode"] = "enabled" if variables["enable_thinking"] else "disabled"
+        return own | variables
+
     def _render(
         self,
         messages: list[Json],
@@ -138,7 +149,11 @@ class ChatTemplate:
         )
         tokens = {"bos_token": self._info.bos_token, "eos_token": self._info.eos_token}
         return sandbox.render(
-            self.source, {"tools": None, "documents": None} | (variables or {}) | own | tokens
+            self.source,
+            {"tools": None, "documents": None}
+            | self._with_own_names(variables or {})
+            | own
+            | tokens,
         )
 
     def render(self, conversation: Conversation) -> Prompt:
@@ -178,7 +193,7 @@ class ChatTemplate:
         stage = self._stage(rendered.rstrip())
         if begun is not None:
             opening = f"{CHANNEL}final{MESSAGE}" * self.form.has_channels
-            opening += self.form.end_think * (stage == "thinking")
+            opening += (self.form.end_think + self.form.frame[0]) * (stage == "thinking")
             rendered = rendered + opening + begun
             stage = "answering"
         return Prompt(escaper.pieces(rendered), stage)
@@ -186,5 +201,5 @@ class ChatTemplate:
     def _stage(self, rendered: str) -> Stage:
         if rendered.endswith(self.form.think):
             return "thinking"
-        has_thought = rendered.endswith(self.form.end_think)
+        has_thought = rendered.endswith((self.form.end_think, *self.form.silent))
         return "free" if self.can_think and not has_thought else "answering"

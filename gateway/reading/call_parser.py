@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 
 from gateway.conversation import Json
+from gateway.reading.element_values import ElementParser
 from gateway.reading.json_values import JsonParser
 from gateway.reading.partial_call import PartialCall, Unclear, dumps
 from gateway.reading.scanner import Parsing, Scanner, ignore
 from gateway.reading.tagged_values import TagParser
 from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.elements import Elements
 
 NAME = re.compile(r"[\w.:/-]*")
 _QUOTES = ('"', "'", "`")
@@ -138,7 +140,9 @@ class CallParser:
             call.announce()
         self._markers += yield from scanner.take_run(*form.links)
         start = scanner.position
-        tags = TagParser(scanner, call, form)
+        tags: TagParser | ElementParser = TagParser(scanner, call, form)
+        if isinstance(form.notation, Elements):
+            tags = ElementParser(scanner, call, form, form.notation)
         if (yield from scanner.skip_blanks()) == "{":
             call.announce()
             yield from JsonParser(scanner, call, form.closes).arguments()
@@ -162,6 +166,9 @@ class CallParser:
         quote = yield from scanner.take(*_QUOTES)
         name = yield from read_name(scanner)
         yield from scanner.take(quote or '"', ' "')
+        if (yield from scanner.take(' index="')):
+            yield from scanner.span(NAME)
+            yield from scanner.take('"')
         yield from scanner.take(">", " >")
         return name
 
@@ -206,7 +213,7 @@ class CallParser:
         scanner.seek(start)
         if is_next_call:
             return
-        signs = form.tags.spellings
+        signs = form.argument_signs
         if self._call.properties and not self._call.keys:
             signs += ("{",)
         ahead = yield from scanner.until((*opens, form.end_think, *signs), ignore)

@@ -15,7 +15,7 @@ class TagReader(Reader):
     def __init__(self, settings: ReaderSettings) -> None:
         form = settings.form
         calling = form.spellings if settings.tools else ()
-        super().__init__(settings, [form.think, form.end_think, *calling])
+        super().__init__(settings, [form.think, form.end_think, *form.silent, *calling])
         self._form = form
         self._opens = (*form.opens, *form.inner_opens) if settings.tools else ()
         self._kind: type[Text | Thought] = Text
@@ -64,7 +64,7 @@ class TagReader(Reader):
     def _reasoning(self) -> Parsing[None]:
         scanner = self._scanner
         form = self._form
-        markers = (form.end_think, *form.thinks, *self._opens)
+        markers = (form.end_think, *form.thinks, *form.silent, *self._opens)
         self._begin(Thought)
         while self._kind is Thought:
             marker = yield from scanner.until(markers, self._say)
@@ -73,10 +73,10 @@ class TagReader(Reader):
             is_mentioned = marker in form.thinks and (yield from self._is_mentioned(marker))
             if is_mentioned or (yield from self._is_quoted(marker)):
                 self._say((yield from scanner.take(marker)))
-            elif marker == form.end_think:
+            elif marker == form.end_think or marker in form.silent[:1]:
                 yield from scanner.take(marker)
                 self._begin(Text)
-            elif marker in form.thinks:
+            elif marker in (*form.thinks, *form.silent):
                 yield from self._drop(marker)
             elif form.interleaves and not self._markdown.is_in_code:
                 yield from self._calls()
@@ -88,9 +88,9 @@ class TagReader(Reader):
         form = self._form
         settings = self._settings
         thinks = (*form.thinks, form.end_think) if settings.can_think else ()
-        calling = (*self._opens, *form.strays, *form.tags.spellings, "\n") if self._opens else ()
+        calling = (*self._opens, *form.strays, *form.argument_signs, "\n") if self._opens else ()
         tags = form.answer_tags if self._trims else ()
-        markers = (*thinks, *calling, *tags)
+        markers = (*thinks, *calling, *tags, *form.silent)
         while True:
             if self._may_have_bare_call() and (yield from self._bare_calls()):
                 continue
@@ -103,6 +103,8 @@ class TagReader(Reader):
                 is_inline = marker in form.inner_opens and self._markdown.is_after_word
                 is_doubtful = is_inline or self._markdown.is_in_code
                 yield from self._last_calls() if is_doubtful else self._calls()
+            elif marker in form.silent and not (yield from self._is_quoted(marker)):
+                yield from scanner.take(marker)
             elif marker in tags:
                 yield from self._answer_tag(marker)
             else:
@@ -121,7 +123,7 @@ class TagReader(Reader):
     def _other_marker(self, marker: str) -> Parsing[None]:
         form = self._form
         is_mentioned = yield from self._is_mentioned(marker)
-        self._has_broken_call |= marker in form.tags.spellings and not is_mentioned
+        self._has_broken_call |= marker in form.argument_signs and not is_mentioned
         is_text = is_mentioned or self._has_shown_marker or self._settings.is_constrained
         may_think = form.interleaves or not self._has_answered or self._trims
         counts = not is_text and (yield from self._stands_apart(marker))
@@ -225,7 +227,7 @@ class TagReader(Reader):
         try:
             yield from self._hold_calls(calls)
             end = scanner.position
-            yield from scanner.take_run(form.end_think, *form.strays)
+            yield from scanner.take_run(form.end_think, *form.strays, *form.silent)
             is_last = not (yield from scanner.skip_blanks()) and not scanner.is_cut
             scanner.seek(end)
             is_across = self._kind is Thought and form.end_think in scanner.since(start)

@@ -41,7 +41,7 @@ class _Header:
     is_string: bool  # as its tags say
 
 
-class _Value:
+class TaggedValue:
     """Its text goes out as a string as soon as it can be nothing else."""
 
     def __init__(self, call: PartialCall, key: str, types: set[str]) -> None:
@@ -155,7 +155,7 @@ class TagParser:
             types = {"string"}
         elif self._tags.before_string and header.is_exact:
             types -= {"string"}
-        value = _Value(call, header.key, types)
+        value = TaggedValue(call, header.key, types)
         if types & _CONTAINERS and "string" not in types and (yield from self._sees_json()):
             yield from JsonParser(scanner, call).value(call.write)
             yield from scanner.skip_blanks()
@@ -174,7 +174,7 @@ class TagParser:
         scanner.seek(start)
         return is_json
 
-    def _text(self, value: _Value) -> Parsing[None]:
+    def _text(self, value: TaggedValue) -> Parsing[None]:
         scanner = self._scanner
         tags = self._tags
         newline = self._newline
@@ -214,7 +214,7 @@ class TagParser:
         before = [_WORD.findall(stretch[-_LONGEST_KEY:])[-1:] for stretch in stretches[:-1]]
         return set().union(*after, *(before if tags.links else []))
 
-    def _misspelt_closings(self, value: _Value) -> tuple[str, ...]:
+    def _misspelt_closings(self, value: TaggedValue) -> tuple[str, ...]:
         unended = self._tags.closing[:-1]
         without_slash = f"{self._tags.element}>" * (not self._tags.links)
         return (
@@ -225,7 +225,7 @@ class TagParser:
             f"</{value.key}>",
         )
 
-    def _ends(self, value: _Value) -> Parsing[bool]:
+    def _ends(self, value: TaggedValue) -> Parsing[bool]:
         """At a marker. If the value ends there, it moves past any closing tag."""
         scanner = self._scanner
         start = scanner.position
@@ -245,7 +245,7 @@ class TagParser:
             scanner.seek(start)
         return ends
 
-    def _ends_at_closing(self, value: _Value) -> Parsing[bool]:
+    def _ends_at_closing(self, value: TaggedValue) -> Parsing[bool]:
         scanner = self._scanner
         start = scanner.position
         may_be_doubled = value.is_at_line_start or not self._tags.after_value.startswith("\n")
@@ -265,7 +265,7 @@ class TagParser:
         value.may_hide_keys |= not ends
         return ends
 
-    def _ends_at_header(self, value: _Value) -> Parsing[bool]:
+    def _ends_at_header(self, value: TaggedValue) -> Parsing[bool]:
         call = self._call
         start = self._scanner.position
         header = yield from self._header()

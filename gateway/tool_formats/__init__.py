@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gateway.tool_formats.braces import Braces
 from gateway.tool_formats.calls import CallFormat
+from gateway.tool_formats.elements import Elements
 from gateway.tool_formats.tags import PARAMETER_TAGS, Tags
 from moesplit.text.special_tokens import DSML
 
@@ -106,6 +107,49 @@ DEEPSEEK_V3_2 = replace(
     ),
     follows_blanks=True,
 )
+DEEPSEEK_V4 = replace(
+    DEEPSEEK_V3_2,
+    opens=(f"<{DSML}invoke name=", f"<{DSML}tool_calls>"),
+    begin=f"<{DSML}tool_calls>\n",
+    end=f"</{DSML}tool_calls>",
+)
+_M3 = "]<]minimax[>["
+MINIMAX_M3 = CallFormat(
+    f'{_M3}<invoke name="NAME">',
+    f"{_M3}</invoke>\n",
+    opens=(f"{_M3}<invoke name=", f"{_M3}<tool_call>"),
+    close=f"{_M3}</invoke>",
+    inner_opens=("<invoke name=", "<tool_call>"),
+    inner_closes=("</invoke>", "</tool_call>"),
+    begin=f"{_M3}<tool_call>\n",
+    separator="",
+    end=f"{_M3}</tool_call>",
+    notation=Elements(_M3),
+    thinks=("<mm:think>",),
+    end_think="</mm:think>",
+)
+KIMI_K3 = CallFormat(
+    '<|open|>call tool="NAME" index="INDEX"<|sep|>',
+    "<|close|>call<|sep|>",
+    opens=("<|open|>call tool=", "<|open|>tools<|sep|>"),
+    close="<|close|>call<|sep|>",
+    links=("<|sep|>", '<|open|>json type="object"<|sep|>'),
+    inner_closes=("<|close|>json<|sep|>",),
+    begin="<|open|>tools<|sep|>",
+    separator="",
+    end="<|close|>tools<|sep|>",
+    notation=Tags(
+        '<|open|>argument key="',
+        '" type="TYPE"<|sep|>',
+        "<|close|>argument<|sep|>",
+        "",
+        before_string='" type="string"<|sep|>',
+    ),
+    thinks=("<|open|>think<|sep|>",),
+    end_think="<|close|>think<|sep|>",
+    first_index=1,
+    frame=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+)
 GEMMA = CallFormat(
     "<|tool_call>call:NAME",
     "<tool_call|>",
@@ -143,6 +187,9 @@ _SIGNS = (  # the first whose signs are all there
     (["<|channel|>", "<|message|>"], HARMONY),
     (["<|tool_call>call:"], GEMMA),
     ([DSML, "function_calls"], DEEPSEEK_V3_2),
+    ([DSML], DEEPSEEK_V4),
+    ([_M3], MINIMAX_M3),
+    (["<|open|>", "<|sep|>"], KIMI_K3),
     (["<|tool_calls_section_begin|>"], KIMI),
     (["<minimax:tool_call>"], MINIMAX),
     (["</arg_key><arg_value>"], GLM_4_7),

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from gateway.conversation import Json
 from gateway.tool_formats.braces import Braces
+from gateway.tool_formats.elements import Elements
 from gateway.tool_formats.tags import PARAMETER_TAGS, Tags
 
 TOOL_NAME = r"[\w.:/-]{1,128}"
@@ -40,7 +41,7 @@ class CallFormat:
     separator: str | None = "\n"  # None if a message has only one call
     end: str = ""
     name_pattern: str = "(.*)"  # for the name among its affixes
-    notation: Tags | Braces | None = None  # of the arguments, if it is not JSON
+    notation: Tags | Braces | Elements | None = None  # of the arguments, if it is not JSON
     ids: Literal["any", "nine", "numbered"] = "any"
     answer_tags: tuple[str, ...] = ()  # around what follows the reasoning
     has_channels: bool = False
@@ -48,6 +49,9 @@ class CallFormat:
     end_think: str = "</think>"
     interleaves: bool = False  # reasoning may start anywhere, and a call may end it
     follows_blanks: bool = False  # the model writes some before its calls, even with no text
+    first_index: int = 0
+    # Markers that every reply has, and that say nothing: before its text, after that, and last.
+    frame: tuple[str, str, str] = ("", "", "")
 
     @property
     def think(self) -> str:
@@ -62,6 +66,14 @@ class CallFormat:
     def strays(self) -> tuple[str, ...]:
         """The closing markers that are this format's alone, and so mean nothing in an answer."""
         return tuple(filter(None, (self.close, self.end.strip()))) if self.close else ()
+
+    @cached_property
+    def argument_signs(self) -> tuple[str, ...]:
+        return self.notation.markers if isinstance(self.notation, Elements) else self.tags.spellings
+
+    @cached_property
+    def silent(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.frame))
 
     @cached_property
     def closes(self) -> tuple[str, ...]:
@@ -94,7 +106,7 @@ class CallFormat:
             self.head.replace("INDEX", str(index)).replace("NAME", name)
             + self.write_arguments(arguments)
             + self.tail
-            for index, (name, arguments) in enumerate(calls, first_index)
+            for index, (name, arguments) in enumerate(calls, first_index + self.first_index)
         ]
         return self.begin + (self.separator or "").join(written) + self.end
 

@@ -6,6 +6,8 @@ from gateway.conversation import Conversation, Tool
 from gateway.tool_formats.brace_grammar import braced_arguments
 from gateway.tool_formats.braces import Braces
 from gateway.tool_formats.calls import CHANNEL, END, MESSAGE, START, CallFormat, Stage
+from gateway.tool_formats.element_grammar import ElementGrammar
+from gateway.tool_formats.elements import Elements
 from gateway.tool_formats.lark import Rules, plain
 from gateway.tool_formats.schemas import (
     COMBINING,
@@ -63,6 +65,8 @@ class _Writer(Rules):
         notation = self._form.notation
         if isinstance(notation, Tags):
             arguments = self._arguments(notation, tool, exact)
+        elif isinstance(notation, Elements):
+            arguments = ElementGrammar(self, notation, tool, exact).arguments()
         elif isinstance(notation, Braces):
             arguments = braced_arguments(self, tool if exact else Tool(tool.name))
         elif exact and is_one_of_many and _is_plain_object(tool):
@@ -101,7 +105,7 @@ class _Writer(Rules):
         """From the end of the key to the end of the closing tag."""
         types = types_of(schema, tool)
         members = members_of(resolved(schema, tool))
-        before = self.literal(tags.after_key)
+        before = f"({' | '.join(map(self.literal, tags.before_json))})"
         after = self.literal(tags.after_value)
         before_string = self.literal(tags.before_string or tags.after_key)
         if types == {"string"} and members:
@@ -128,6 +132,7 @@ def grammar_for(
     if tools := conversation.callable:
         answers.append(
             f"{_BLANKS} " * (form.follows_blanks and stage == "answering")
+            + f"{writer.literal(form.frame[1])} "
             + writer.calls(tools, conversation.parallel_calls and not conversation.forced_tool)
         )
     if conversation.schema is not None and conversation.tool_choice != "required":
@@ -139,7 +144,7 @@ def grammar_for(
     elif stage == "answering":
         reasoning = ""
     else:
-        reasoning = f"{writer.until(form.end_think)} {_BLANKS}"
+        reasoning = f"{writer.until(form.end_think)} {_BLANKS} {writer.literal(form.frame[0])}"
         if stage == "free":
             reasoning = f"({_BLANKS} {writer.literal(form.think)} {reasoning})?"
     return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *writer.lines])

@@ -53,6 +53,9 @@ class Rules:
             if part
         )
 
+    def is_control(self, text: str) -> bool:
+        return text in self._control_ids
+
     def new_name(self, prefix: str = "r") -> str:
         """Rules have the prefix in lower case, and terminals in upper."""
         self._count += 1

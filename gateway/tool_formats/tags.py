@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gateway.conversation import Json
+from gateway.tool_formats.schemas import type_of
 
 _PARAMETER_OPENINGS = ("<parameter=", "<parameter name=")  # models mix these up
+_JSON_TYPES = ("number", "boolean", "array", "object", "null", "integer")
 
 
 @dataclass(frozen=True)
 class Tags:
     before_key: str
-    after_key: str
+    after_key: str  # TYPE stands for that of the value
     after_value: str
     gap: str
     # Takes the place of `after_key` before a string, where the tags tell strings from JSON.
@@ -33,17 +35,23 @@ class Tags:
     @cached_property
     def element(self) -> str:
         """How the tag starts that `closing` ends."""
+        if "/" not in self.closing:
+            return self.before_key.split()[0]
         return self.closing.replace("/", "", 1).removesuffix(">")
 
     @cached_property
     def links(self) -> tuple[str, ...]:
         """The whole tags between a key and its value."""
-        return tuple(re.findall("<[^>]+>", self.after_key))
+        return tuple(re.findall("<[^>]+>", self.after_key)) if self.after_key[0] == "<" else ()
+
+    @cached_property
+    def before_json(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.after_key.replace("TYPE", kind) for kind in _JSON_TYPES))
 
     @cached_property
     def key_endings(self) -> tuple[str, ...]:
         """Where the key is within its tag, the ways in which that ends."""
-        own = (self.after_key.strip(), self.before_string or ">")
+        own = (*(ending.strip() for ending in self.before_json), self.before_string or ">")
         return () if self.links else (*own, '">', ">")
 
     @cached_property
@@ -63,7 +71,8 @@ class Tags:
     def _value(self, value: object) -> str:
         if isinstance(value, str):
             return (self.before_string or self.after_key) + value
-        return self.after_key + json.dumps(value, ensure_ascii=False)
+        kind = type_of(value).replace("integer", "number")
+        return self.after_key.replace("TYPE", kind) + json.dumps(value, ensure_ascii=False)
 
 
 PARAMETER_TAGS = Tags("<parameter=", ">\n", "\n</parameter>", "\n")

@@ -13,7 +13,7 @@ struct NonLinear {
                                          1,    13,   25,  38,  53,  69,  89,  113};
 };
 
-// Twice the four-bit floats, which makes them integers. `Exponent` has the matching half.
+// Twice the four-bit floats, which makes them integers. Their scales have the matching half.
 struct Fp4 {
   static constexpr int kOffset = 12, kMax = 24;
   static constexpr int8_t kValues[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};

@@ -25,4 +25,8 @@ struct BF16 : Float<Bfloat> {
   static constexpr const char* kName = "BF16";
 };
 
+struct F8_E4M3 : Float<Fp8> {
+  static constexpr const char* kName = "F8_E4M3";
+};
+
 }  // namespace moesplit::formats

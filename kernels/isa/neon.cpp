@@ -23,6 +23,10 @@ MOESPLIT_INLINE I32 LoadSignedBytes(const void* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
 }
 
+MOESPLIT_INLINE Words LoadBytesAsWords(const void* from) {
+  return vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(Load<int32_t>(from)))));
+}
+
 MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }

@@ -79,6 +79,11 @@ MOESPLIT_INLINE I32 Dot2(I32 sum, I32 a, I32 b) {
   return sum + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
+// A signed byte for each lane.
+MOESPLIT_INLINE Words LoadBytesAsWords(const void* from) {
+  return __builtin_convertvector(LoadSignedBytes(from), Words);
+}
+
 }  // namespace
 }  // namespace moesplit
 

@@ -25,6 +25,10 @@ MOESPLIT_INLINE I32 LoadSignedBytes(const void* from) {
   return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from))));
 }
 
+MOESPLIT_INLINE Words LoadBytesAsWords(const void* from) {
+  return Words(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(Load<int64_t>(from))));
+}
+
 MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   const __m256i twice = _mm256_broadcastsi128_si256(Load<__m128i>(table));
   return U32(_mm256_shuffle_epi8(twice, __m256i(codes)));

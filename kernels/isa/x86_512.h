@@ -25,6 +25,10 @@ MOESPLIT_INLINE I32 LoadSignedBytes(const void* from) {
   return I32(_mm512_cvtepi8_epi32(Load<__m128i>(from)));
 }
 
+MOESPLIT_INLINE Words LoadBytesAsWords(const void* from) {
+  return Words(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
+}
+
 MOESPLIT_INLINE U32 Lookup(const uint8_t* table, U32 codes) {
   return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(table)), __m512i(codes)));
 }

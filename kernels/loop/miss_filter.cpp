@@ -42,10 +42,12 @@ class MissFilter::Scatter : public Pending {
   std::unique_ptr<Pending> sent_;
 };
 
-MissFilter::MissFilter(int first_layer, int experts, std::span<const int32_t> slots,
+MissFilter::MissFilter(std::vector<int> layers, int experts, std::span<const int32_t> slots,
                        std::span<int32_t> uses)
-    : first_layer_(first_layer), experts_(experts), slots_(slots), uses_(uses) {
-  Require(experts > 0 && slots.size() == uses.size(), "the slots and the uses differ in shape");
+    : layers_(std::move(layers)), experts_(experts), slots_(slots), uses_(uses) {
+  Require(experts > 0 && slots.size() == uses.size() && slots.size() == layers_.size() * experts &&
+              std::ranges::is_sorted(layers_),
+          "the slots and the uses do not fit the layers");
 }
 
 void MissFilter::StartStep(Exchanger& nodes, std::span<const int32_t> output_rows) {
@@ -54,8 +56,8 @@ void MissFilter::StartStep(Exchanger& nodes, std::span<const int32_t> output_row
 }
 
 size_t MissFilter::IndexOf(int layer, int32_t expert) const {
-  const size_t row = layer - first_layer_;
-  Require(row < slots_.size() / experts_, "layer ", layer, " has no experts");
+  const size_t row = std::ranges::lower_bound(layers_, layer) - layers_.begin();
+  Require(row < layers_.size() && layers_[row] == layer, "layer ", layer, " has no experts");
   Require(expert >= 0 && expert < experts_, "expert ", expert, " does not exist");
   return row * experts_ + expert;
 }

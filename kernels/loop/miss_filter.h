@@ -15,9 +15,10 @@ namespace moesplit {
 // For one thread, with one exchange in flight at a time.
 class MissFilter : public Exchanger {
  public:
-  // Both arrays are [layers][experts], from `first_layer` on, and stay the caller's. A slot is
+  // Both arrays are [layers][experts], for these `layers`, and stay the caller's. A slot is
   // negative for an expert that is not cached. `uses` gains one for each choice that is counted.
-  MissFilter(int first_layer, int experts, std::span<const int32_t> slots, std::span<int32_t> uses);
+  MissFilter(std::vector<int> layers, int experts, std::span<const int32_t> slots,
+             std::span<int32_t> uses);
 
   // Only the rows that need logits are counted, so that a prompt weighs no more than a token.
   void StartStep(Exchanger& nodes, std::span<const int32_t> output_rows);
@@ -34,7 +35,8 @@ class MissFilter : public Exchanger {
   // In both arrays.
   size_t IndexOf(int layer, int32_t expert) const;
 
-  int first_layer_, experts_;
+  std::vector<int> layers_;
+  int experts_;
   std::span<const int32_t> slots_;
   std::span<int32_t> uses_;
   Exchanger* nodes_ = nullptr;

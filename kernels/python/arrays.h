@@ -12,6 +12,10 @@ namespace moesplit {
 template <class T>
 using Rows = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
+using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
+
+inline std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
+
 inline RoutedTokens RoutedFrom(int layer, const Rows<const float>& hidden,
                                const Rows<const int32_t>& ids, const Rows<const float>& weights) {
   Require(hidden.size() > 0 && ids.size() > 0 && ids.shape(0) == hidden.shape(0) &&

@@ -2,6 +2,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <optional>
@@ -134,8 +135,8 @@ void RunBoth(PyLane first, PyLane second, Interrupt& interrupt, nb::handle on_in
 
 // It keeps alive its arrays and the step's nodes.
 struct PyMissFilter : MissFilter {
-  PyMissFilter(int first_layer, Rows<const int32_t> slots, Rows<int32_t> uses)
-      : MissFilter(first_layer, slots.shape(1), {slots.data(), slots.size()},
+  PyMissFilter(std::vector<int> layers, Rows<const int32_t> slots, Rows<int32_t> uses)
+      : MissFilter(std::move(layers), slots.shape(1), {slots.data(), slots.size()},
                    {uses.data(), uses.size()}),
         arrays(nb::make_tuple(slots, uses)) {}
 
@@ -145,7 +146,7 @@ struct PyMissFilter : MissFilter {
 
 void BindMissFilter(nb::module_& module) {
   nb::class_<PyMissFilter, Exchanger>(module, "MissFilter")
-      .def(nb::init<int, Rows<const int32_t>, Rows<int32_t>>(), "first_layer"_a,
+      .def(nb::init<std::vector<int>, Rows<const int32_t>, Rows<int32_t>>(), "layers"_a,
            "slots"_a.noconvert(), "uses"_a.noconvert())
       .def_prop_ro("hits", [](const PyMissFilter& self) { return self.hits.load(); })
       .def_prop_ro("misses", [](const PyMissFilter& self) { return self.misses.load(); })

@@ -11,11 +11,11 @@
 
 #include <algorithm>
 
+#include "python/arrays.h"
 #include "python/support.h"
 #include "runtime/cpu.h"
 #include "runtime/experts.h"
 #include "runtime/format.h"
-#include "runtime/graph.h"
 #include "runtime/logits.h"
 #include "runtime/matrix.h"
 #include "runtime/roofline.h"
@@ -27,10 +27,7 @@ using namespace nb::literals;
 namespace moesplit {
 namespace {
 
-using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-
-std::span<const int32_t> SpanOf(const Ints& array) { return {array.data(), array.size()}; }
 
 void RequireAligned(const Buffer& panels) {
   Require(reinterpret_cast<uintptr_t>(panels.bytes().data()) % alignof(Line) == 0,
@@ -86,6 +83,11 @@ void BindWeights(nb::module_& module) {
              new (self) RowReader(FindKernels(isa), type, file, offset, rows, columns,
                                   Buffer(grid).bytes());
            })
+      .def("announce",
+           [](const RowReader& self, const Ints& ids) {
+             const Unlocked unlocked;
+             self.Announce(SpanOf(ids));
+           })
       .def("read", [](const RowReader& self, const Ints& ids, float scale, nb::handle out) {
         const Buffer rows(out, PyBUF_WRITABLE);
         const Unlocked unlocked;  // the file may be on a slow mount
@@ -93,18 +95,19 @@ void BindWeights(nb::module_& module) {
       });
 }
 
-// A type, a file, an offset, a stride, a grid and a bias, as in StoredMatrix.
+// A type, a file, an offset, a stride, a grid, a bias and scales, as in StoredMatrix.
 using Stored = std::tuple<std::string, std::optional<std::shared_ptr<File>>, int64_t, int64_t,
-                          nb::bytes, Floats>;
+                          nb::bytes, Floats, Floats>;
 
 StoredMatrix Unpack(const Stored& stored) {
-  const auto& [type, file, offset, stride, grid, bias] = stored;
+  const auto& [type, file, offset, stride, grid, bias, scales] = stored;
   return {type,
           file.value_or(nullptr),
           offset,
           stride,
           {static_cast<const std::byte*>(grid.data()), grid.size()},
-          {bias.data(), bias.data() + bias.size()}};
+          {bias.data(), bias.data() + bias.size()},
+          {scales.data(), scales.data() + scales.size()}};
 }
 
 // `open` returns descriptors, which are closed here.
@@ -128,14 +131,18 @@ void BindExperts(nb::module_& module) {
       .value("SWIGLU", Activation::kSwiGlu)
       .value("GEGLU", Activation::kGeGlu)
       .value("GLU", Activation::kGlu)
-      .value("CLAMPED_SWIGLU", Activation::kClampedSwiGlu);
+      .value("CLAMPED_SWIGLU", Activation::kClampedSwiGlu)
+      .value("LIMITED_SWIGLU", Activation::kLimitedSwiGlu)
+      .value("SITU", Activation::kSitu)
+      .value("SQUARED_RELU", Activation::kSquaredRelu);
+  nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float, float>());
   nb::class_<File>(module, "File").def(nb::init<int>());
   nb::class_<ExpertLayer>(module, "ExpertLayer")
       .def("__init__",
            [](ExpertLayer* self, std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
-              const Stored& gate, const Stored& up, const Stored& down, Activation activation) {
+              const Stored& gate, const Stored& up, const Stored& down, Gating gating) {
              new (self) ExpertLayer(std::move(cpu), experts, hidden, width,
-                                    {Unpack(gate), Unpack(up), Unpack(down)}, activation);
+                                    {Unpack(gate), Unpack(up), Unpack(down)}, gating);
            })
       .def("nbytes", [](const ExpertLayer& self, int expert, int strip,
                         int strips) { return self.Bytes(expert, {strip, strips}); })
@@ -215,91 +222,6 @@ void BindLogits(nb::module_& module) {
            })
       .def("log_total", &Logits::LogTotal)
       .def("likeliest", &Logits::Likeliest);
-}
-
-nb::ndarray<nb::numpy, uint8_t> Blocks(void* memory, size_t count, size_t bytes) {
-  return {memory, {count, bytes}};
-}
-
-void BindGraph(nb::module_& module) {
-  nb::class_<Tensor>(module, "Tensor")
-      .def_ro("width", &Tensor::width)
-      .def_ro("per_output", &Tensor::per_output)
-      .def_ro("is_integer", &Tensor::is_integer);
-  nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, bool, bool>(), "pages"_a, "kv_heads"_a, "head_dim"_a,
-           "rotary_dim"_a, "quantized"_a, "sparse"_a = false)
-      .def(
-          "blocks",
-          [](const KvCache& self) {
-            return Blocks(self.Page(0, 0), self.pages(), self.BlockBytes());
-          },
-          nb::rv_policy::reference_internal);
-  nb::class_<DeltaLayer>(module, "DeltaLayer")
-      .def(nb::init<int, int, int, int, bool, std::vector<float>, std::vector<float>,
-                    std::vector<float>>(),
-           "states"_a, "key_heads"_a, "key_dim"_a, "value_dim"_a, "tiled"_a, "taps"_a,
-           "decay_scales"_a, "decay_biases"_a)
-      .def(
-          "blocks",
-          [](const DeltaLayer& self) {
-            return Blocks(self.State(0), self.states, self.StateFloats() * sizeof(float));
-          },
-          nb::rv_policy::reference_internal);
-  nb::class_<Router>(module, "Router")
-      .def(
-          nb::init<int, int, bool, std::vector<float>, int, int, bool, float, std::vector<float>>(),
-          "experts"_a, "top_k"_a, "sigmoid"_a, "bias"_a, "groups"_a, "groups_used"_a,
-          "renormalize"_a, "scale"_a, "expert_scales"_a);
-  nb::class_<Graph::OpList, Segment>(module, "OpList").def_prop_ro("empty", &Graph::OpList::empty);
-
-  nb::class_<Graph>(module, "Graph")
-      .def(nb::new_([](std::shared_ptr<Cpu> cpu, int max_tokens, int max_outputs, int pages,
-                       int states, int window_pages) {
-             return std::make_shared<Graph>(std::move(cpu), max_tokens, max_outputs, pages, states,
-                                            window_pages);
-           }),
-           "cpu"_a, "max_tokens"_a, "max_outputs"_a, "pages"_a, "states"_a = 0,
-           "window_pages"_a = 0)
-      .def(
-          "load",
-          [](Graph& self, const Ints& positions, const Ints& seq_starts, const Ints& page_table,
-             const Ints& output_rows, const Ints& state_reads, const Ints& state_writes,
-             const std::optional<Ints>& window_table) {
-            self.step().Load(SpanOf(positions), SpanOf(seq_starts), SpanOf(page_table),
-                             SpanOf(output_rows), SpanOf(state_reads), SpanOf(state_writes),
-                             window_table ? SpanOf(*window_table) : std::span<const int32_t>());
-          },
-          "positions"_a, "seq_starts"_a, "page_table"_a, "output_rows"_a, "state_reads"_a,
-          "state_writes"_a, "window_table"_a = nb::none())
-      .def(
-          "view",
-          [](Graph& self, const Tensor& x) {
-            const size_t rows = self.Capacity(x), width = x.width;
-            return nb::ndarray<nb::numpy, float>(x.data(), {rows, width});
-          },
-          nb::rv_policy::reference_internal)
-      .def("cut", &Graph::Cut)
-      .def("empty", &Graph::Empty)
-      .def("rms_norm", &Graph::RmsNorm)
-      .def("project", &Graph::Project)
-      .def("project_heads", &Graph::ProjectHeads)
-      .def("add_bias", &Graph::AddBias)
-      .def("center", &Graph::Center)
-      .def("scale", &Graph::Scale)
-      .def("soft_cap", &Graph::SoftCap)
-      .def("activate", &Graph::Activate)
-      .def("gate", &Graph::Gate)
-      .def("add_scaled", &Graph::AddScaled)
-      .def("select_outputs", &Graph::SelectOutputs)
-      .def("rope_angles", &Graph::RopeAngles)
-      .def("rope", &Graph::Rope)
-      .def("attend", &Graph::Attend)
-      .def("attend_latents", &Graph::AttendLatents, "queries"_a, "rotary_queries"_a, "latents"_a,
-           "rotary_keys"_a, "cache"_a, "scale"_a, "chosen"_a = nb::none())
-      .def("choose_keys", &Graph::ChooseKeys)
-      .def("gated_delta", &Graph::GatedDelta)
-      .def("route", &Graph::Route);
 }
 
 }  // namespace

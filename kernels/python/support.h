@@ -118,6 +118,7 @@ class Buffer {
 };
 
 void BindNet(nb::module_& module);
+void BindGraph(nb::module_& module);
 void BindLoop(nb::module_& module);
 void BindFleet(nb::module_& module);
 

@@ -60,18 +60,23 @@ class Attention::Job {
   // `spare` has room for a span of pages.
   void Attend(const Tile& tile, int group, int index, Half* spare, std::byte* partials) const {
     Span span = {{}, {}, cache_.head_dim(), cache_.rotary_dim(), cache_.padded_dim(), call_.scale};
-    const int keys = call_.KeyCount(step_.positions[tile.first_token + tile.tokens - 1]);
-    const int last_page = (keys - 1) / kPageTokens, kv_head = group / parts_;
+    const int last_position = step_.positions[tile.first_token + tile.tokens - 1];
+    const int keys = call_.KeyCount(last_position), kv_head = group / parts_;
+    const int last_page = (keys - 1) / kPageTokens;
+    const bool gathers = call_.Gathers(last_position);
     for (int i = 0; i < 2 * kSpanPages; ++i) {
-      const int nth = index * kSpanPages + i, page = PageAt(tile, std::min(nth, last_page));
+      const int nth = index * kSpanPages + i;
+      const std::byte* page = gathers
+                                  ? reinterpret_cast<std::byte*>(spare)
+                                  : cache_.Page(PageAt(tile, std::min(nth, last_page)), kv_head);
       if (i < kSpanPages && nth <= last_page) {
         Half* own = spare + i * cache_.SpareHalves();
-        const auto view = call_.chosen ? Gather(tile, nth * kPageTokens, keys, own)
-                                       : cache_.Read(kernels_, cache_.Page(page, kv_head), own);
+        const auto view = gathers ? Gather(tile, kv_head, nth * kPageTokens, keys, own)
+                                  : cache_.Read(kernels_, page, own);
         span.keys[i] = view.keys;
         span.values[i] = view.values;
       } else {
-        span.keys[i] = reinterpret_cast<const Half*>(cache_.Page(page, kv_head));
+        span.keys[i] = reinterpret_cast<const Half*>(page);
       }
     }
     Query queries[kMaxGroup];
@@ -131,10 +136,32 @@ class Attention::Job {
     return step_.PagesOf(tile.sequence, call_.window > 0)[index];
   }
 
-  KvCache::View Gather(const Tile& tile, int first, int end, Half* spare) const {
-    const int32_t* chosen = call_.chosen + static_cast<size_t>(tile.first_token) * call_.top_k;
-    return cache_.Gather(kernels_, step_.PagesOf(tile.sequence),
-                         {chosen + first, chosen + std::min(end, first + kPageTokens)}, spare);
+  // The page that a lone token's keys make, from `first` on. Beyond `end` it repeats the last.
+  KvCache::View Gather(const Tile& tile, int kv_head, int first, int end, Half* spare) const {
+    const int token = tile.first_token, position = step_.positions[token];
+    const int choosers = call_.grouping.choosers;
+    const size_t choice = static_cast<size_t>(token) * choosers + kv_head % choosers;
+    const int32_t* chosen = call_.chosen ? call_.chosen + choice * call_.top_k : nullptr;
+    const int32_t* pages = step_.PagesOf(tile.sequence);
+    if (!call_.compressed) {
+      int32_t positions[kPageTokens];
+      for (int slot = 0; slot < kPageTokens; ++slot) {
+        const int key = std::min(first + slot, end - 1);
+        positions[slot] = call_.grouping.PositionOf(key, position, chosen, call_.top_k);
+      }
+      return cache_.Gather(kernels_, pages, kv_head, positions, spare);
+    }
+    const CompressedKeys& keys = *call_.compressed;
+    const int recent = keys.RecentCount(position);
+    for (int slot = 0; slot < kPageTokens; ++slot) {
+      const int key = std::min(first + slot, end - 1);
+      if (key < recent) {
+        kernels_.store_value(keys.recent.Row(step_, token, key), cache_.head_dim(), slot, spare);
+      } else {
+        keys.entries->CopyTo(pages, chosen ? chosen[key - recent] : key - recent, slot, spare);
+      }
+    }
+    return cache_.ReadGathered(kernels_, spare);
   }
 
   PartialAttention* At(std::byte* partials, int row) const {
@@ -153,8 +180,10 @@ int Attention::CutTiles(const Step& step, int tile_tokens, const AttentionCall& 
   tiles_.clear();
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
     const int end = step.seq_starts[sequence + 1];
-    for (int first = step.seq_starts[sequence]; first < end; first += tile_tokens) {
-      const int tokens = std::min(tile_tokens, end - first), position = step.positions[first];
+    for (int first = step.seq_starts[sequence]; first < end; first += tiles_.back().tokens) {
+      const int position = step.positions[first];
+      int tokens = std::min(tile_tokens, end - first);
+      while (tokens > 1 && call.Gathers(position + tokens - 1)) --tokens;
       const Tile& tile = tiles_.emplace_back(
           Tile{sequence, first, tokens, FirstKey(position, call.window) / kSpanTokens,
                CeilDiv(call.KeyCount(position + tokens - 1), kSpanTokens)});
@@ -167,7 +196,7 @@ int Attention::CutTiles(const Step& step, int tile_tokens, const AttentionCall& 
 void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
   const bool latent = call.cache.latent();
   const int kv_heads = call.cache.kv_heads(), sharing = call.heads / kv_heads;
-  const int rows = call.chosen ? 0 : latent ? kLatentTileRows : kTileRows;  // choices are a token's
+  const int rows = latent || call.cache.sparse() ? kLatentTileRows : kTileRows;
   const int spans = CutTiles(step, std::max(1, rows / sharing), call);
   const int tiles = static_cast<int>(tiles_.size()), threads = cpu.pool.threads();
   const int parts = GroupParts(sharing, kv_heads * spans, threads);
@@ -176,8 +205,9 @@ void Attention::Run(Cpu& cpu, const Step& step, const AttentionCall& call) {
   // Few long sequences would leave threads idle, so their spans become tasks of their own.
   const bool split = job.groups * tiles < 4 * threads && spans > tiles && threads > 1;
   // A task that is alone with its keys reads nothing that another writes.
-  const bool stores_own = !split && parts == 1 && tiles == step.sequences();
-  if (!stores_own) {
+  const bool stores = !call.compressed;
+  const bool stores_own = stores && !split && parts == 1 && tiles == step.sequences();
+  if (stores && !stores_own) {
     cpu.pool.Run(kv_heads * tiles,
                  [&](int task, int) { job.Store(tiles_[task % tiles], task / tiles); });
   }

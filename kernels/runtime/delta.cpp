@@ -13,6 +13,11 @@ constexpr int kBlockTokens = 12;
 constexpr int kMaxDim = 1024;
 constexpr float kZeros[kMaxDim] = {};
 
+// A token's queries, keys and values, and then any decays and decayed keys.
+size_t TokenFloats(const DeltaLayer& layer) {
+  return (layer.decays_by_channel() ? 4 : 2) * layer.key_dim + layer.value_dim;
+}
+
 // One value head of one sequence.
 class Task {
  public:
@@ -30,13 +35,15 @@ class Task {
     const int width = layer_.key_heads * dim, at = key_head * dim;
     const int value_width = layer_.value_heads() * layer_.value_dim;
     const int value_at = head * layer_.value_dim;
-    parts_[0] = {call.queries + at, width, at, dim, 1 / std::sqrt(static_cast<float>(dim)), leads};
-    parts_[1] = {call.keys + at, width, width + at, dim, 1, leads};
+    const float length = layer_.is_mamba() ? 0 : 1;
+    parts_[0] = {
+        call.queries + at, width, at, dim, length / std::sqrt(static_cast<float>(dim)), leads};
+    parts_[1] = {call.keys + at, width, width + at, dim, length, leads};
     parts_[2] = {call.values + value_at, value_width, 2 * width + value_at,
                  layer_.value_dim,       0,           true};
   }
 
-  // `block` has room for the queries, keys and values of kBlockTokens.
+  // `block` has room for kBlockTokens.
   void Run(float* block) const {
     const float* from = step_.positions[first_] ? Matrix(step_.state_reads[first_]) : nullptr;
     for (int token = first_; token < end_;) {
@@ -75,33 +82,56 @@ class Task {
 
   DeltaGates Gates(int token) const {
     const size_t at = static_cast<size_t>(token) * layer_.value_heads() + head_;
+    const float rate = 1 / (1 + std::exp(-call_.rates[at]));
+    if (layer_.decays_by_channel()) return {1, rate, 1};
     const float x = call_.decays[at] + layer_.decay_biases[head_];
-    const float log = layer_.decay_scales[head_] * (x > 20 ? x : std::log1p(std::exp(x)));
+    const float time = x > 20 ? x : std::log1p(std::exp(x));
+    const float log = layer_.decay_scales[head_] * time;
     // A smaller decay would make subnormal numbers, which are slow.
-    return {log < -40 ? 0 : std::exp(log), 1 / (1 + std::exp(-call_.rates[at]))};
+    const float decay = log < -40 ? 0 : std::exp(log);
+    return layer_.is_mamba() ? DeltaGates{decay, time, 0} : DeltaGates{decay, rate, decay};
+  }
+
+  // Writes the decays, and then the keys times those.
+  void DecayChannels(int token, const float* keys, float* out) const {
+    const size_t dim = layer_.key_dim, at = head_ * dim;
+    kernels_.decays(call_.decays + token * layer_.decay_biases.size() + at,
+                    &layer_.decay_biases[at], layer_.decay_scales[head_], layer_.decay_bound,
+                    layer_.key_dim, out);
+    for (size_t i = 0; i < dim; ++i) out[dim + i] = keys[i] * out[i];
   }
 
   void RunBlock(int first, int count, const float* from, float* to, float* block) const {
     const int taps = layer_.tap_count(), channels = layer_.channels(), dim = layer_.key_dim;
     DeltaGates gates[kBlockTokens];
-    float* out = block;
+    const size_t stride = TokenFloats(layer_), out_stride = parts_[2].stride;
     for (int token = first; token < first + count; ++token) {
+      float* const own = block + (token - first) * stride;
+      float* out = own;
       gates[token - first] = Gates(token);
       for (const Part& part : parts_) {
         const float* inputs[DeltaLayer::kMaxTaps];
         for (int tap = 0; tap < taps; ++tap) inputs[tap] = Input(part, token + tap + 1 - taps);
         const float* later = Input(part, std::min(token + 4, end_ - 1));
         for (int i = 0; i < part.width; i += 16) __builtin_prefetch(later + i);
-        kernels_.convolve(inputs, layer_.taps.data() + part.channel, channels, taps, part.width,
-                          part.length, out);
+        const float* bias = layer_.tap_biases.empty() ? nullptr : &layer_.tap_biases[part.channel];
+        kernels_.convolve(inputs, layer_.taps.data() + part.channel, channels, taps, bias,
+                          part.width, part.length, out);
         out += part.width;
       }
+      if (layer_.decays_by_channel()) DecayChannels(token, own + dim, out);
     }
-    const size_t stride = 2 * dim + layer_.value_dim, out_stride = parts_[2].stride;
+    const float* values = block + 2 * dim;
+    const float* decays = layer_.decays_by_channel() ? values + layer_.value_dim : nullptr;
     float* results = call_.out + first * out_stride + head_ * layer_.value_dim;
     for (int column = 0; column < layer_.value_dim; column += kPanelRows) {
       kernels_.recur({from + column * dim, to + column * dim, dim, count, block, block + dim,
-                      block + 2 * dim + column, stride, gates, results + column, out_stride});
+                      values + column, stride, gates, results + column, out_stride, decays,
+                      decays ? decays + dim : nullptr});
+    }
+    for (int i = 0; layer_.is_mamba() && i < count; ++i, results += out_stride) {
+      kernels_.add_scaled(results, values + i * stride, layer_.skips[head_], layer_.value_dim,
+                          results);
     }
   }
 
@@ -128,7 +158,8 @@ class Task {
 
 DeltaLayer::DeltaLayer(int states, int key_heads, int key_dim, int value_dim, bool tiled,
                        std::vector<float> taps, std::vector<float> decay_scales,
-                       std::vector<float> decay_biases)
+                       std::vector<float> decay_biases, float decay_bound,
+                       std::vector<float> tap_biases, std::vector<float> skips)
     : states(states),
       key_heads(key_heads),
       key_dim(key_dim),
@@ -136,14 +167,21 @@ DeltaLayer::DeltaLayer(int states, int key_heads, int key_dim, int value_dim, bo
       tiled(tiled),
       taps(std::move(taps)),
       decay_scales(std::move(decay_scales)),
-      decay_biases(std::move(decay_biases)) {
+      decay_biases(std::move(decay_biases)),
+      decay_bound(decay_bound),
+      tap_biases(std::move(tap_biases)),
+      skips(std::move(skips)) {
   for (const int dim : {key_dim, value_dim}) {
     Require(dim > 0 && dim <= kMaxDim && dim % kPanelRows == 0, "a recurrent head of ", dim,
             " is not a multiple of 32 up to ", kMaxDim);
   }
-  Require(key_heads > 0 && value_heads() > 0 && value_heads() <= 1024 &&
-              value_heads() % key_heads == 0 && std::ssize(this->decay_biases) == value_heads(),
-          value_heads(), " value heads cannot share ", key_heads, " key heads");
+  Require(
+      key_heads > 0 && value_heads() > 0 && value_heads() <= 1024 && value_heads() % key_heads == 0,
+      value_heads(), " value heads cannot share ", key_heads, " key heads");
+  Require(std::ssize(this->decay_biases) == value_heads() * (decays_by_channel() ? key_dim : 1) &&
+              (this->tap_biases.empty() || std::ssize(this->tap_biases) == channels()) &&
+              (!is_mamba() || std::ssize(this->skips) == value_heads()),
+          "a recurrent layer's vectors do not fit its heads");
   Require(this->taps.size() % channels() == 0 && tap_count() >= 1 && tap_count() <= kMaxTaps,
           "a convolution takes 1 to ", kMaxTaps, " taps for each channel");
   Require(states > 0, "a recurrent layer needs states");
@@ -152,7 +190,7 @@ DeltaLayer::DeltaLayer(int states, int key_heads, int key_dim, int value_dim, bo
 
 void Delta::Run(Cpu& cpu, const Step& step, const DeltaCall& call) {
   const int heads = call.layer.value_heads();
-  const size_t floats = kBlockTokens * (2 * call.layer.key_dim + call.layer.value_dim);
+  const size_t floats = kBlockTokens * TokenFloats(call.layer);
   float* blocks = blocks_.Fit(floats * cpu.pool.threads());
   cpu.pool.Run(step.sequences() * heads, [&](int task, int thread) {
     Task(cpu.kernels, step, call, task / heads, task % heads).Run(blocks + floats * thread);

@@ -27,12 +27,12 @@ void PadToPanels(std::vector<float>& bias, size_t experts, int rows) {
 }  // namespace
 
 ExpertLayer::ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
-                         std::array<StoredMatrix, 3> matrices, Activation activation)
+                         std::array<StoredMatrix, 3> matrices, Gating gating)
     : cpu_(std::move(cpu)),
       hidden_(hidden),
       width_(width),
       matrices_(std::move(matrices)),
-      activation_(activation) {
+      gating_(gating) {
   Require(experts > 0 && experts <= SharedRegion::kMaxExperts, "a layer cannot have ", experts,
           " experts");
   places_.resize(experts);
@@ -41,6 +41,8 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int 
     StoredMatrix& matrix = matrices_[role];
     packings_.emplace_back(*cpu_, matrix.type, Columns(whole, role), matrix.grid);
     matrix.grid = {};
+    Require(matrix.scales.empty() || std::ssize(matrix.scales) == experts,
+            "each expert needs one scale");
     spare_bytes_ = std::max({spare_bytes_, PanelBytes(whole, role), RowBytes(role) * kPanelRows});
   }
   spare_bytes_ = (spare_bytes_ + 63) / 64 * 64;
@@ -110,6 +112,7 @@ ExpertLayer::Files ExpertLayer::Open(std::span<Slice* const> slices, bool is_awa
 
 void ExpertLayer::Announce(const Slice& slice) const {
   for (const Role role : kRoles) {
+    if (Rows(slice, role) == 0) continue;
     const StoredMatrix& matrix = matrices_[role];
     const size_t skipped = role == kDown ? 0 : slice.first * RowBytes(role);
     FileOf(slice, role)

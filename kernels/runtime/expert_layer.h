@@ -36,6 +36,7 @@ struct StoredMatrix {
   int64_t offset, expert_stride;
   std::span<const std::byte> grid;  // see Packing
   std::vector<float> bias;          // empty, or [experts][rows]
+  std::vector<float> scales = {};   // empty, or a factor on each expert's products
 };
 
 enum Role { kGate, kUp, kDown };
@@ -54,11 +55,13 @@ class ExpertLayer {
   using Opener = std::function<Files(const std::vector<int>& experts, bool is_awaited)>;
 
   ExpertLayer(std::shared_ptr<Cpu> cpu, int experts, int hidden, int width,
-              std::array<StoredMatrix, 3> matrices, Activation activation);
+              std::array<StoredMatrix, 3> matrices, Gating gating);
 
   int experts() const { return static_cast<int>(places_.size()); }
   int hidden() const { return hidden_; }
-  Activation activation() const { return activation_; }
+  const Gating& gating() const { return gating_; }
+  // If not, the gate is a matrix without rows.
+  bool has_gate() const { return gating_.activation != Activation::kSquaredRelu; }
   const Packing& packing(Role role) const { return packings_[role]; }
 
   // The memory that an expert takes when it is resident.
@@ -83,7 +86,9 @@ class ExpertLayer {
   // Needs the Cpu's lock held for as long as the slice is used.
   Slice SliceOf(int expert, Strip strip) const;
 
-  int Rows(const Slice& slice, Role role) const { return role == kDown ? hidden_ : slice.width; }
+  int Rows(const Slice& slice, Role role) const {
+    return role == kDown ? hidden_ : role == kUp || has_gate() ? slice.width : 0;
+  }
   int Columns(const Slice& slice, Role role) const { return role == kDown ? slice.width : hidden_; }
   int Panels(const Slice& slice, Role role) const { return CeilDiv(Rows(slice, role), kPanelRows); }
   size_t PanelBytes(const Slice& slice, Role role) const {
@@ -93,6 +98,9 @@ class ExpertLayer {
   size_t PanelOffset(const Slice& slice, Role role, int panel) const;
   // 32 values, or null. Down's bias belongs to the first strip alone.
   const float* Bias(const Slice& slice, Role role, int panel) const;
+  float Scale(const Slice& slice, Role role) const {
+    return matrices_[role].scales.empty() ? 1 : matrices_[role].scales[slice.expert];
+  }
 
   // Enough for any one panel, in the file's form or repacked.
   size_t spare_bytes() const { return spare_bytes_; }
@@ -129,7 +137,7 @@ class ExpertLayer {
   int hidden_, width_;
   std::array<StoredMatrix, 3> matrices_;  // with each expert's biases padded to whole panels
   std::vector<Packing> packings_;
-  Activation activation_;
+  Gating gating_;
   Opener opener_;
   size_t spare_bytes_ = 0;
   Strip strip_;

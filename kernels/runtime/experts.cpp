@@ -154,6 +154,9 @@ void Experts::Multiply(const Share& share, Role role, int panel, const std::byte
                                  : std::span<const int32_t>(&tokens_[share.first], share.count);
   layer_->packing(role).Multiply(weights, next ? next : weights, layer_->Columns(share.slice, role),
                                  inputs_[role], ids, products, kPanelRows);
+  if (const float scale = layer_->Scale(share.slice, role); scale != 1) {
+    cpu_->kernels.scale(products, scale, share.count * kPanelRows, products);
+  }
   if (const float* bias = layer_->Bias(share.slice, role, panel)) {
     cpu_->kernels.add_bias(bias, share.count, products);
   }
@@ -166,6 +169,7 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
   const int threads = cpu_->pool.threads(), shares = static_cast<int>(shares_.size());
   const int runs = CeilDiv(widest_slice_, kRunRows);
   const bool whole_runs = shares * runs >= 16 * threads;
+  const Role lead = layer_->has_gate() ? kGate : kUp;
   const int task_panels = whole_runs ? kRunPanels : 1;
   const int tasks_per_share = CeilDiv(widest_slice_, task_panels * kPanelRows);
 
@@ -188,7 +192,7 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
   cpu_->pool.Run(shares * tasks_per_share, [&](int task, int thread) {
     const int index = task / tasks_per_share;
     const Share& share = shares_[index];
-    const int panels = layer_->Panels(share.slice, kGate);
+    const int panels = layer_->Panels(share.slice, kUp);
     const int first = task % tasks_per_share * task_panels;
     const int end = std::min(first + task_panels, panels), run = first / kRunPanels;
     if (first >= end) return;  // a narrower slice than others
@@ -200,12 +204,12 @@ void Experts::GateAndUp(const ExpertRequest& request, int tokens) {
 
     QuantizeInputs(request, {&tokens_[share.first], static_cast<size_t>(share.count)}, thread);
     for (int panel = first; panel < end; ++panel) {
-      const std::byte* next = panel + 1 < panels   ? Resident(share, kGate, panel + 1)
-                              : index + 1 < shares ? Resident(shares_[index + 1], kGate, 0)
+      const std::byte* next = panel + 1 < panels   ? Resident(share, lead, panel + 1)
+                              : index + 1 < shares ? Resident(shares_[index + 1], lead, 0)
                                                    : nullptr;
-      Multiply(share, kGate, panel, Resident(share, kUp, panel), thread, gates);
+      if (lead == kGate) Multiply(share, kGate, panel, Resident(share, kUp, panel), thread, gates);
       Multiply(share, kUp, panel, next, thread, ups);
-      cpu_->kernels.activate(layer_->activation(), gates, ups, share.count,
+      cpu_->kernels.activate(layer_->gating(), lead == kGate ? gates : ups, ups, share.count,
                              activations + panel % kRunPanels * kPanelRows, kRunRows);
     }
 

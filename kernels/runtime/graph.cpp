@@ -41,13 +41,6 @@ Tensor Graph::Empty(int width, bool per_output) {
   return tensor;
 }
 
-template <class Body>
-void Graph::RecordRows(const Tensor& like, int cost_per_row, Body body) {
-  recorded_.push_back([=, this, per_output = like.per_output] {
-    ForEachRow(cpu_->pool, Rows(per_output), cost_per_row, body);
-  });
-}
-
 Tensor Graph::RmsNorm(const Tensor& x, std::vector<float> weights, float epsilon) {
   const int width = x.width, run = static_cast<int>(weights.size());
   Require(run > 0 && width % run == 0, "cannot normalise rows of ", width, " in runs of ", run);
@@ -111,8 +104,8 @@ Tensor Graph::Center(const Tensor& x) {
 Tensor Graph::Scale(const Tensor& x, float factor) {
   const size_t width = x.width;
   const Tensor y = Empty(x.width, x.per_output);
-  RecordRows(x, x.width, [=, in = x.data(), out = y.data()](size_t row) {
-    for (size_t at = row * width; at < (row + 1) * width; ++at) out[at] = in[at] * factor;
+  RecordRows(x, x.width, [=, this, in = x.data(), out = y.data()](size_t row) {
+    cpu_->kernels.scale(in + row * width, factor, width, out + row * width);
   });
   return y;
 }
@@ -126,19 +119,19 @@ Tensor Graph::SoftCap(const Tensor& x, float cap) {
   return y;
 }
 
-Tensor Graph::Activate(Activation activation, const Tensor& gate, const Tensor& up) {
+Tensor Graph::Activate(Gating gating, const Tensor& gate, const Tensor& up) {
   Require(gate.width == up.width && gate.per_output == up.per_output,
           "gate and up differ in shape");
   const int width = gate.width, runs = width / kPanelRows, left = width % kPanelRows;
   const Tensor y = Empty(width, gate.per_output);
   RecordRows(y, 4 * width, [=, this, g = gate.data(), u = up.data(), out = y.data()](size_t row) {
     const size_t at = row * width, tail = at + width - left;
-    cpu_->kernels.activate(activation, g + at, u + at, runs, out + at, kPanelRows);
+    cpu_->kernels.activate(gating, g + at, u + at, runs, out + at, kPanelRows);
     if (left == 0) return;
     float padded[3][kPanelRows] = {};
     std::copy_n(g + tail, left, padded[0]);
     std::copy_n(u + tail, left, padded[1]);
-    cpu_->kernels.activate(activation, padded[0], padded[1], 1, padded[2], kPanelRows);
+    cpu_->kernels.activate(gating, padded[0], padded[1], 1, padded[2], kPanelRows);
     std::copy_n(padded[2], left, out + tail);
   });
   return y;
@@ -175,12 +168,12 @@ Tensor Graph::SelectOutputs(const Tensor& x) {
   return y;
 }
 
-Tensor Graph::RopeAngles(std::vector<float> frequencies, float magnitude) {
+Tensor Graph::RopeAngles(std::vector<float> frequencies, float magnitude, int lag) {
   const int pairs = static_cast<int>(frequencies.size());
   const Tensor angles = Empty(2 * pairs, false);
   RecordRows(angles, 64 * pairs, [=, this, out = angles.data()](size_t row) {
     for (int i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(step_.positions[row]) * frequencies[i];
+      const float angle = static_cast<float>(step_.positions[row] - lag) * frequencies[i];
       out[2 * row * pairs + i] = std::cos(angle) * magnitude;
       out[(2 * row + 1) * pairs + i] = std::sin(angle) * magnitude;
     }
@@ -203,90 +196,13 @@ Tensor Graph::Rope(const Tensor& x, const Tensor& angles, int head_dim, bool adj
   return y;
 }
 
-void Graph::RecordAttention(const AttentionCall& call) {
-  Require(call.cache.pages() == step_.PageCount(call.window > 0),
-          "the cache belongs to another graph");
-  Require(call.heads / call.cache.kv_heads() <= Attention::kMaxGroup, "at most ",
-          Attention::kMaxGroup, " query heads can share a KV head");
-  Require(call.scale > 0 && call.window >= 0, "the attention scale and window must be positive");
-  Require(call.sinks.empty() || std::ssize(call.sinks) == call.heads, "each head needs one sink");
-  recorded_.push_back([=, this] { attention_.Run(*cpu_, step_, call); });
-}
-
-Tensor Graph::Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                     const KvCache& cache, float scale, int window, std::vector<float> sinks) {
-  const int kv_width = cache.kv_heads() * cache.head_dim();
-  Require(!cache.latent() && keys.width == kv_width && values.width == kv_width &&
-              queries.width % kv_width == 0 &&
-              !(queries.per_output || keys.per_output || values.per_output),
-          "the queries, keys and values do not fit the cache");
-  const Tensor out = Empty(queries.width, false);
-  RecordAttention({.cache = cache,
-                   .heads = queries.width / cache.head_dim(),
-                   .scale = scale,
-                   .window = window,
-                   .sinks = std::move(sinks),
-                   .queries = queries.data(),
-                   .keys = keys.data(),
-                   .values = values.data(),
-                   .out = out.data()});
-  return out;
-}
-
-Tensor Graph::AttendLatents(const Tensor& queries, const Tensor& rotary_queries,
-                            const Tensor& latents, const Tensor& rotary_keys, const KvCache& cache,
-                            float scale, const std::optional<Tensor>& chosen) {
-  Require(cache.sparse() == (chosen && chosen->is_integer && !chosen->per_output) &&
-              cache.sparse() == chosen.has_value(),
-          "a sparse cache, and no other, takes a choice of keys");
-  const int heads = queries.width / cache.head_dim();
-  Require(cache.kv_heads() == 1 && latents.width == cache.head_dim() &&
-              rotary_keys.width == cache.rotary_dim() && queries.width == heads * latents.width &&
-              rotary_queries.width == heads * rotary_keys.width &&
-              !(queries.per_output || rotary_queries.per_output || latents.per_output ||
-                rotary_keys.per_output),
-          "the queries and latents do not fit the cache");
-  const Tensor out = Empty(queries.width, false);
-  RecordAttention({.cache = cache,
-                   .heads = heads,
-                   .scale = scale,
-                   .queries = queries.data(),
-                   .keys = latents.data(),
-                   .rotary_queries = rotary_queries.data(),
-                   .rotary_keys = rotary_keys.data(),
-                   .chosen = chosen ? reinterpret_cast<const int32_t*>(chosen->data()) : nullptr,
-                   .top_k = chosen ? chosen->width : 0,
-                   .out = out.data()});
-  return out;
-}
-
-Tensor Graph::ChooseKeys(const Tensor& queries, const Tensor& keys, const Tensor& weights,
-                         const KvCache& cache, int top_k) {
-  Require(cache.latent() && !cache.sparse() && cache.pages() == step_.page_count &&
-              keys.width == cache.head_dim() + cache.rotary_dim() &&
-              queries.width == weights.width * keys.width &&
-              !(queries.per_output || keys.per_output || weights.per_output),
-          "the indexer's queries, keys and weights do not fit its cache");
-  Tensor chosen = Empty(top_k, false);
-  chosen.is_integer = true;
-  const IndexCall call = {cache,
-                          weights.width,
-                          top_k,
-                          queries.data(),
-                          keys.data(),
-                          weights.data(),
-                          reinterpret_cast<int32_t*>(chosen.data())};
-  recorded_.push_back([=, this] { indexer_.Run(*cpu_, step_, call); });
-  return chosen;
-}
-
 Tensor Graph::GatedDelta(const Tensor& queries, const Tensor& keys, const Tensor& values,
                          const Tensor& decays, const Tensor& rates, const DeltaLayer& layer) {
   const int heads = layer.value_heads();
   Require(layer.states == step_.state_count, "the states belong to another graph");
   Require(queries.width == layer.key_heads * layer.key_dim && keys.width == queries.width &&
-              values.width == heads * layer.value_dim && decays.width == heads &&
-              rates.width == heads &&
+              values.width == heads * layer.value_dim &&
+              decays.width == std::ssize(layer.decay_biases) && rates.width == heads &&
               !(queries.per_output || keys.per_output || values.per_output || decays.per_output ||
                 rates.per_output),
           "the inputs do not fit the recurrent layer");
@@ -297,7 +213,10 @@ Tensor Graph::GatedDelta(const Tensor& queries, const Tensor& keys, const Tensor
   return out;
 }
 
-std::pair<Tensor, Tensor> Graph::Route(const Tensor& logits, Router router) {
+std::pair<Tensor, Tensor> Graph::Route(const Tensor& logits, Router router,
+                                       const std::optional<Tensor>& given) {
+  Require(!given || (given->width == router.top_k && given->per_output == logits.per_output),
+          "the given experts do not fit the router");
   Require(logits.width == router.experts, "the router has ", logits.width, " rows for ",
           router.experts, " experts");
   router.Check();
@@ -306,9 +225,11 @@ std::pair<Tensor, Tensor> Graph::Route(const Tensor& logits, Router router) {
   const Tensor weights = Empty(router.top_k, logits.per_output);
   RecordRows(logits, 32 * router.experts,
              [router, in = logits.data(), chosen = reinterpret_cast<int32_t*>(ids.data()),
-              out = weights.data()](size_t row) {
-               router.Route(in + row * router.experts, chosen + row * router.top_k,
-                            out + row * router.top_k);
+              out = weights.data(), fixed = given ? given->data() : nullptr](size_t row) {
+               const float* own = in + row * router.experts;
+               const size_t at = row * router.top_k;
+               fixed ? router.Follow(own, fixed + at, chosen + at, out + at)
+                     : router.Route(own, chosen + at, out + at);
              });
   return {ids, weights};
 }

@@ -31,6 +31,11 @@ struct Tensor {
   bool is_integer = false;
 };
 
+// A tensor of the step, with the history of its earlier rows.
+using Past = std::pair<Tensor, History>;
+
+enum class Function { kSigmoid, kSilu, kSignedRoot, kSoftmax };
+
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
   class OpList : public Segment {
@@ -66,27 +71,55 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Tensor Center(const Tensor& x);
   Tensor Scale(const Tensor& x, float factor);
   Tensor SoftCap(const Tensor& x, float cap);
-  Tensor Activate(Activation activation, const Tensor& gate, const Tensor& up);
+  Tensor Activate(Gating gating, const Tensor& gate, const Tensor& up);
   // Each row times the sigmoid of its one logit.
   Tensor Gate(const Tensor& x, const Tensor& logits);
   Tensor AddScaled(const Tensor& x, const Tensor& y, float scale);
   Tensor SelectOutputs(const Tensor& x);
-  // Cosines, then sines, of each token's position times the frequencies, all times `magnitude`.
-  Tensor RopeAngles(std::vector<float> frequencies, float magnitude);
+  // Cosines, then sines, of each token's position less `lag`, times the frequencies, all times
+  // `magnitude`.
+  Tensor RopeAngles(std::vector<float> frequencies, float magnitude, int lag = 0);
   // Rotates the start of each head, as far as there are angles.
   Tensor Rope(const Tensor& x, const Tensor& angles, int head_dim, bool adjacent);
   Tensor Attend(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                const KvCache& cache, float scale, int window, std::vector<float> sinks);
-  Tensor AttendLatents(const Tensor& queries, const Tensor& rotary_queries, const Tensor& latents,
-                       const Tensor& rotary_keys, const KvCache& cache, float scale,
-                       const std::optional<Tensor>& chosen = {});
-  // Positions, as int32. Only AttendLatents may read them.
+                const KvCache& cache, float scale, int window, std::vector<float> sinks,
+                const std::optional<Tensor>& chosen = {}, Grouping grouping = {});
+  Tensor AttendLatents(const Tensor& queries, const std::optional<Tensor>& rotary_queries,
+                       const Tensor& latents, const std::optional<Tensor>& rotary_keys,
+                       const KvCache& cache, float scale, const std::optional<Tensor>& chosen = {},
+                       Grouping grouping = {});
+  Tensor AttendCompressed(const Tensor& queries, const Past& recent,
+                          const std::optional<Entries>& entries,
+                          const std::optional<Tensor>& chosen, float scale,
+                          std::vector<float> sinks);
+  // These three give int32, which only attention may read.
+  Tensor ChooseEntries(const Tensor& queries, const std::optional<Tensor>& weights,
+                       const Entries& entries, int top_k);
+  Tensor ChooseBlocks(const Tensor& queries, const Tensor& keys, const KvCache& cache, int top_k,
+                      int block);
   Tensor ChooseKeys(const Tensor& queries, const Tensor& keys, const Tensor& weights,
                     const KvCache& cache, int top_k);
   Tensor GatedDelta(const Tensor& queries, const Tensor& keys, const Tensor& values,
                     const Tensor& decays, const Tensor& rates, const DeltaLayer& layer);
   // Expert ids, as int32, and their weights.
-  std::pair<Tensor, Tensor> Route(const Tensor& logits, Router router);
+  std::pair<Tensor, Tensor> Route(const Tensor& logits, Router router,
+                                  const std::optional<Tensor>& given = {});
+
+  // In graph_streams.cpp. attention_service/ops says what these do.
+  Tensor Columns(const Tensor& x, int first, int count);
+  Tensor Join(const std::vector<Tensor>& parts);
+  Tensor Weigh(const Tensor& x, std::vector<float> weights);
+  Tensor Apply(Function function, const Tensor& x, float factor);
+  Tensor Dots(const Tensor& x, const std::optional<Tensor>& y, int size);
+  Tensor Mix(const Tensor& x, const std::optional<Tensor>& weights, int streams);
+  std::vector<Tensor> Sinkhorn(const Tensor& logits, int streams, int iterations, float epsilon);
+
+  // In graph_past.cpp, likewise.
+  void Remember(const Past& past);
+  Tensor Convolve(const Past& past, std::vector<float> taps, int dilation);
+  Tensor PoolGroups(const Past& values, const std::optional<Past>& logits,
+                    std::vector<float> biases, int ratio, bool overlaps);
+  void StoreEntries(const Tensor& x, const Entries& entries);
 
  private:
   struct Buffer {
@@ -100,9 +133,16 @@ class Graph : public std::enable_shared_from_this<Graph> {
   }
 
   template <class Body>
-  void RecordRows(const Tensor& like, int cost_per_row, Body body);
+  void RecordRows(const Tensor& like, int cost_per_row, Body body) {
+    recorded_.push_back([=, this, per_output = like.per_output] {
+      ForEachRow(cpu_->pool, Rows(per_output), cost_per_row, body);
+    });
+  }
 
-  void RecordAttention(const AttentionCall& call);
+  PastRows RowsOf(const Past& past) const;
+  // Gives the call the choice, if there is one.
+  void RecordAttention(AttentionCall call, const std::optional<Tensor>& chosen);
+  Tensor RecordChoice(IndexCall call);
 
   std::shared_ptr<Cpu> cpu_;
   Step step_;

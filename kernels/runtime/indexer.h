@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "runtime/cpu.h"
+#include "runtime/entries.h"
+#include "runtime/grouping.h"
 #include "runtime/kv_cache.h"
 #include "runtime/memory.h"
 #include "runtime/step.h"
@@ -12,12 +15,16 @@
 namespace moesplit {
 
 struct IndexCall {
-  KvCache cache;  // of latents, whose two parts are the two parts of a key
-  int heads, top_k;
-  const float* queries;  // [tokens][heads][dim]
-  const float* keys;     // [tokens][dim]
-  const float* weights;  // [tokens][heads]
-  // [tokens][top_k] positions, rising. A token with fewer to choose from leaves the rest alone.
+  // One of these two. The cache is of latents, whose two parts are the two parts of a key. If its
+  // keys are grouped, each head chooses for itself, by the largest of its products with a group.
+  std::optional<KvCache> cache = {};
+  std::optional<Entries> entries = {};
+  Grouping grouping = {};
+  int heads, dim, top_k;
+  const float* queries;            // [tokens][heads][dim]
+  const float* keys = nullptr;     // [tokens][dim], for the cache
+  const float* weights = nullptr;  // [tokens][heads], or null for ones
+  // [tokens][choosers][top_k], rising. A token with fewer to choose from leaves the rest alone.
   int32_t* chosen;
 };
 
@@ -28,14 +35,18 @@ class Indexer {
   void Run(Cpu& cpu, const Step& step, const IndexCall& call);
 
  private:
-  struct Token {
-    int row, length;
+  struct Chooser {
+    IndexQuery query;
+    int candidates, keys;
     const int32_t* pages;
+    int32_t* chosen;
   };
 
-  void Choose(Cpu& cpu, const IndexCall& call, std::span<const Token> tokens);
+  void Choose(Cpu& cpu, const IndexCall& call, std::span<const Chooser> choosers);
 
-  std::vector<Token> tokens_;
+  std::vector<Chooser> choosers_;
+  std::vector<int> band_starts_;
+  std::vector<float> ones_;
   Scratch<float> scores_;
   Scratch<Half> spares_;
 };

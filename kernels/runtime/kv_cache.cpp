@@ -6,17 +6,18 @@
 
 namespace moesplit {
 
-KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized, bool sparse)
+KvCache::KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized, bool sparse,
+                 bool latent)
     : pages_(pages),
       kv_heads_(kv_heads),
       head_dim_(head_dim),
       rotary_dim_(rotary_dim),
       quantized_(quantized),
-      sparse_(sparse) {
+      sparse_(sparse),
+      latent_(latent || rotary_dim > 0) {
   Require(pages > 0 && kv_heads > 0 && kv_heads <= 1024 && head_dim > 0 && head_dim <= 4096 &&
               rotary_dim >= 0 && rotary_dim <= 4096,
           "a KV cache cannot have ", pages, " pages of ", kv_heads, " heads of ", head_dim);
-  Require(!sparse || (latent() && kv_heads == 1), "only a cache of latents can be sparse");
   memory_ = Reserve(PageBytes() * kv_heads * pages);
 }
 
@@ -45,25 +46,25 @@ const Half* KvCache::Widen(const Kernels& kernels, const std::byte* page, Half* 
 
 KvCache::View KvCache::Read(const Kernels& kernels, const std::byte* page, Half* spare) const {
   const Half* stored = Widen(kernels, page, spare);
-  if (!latent()) return {stored, stored + RestOffset()};
+  if (!latent_ && !sparse_) return {stored, stored + RestOffset()};
   spare += quantized_ * PageHalves();
   kernels.transpose_page(stored, padded_dim(), spare);
   if (!sparse_) return {stored, spare};
+  if (!latent_) return {spare, stored + RestOffset()};
   kernels.transpose_page(stored + RestOffset(), PaddedRestDim(), spare + head_dim_ * kPageTokens);
   return {spare, stored};
 }
 
-KvCache::View KvCache::Gather(const Kernels& kernels, const int32_t* pages,
-                              std::span<const int32_t> positions, Half* spare) const {
+KvCache::View KvCache::Gather(const Kernels& kernels, const int32_t* pages, int head,
+                              std::span<const int32_t, kPageTokens> positions, Half* spare) const {
   struct HalfTile {
     Half values[kPageTokens][kPanelRows];
   };
   auto* page = reinterpret_cast<std::byte*>(spare);
   for (size_t slot = 0; slot < kPageTokens; ++slot) {
-    // Slots that are left over must hold finite numbers too.
-    const int position = positions[std::min(slot, positions.size() - 1)];
+    const int position = positions[slot];
     const int at = position % kPageTokens;
-    const std::byte* source = Page(pages[position / kPageTokens], 0);
+    const std::byte* source = Page(pages[position / kPageTokens], head);
     for (int tile = 0; tile < Tiles(); ++tile) {
       if (quantized_) {
         const ByteTile& from = reinterpret_cast<const ByteTile*>(source)[tile];
@@ -77,7 +78,7 @@ KvCache::View KvCache::Gather(const Kernels& kernels, const int32_t* pages,
       }
     }
   }
-  return Read(kernels, page, spare + PageHalves());
+  return ReadGathered(kernels, spare);
 }
 
 }  // namespace moesplit

@@ -14,11 +14,11 @@ namespace moesplit {
 // [page][KV head] pages, laid out as kernels.h says. Copies share the memory.
 class KvCache {
  public:
-  // With a `rotary_dim` it holds latents: `head_dim` values that are both key and value, and
-  // `rotary_dim` more that only the key has. A quantised cache holds ByteTiles instead of f16.
-  // `sparse` lays latents out so that a lone token is whole cache lines, for `Gather`.
+  // With a `rotary_dim`, or with `latent`, it holds latents: `head_dim` values that are both key
+  // and value, and `rotary_dim` more that only the key has. A quantised cache holds ByteTiles
+  // instead of f16. `sparse` lays keys out so that a lone token is whole cache lines, for `Gather`.
   KvCache(int pages, int kv_heads, int head_dim, int rotary_dim, bool quantized,
-          bool sparse = false);
+          bool sparse = false, bool latent = false);
 
   int pages() const { return pages_; }
   int kv_heads() const { return kv_heads_; }
@@ -26,7 +26,7 @@ class KvCache {
   int rotary_dim() const { return rotary_dim_; }
   int padded_dim() const { return KeyTiles() * kPanelRows; }
   bool sparse() const { return sparse_; }
-  bool latent() const { return rotary_dim_ > 0; }
+  bool latent() const { return latent_; }
 
   // `rest` is the token's value, or its rotary key in a cache of latents.
   void Store(const Kernels& kernels, int page, int head, int slot, const float* key,
@@ -39,10 +39,16 @@ class KvCache {
   View Read(const Kernels& kernels, const std::byte* page, Half* spare) const;
   // The page in f16, in the order in which it is stored.
   const Half* Widen(const Kernels& kernels, const std::byte* page, Half* spare) const;
-  // The same as Read, for the page that 1 to 32 of a sequence's positions would make.
-  View Gather(const Kernels& kernels, const int32_t* pages, std::span<const int32_t> positions,
-              Half* spare) const;
-  size_t SpareHalves() const { return PageHalves() * (quantized_ + latent() + sparse_); }
+  // The same as Read, for the page that 32 of a sequence's positions would make.
+  View Gather(const Kernels& kernels, const int32_t* pages, int head,
+              std::span<const int32_t, kPageTokens> positions, Half* spare) const;
+  // The same, for a page that has been put together at the start of `spare`.
+  View ReadGathered(const Kernels& kernels, Half* spare) const {
+    return Read(kernels, reinterpret_cast<std::byte*>(spare), spare + PageHalves());
+  }
+  size_t SpareHalves() const {
+    return PageHalves() * (quantized_ + (latent_ || sparse_) + sparse_);
+  }
 
   std::byte* Page(size_t page, int head) const {
     return memory_.get() + (page * kv_heads_ + head) * PageBytes();
@@ -68,7 +74,7 @@ class KvCache {
   }
 
   int pages_, kv_heads_, head_dim_, rotary_dim_;
-  bool quantized_, sparse_;
+  bool quantized_, sparse_, latent_;
   std::shared_ptr<std::byte> memory_;
 };
 

@@ -19,7 +19,7 @@ struct Projected {
 // Working memory that all layers share.
 class Projection {
  public:
-  static constexpr int kMaxParts = 6;
+  static constexpr int kMaxParts = 12;
 
   // `x` is [tokens][columns].
   void Run(Cpu& cpu, const float* x, int tokens, const std::vector<Projected>& parts);

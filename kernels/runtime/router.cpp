@@ -39,6 +39,31 @@ void MaskLosingGroups(const Router& router, float* choices) {
   }
 }
 
+void Score(const Router& router, const float* logits, float* scores) {
+  const int experts = router.experts;
+  if (router.root_softplus) {
+    for (int e = 0; e < experts; ++e) {
+      scores[e] = std::sqrt(logits[e] > 20 ? logits[e] : std::log1p(std::exp(logits[e])));
+    }
+  } else if (router.sigmoid) {
+    for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  } else {
+    const float top = *std::max_element(logits, logits + experts);
+    float sum = 0;
+    for (int e = 0; e < experts; ++e) sum += scores[e] = std::exp(logits[e] - top);
+    for (int e = 0; e < experts; ++e) scores[e] /= sum;
+  }
+}
+
+void Weigh(const Router& router, const float* scores, const int32_t* ids, float* weights) {
+  float sum = 1e-20f;
+  for (int i = 0; i < router.top_k; ++i) sum += scores[ids[i]];
+  for (int i = 0; i < router.top_k; ++i) {
+    weights[i] = (router.renormalize ? scores[ids[i]] / sum : scores[ids[i]]) * router.scale;
+    if (!router.expert_scales.empty()) weights[i] *= router.expert_scales[ids[i]];
+  }
+}
+
 }  // namespace
 
 void Router::Check() const {
@@ -55,24 +80,20 @@ void Router::Check() const {
 
 void Router::Route(const float* logits, int32_t* ids, float* weights) const {
   float scores[kMaxExperts], choices[kMaxExperts];
-  if (sigmoid) {
-    for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
-  } else {
-    const float top = *std::max_element(logits, logits + experts);
-    float sum = 0;
-    for (int e = 0; e < experts; ++e) sum += scores[e] = std::exp(logits[e] - top);
-    for (int e = 0; e < experts; ++e) scores[e] /= sum;
-  }
+  Score(*this, logits, scores);
   for (int e = 0; e < experts; ++e) choices[e] = bias.empty() ? scores[e] : scores[e] + bias[e];
   if (groups_used < groups) MaskLosingGroups(*this, choices);
   TopK(choices, experts, top_k, ids);
+  Weigh(*this, scores, ids, weights);
+}
 
-  float sum = 1e-20f;
-  for (int i = 0; i < top_k; ++i) sum += scores[ids[i]];
+void Router::Follow(const float* logits, const float* given, int32_t* ids, float* weights) const {
+  float scores[kMaxExperts];
+  Score(*this, logits, scores);
   for (int i = 0; i < top_k; ++i) {
-    weights[i] = (renormalize ? scores[ids[i]] / sum : scores[ids[i]]) * scale;
-    if (!expert_scales.empty()) weights[i] *= expert_scales[ids[i]];
+    ids[i] = given[i] >= 0 && given[i] < experts ? static_cast<int32_t>(given[i]) : 0;
   }
+  Weigh(*this, scores, ids, weights);
 }
 
 }  // namespace moesplit

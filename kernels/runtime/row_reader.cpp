@@ -33,6 +33,11 @@ void RowReader::Read(std::span<const int32_t> ids, float scale, std::span<std::b
   }
 }
 
+void RowReader::Announce(std::span<const int32_t> ids) const {
+  const size_t row_bytes = format_.FileBytes(columns_);
+  for (const int32_t id : ids) file_.Announce(offset_ + id * row_bytes, row_bytes);
+}
+
 // Rows go through a small panel, so that no format needs a decoder of its own.
 void RowReader::Decode(const std::byte* from, int rows, float scale, std::byte* out) const {
   constexpr int kColumns = 256;

@@ -21,6 +21,8 @@ class RowReader {
 
   // Writes these rows times `scale`, as f32 [ids][columns].
   void Read(std::span<const int32_t> ids, float scale, std::span<std::byte> out) const;
+  // Starts the disk on these rows, so that it can read them side by side.
+  void Announce(std::span<const int32_t> ids) const;
 
  private:
   void Decode(const std::byte* from, int rows, float scale, std::byte* out) const;

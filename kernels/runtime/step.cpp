@@ -73,6 +73,10 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
   }
   positions.assign(new_positions.begin(), new_positions.end());
   seq_starts.assign(new_seq_starts.begin(), new_seq_starts.end());
+  sequence_of.clear();
+  for (int sequence = 0; sequence < sequences(); ++sequence) {
+    sequence_of.resize(seq_starts[sequence + 1], sequence);
+  }
   page_table.assign(new_page_table.begin(), new_page_table.end());
   window_table.assign(new_window_table.begin(), new_window_table.end());
   output_rows.assign(new_output_rows.begin(), new_output_rows.end());

@@ -35,6 +35,7 @@ struct Step {
   // With recurrent layers, the state that a sequence's first token starts from, unless that is at
   // position 0. And for each token, the state that keeps its result, or -1.
   std::vector<int32_t> state_reads = {}, state_writes = {};
+  std::vector<int32_t> sequence_of = {};   // [tokens]
   std::vector<int32_t> window_table = {};  // like page_table; any page will do before the window
 };
 

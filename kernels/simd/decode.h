@@ -35,6 +35,15 @@ void DecodeBlock(const Block32<Codes, Scale, kBiased>& block, const uint16_t*, i
   }
 }
 
+template <class Codes, int kRuns, class Scale, int kScales>
+void DecodeBlock(const BlockOfRuns<Codes, kRuns, Scale, kScales>& block, const uint16_t*, int row,
+                 DecodedColumn* out) {
+  for (int quad = 0; quad < 8 * kRuns; ++quad) {
+    const F32 scale = Widen(block.scales[quad * kScales / (8 * kRuns)] + row);
+    DecodeQuad(block.codes[quad / 8], row, quad % 8, scale, F32{}, out + quad / 8 * 32);
+  }
+}
+
 template <class Codes, class PerGroup, bool kMins, class Scale>
 void DecodeBlock(const Block256<Codes, PerGroup, kMins, Scale>& block, const uint16_t*, int row,
                  DecodedColumn* out) {

@@ -20,7 +20,8 @@ void ScoreHeads(const IndexQuery& query, int first, const Half* keys, Prefetcher
     AddBlocks(totals, reinterpret_cast<const HalfColumn*>(keys), query.dim, row, x, ahead);
     MOESPLIT_EACH(r, R) {
       F32 sum = Load<F32>(scores + row + r * kLanes);
-      MOESPLIT_EACH(t, T) sum = Fma(Max(totals[t][r], F32{}), Splat(query.weights[first + t]), sum);
+      MOESPLIT_EACH(t, T)
+      sum = Fma(Max(totals[t][r], Splat(query.floor)), Splat(query.weights[first + t]), sum);
       Store(scores + row + r * kLanes, sum);
     }
   }

@@ -86,6 +86,36 @@ MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R], const Block32<Codes, Scale, 
   }
 }
 
+template <int T, int R, class Codes, int kRuns, class Scale, int kScales>
+MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
+                               const BlockOfRuns<Codes, kRuns, Scale, kScales>* blocks, int count,
+                               int row, const std::byte* const (&x)[T], Prefetcher& ahead) {
+  constexpr int kGroups = 32 / BlockOfRuns<Codes, kRuns, Scale, kScales>::kGroup;  // in a run
+  for (int b = 0; b < count; ++b) {
+    const auto& block = blocks[b];
+    ahead.Cover(sizeof(block) * R * kLanes / kPanelRows);
+#pragma GCC unroll 1
+    for (int run = 0; run < kRuns; ++run) {
+      const size_t offset = (b * kRuns + run) * sizeof(Quantized32);
+      const auto input = [&](int t) { return reinterpret_cast<const Quantized32*>(x[t] + offset); };
+      MOESPLIT_EACH(group, kGroups) {
+        I32 sums[T][R];
+        MOESPLIT_EACH(t, T) MOESPLIT_EACH(r, R) {
+          sums[t][r] = Splat(kGroups == 1 ? input(t)->start : int32_t{input(t)->starts[group]});
+        }
+        AddGroup<8 / kGroups>(sums, block.codes[run], row, group * 8 / kGroups, x, offset);
+        MOESPLIT_EACH(r, R) {
+          const Scale* own = block.scales[kScales == 1 ? 0 : run * kGroups + group];
+          const F32 scales = Widen(own + row + r * kLanes);
+          MOESPLIT_EACH(t, T) {
+            totals[t][r] = Fma(ToFloat(sums[t][r]), scales * input(t)->scale, totals[t][r]);
+          }
+        }
+      }
+    }
+  }
+}
+
 // Group scales are applied in floats, since Intel's integer products take twice as long.
 template <int T, int R, class Codes, class PerGroup, bool kMins, class Scale>
 MOESPLIT_INLINE void AddBlocks(F32 (&totals)[T][R],
@@ -184,6 +214,11 @@ constexpr ActivationForm FormFor(const FloatColumn<Scalar>*) {
 template <class Codes, class Scale, bool kBiased>
 constexpr ActivationForm FormFor(const Block32<Codes, Scale, kBiased>*) {
   return {32, 32, kCodeOffset<Codes>, kBiased};
+}
+
+template <class Codes, int kRuns, class Scale, int kScales>
+constexpr ActivationForm FormFor(const BlockOfRuns<Codes, kRuns, Scale, kScales>*) {
+  return {32, BlockOfRuns<Codes, kRuns, Scale, kScales>::kGroup, kCodeOffset<Codes>, false};
 }
 
 template <class Codes, class PerGroup, bool kMins, class Scale>

@@ -52,6 +52,11 @@ void Quantize(const ActivationForm& form, const std::byte* values, int columns, 
       block.scale = QuantizeBlock<32>(values + b * 32 * sizeof(float), block.values);
       if (form.sums) {
         block.total = block.scale * Sum<32>(block.values);
+      } else if (form.group == 16) {
+        for (int half = 0; half < 2; ++half) {
+          block.starts[half] =
+              static_cast<int16_t>(-form.offset * Sum<16>(block.values + 16 * half));
+        }
       } else {
         block.start = -form.offset * Sum<32>(block.values);
       }

@@ -16,6 +16,16 @@ MOESPLIT_INLINE F32 Widen(const Exponent* from) {
   return F32(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);  // 0 and 1 are subnormal
 }
 
+// Its bits are the top ones of an f16, but for one of the exponent. That divides it by 256.
+MOESPLIT_INLINE F32 Fp8Over256(const void* from) {
+  Half halves[kLanes];
+  Store(halves, LoadBytesAsWords(from) << 7 & static_cast<int16_t>(0xBF80));
+  return LoadHalves(halves);
+}
+
+MOESPLIT_INLINE F32 Widen(const Fp8* from) { return Fp8Over256(from) * 256.0f; }
+MOESPLIT_INLINE F32 Widen(const HalvedFp8* from) { return Fp8Over256(from) * 128.0f; }
+
 template <class Codes>
 constexpr bool kSignedCodes = Codes::kMax > 127 && !kUnsignedBytes;
 
@@ -39,6 +49,10 @@ MOESPLIT_INLINE U32 Quad(const Planes<kBits, kZero>& codes, int row, int quad) {
   U32 weights = GetPlane<kLow, 0>(codes.lines, row, quad);
   if constexpr (kHigh > 0) weights |= GetPlane<kHigh, kLow>(codes.lines + kLow, row, quad);
   return weights;
+}
+
+MOESPLIT_INLINE U32 Quad(const SignBits& codes, int row, int quad) {
+  return GetPlane<1, 1>(codes.lines, row, quad);
 }
 
 MOESPLIT_INLINE U32 Quad(const Bytes& codes, int row, int quad) {

@@ -19,6 +19,7 @@ constexpr int kLanes = MOESPLIT_LANES;
 
 using F32 = float __attribute__((vector_size(kLanes * 4)));
 using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = int16_t __attribute__((vector_size(kLanes * 2)));
 using U32 = uint32_t __attribute__((vector_size(kLanes * 4)));
 
 template <class T>

@@ -40,7 +40,7 @@ class Workload:
     """The least that a model's matrices ask of a case. Attention over the KV cache is left out."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        share = checkpoint.size("expert_used_count") / checkpoint.size("expert_count")
+        share = checkpoint.top_k / checkpoint.size("expert_count")
         head = "output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight"
         # In the last layer, prompt tokens that need no logits get no further than attention.
         last = f"blk.{checkpoint.layers[-1]}."
@@ -48,7 +48,11 @@ class Workload:
         self.prompt_ops = self.decode_ops = self.decode_bytes = 0.0
         self.expert_prompt_ops = self.expert_decode_bytes = 0.0  # the routed experts' part
         for name, tensor in checkpoint.tensors.items():
-            if len(tensor.shape) == 1 or not (name == head or name.startswith(blocks)):
+            if (
+                len(tensor.shape) == 1
+                or tensor.type == "I32"
+                or not (name == head or name.startswith(blocks))
+            ):
                 continue
             is_routed = "_exps." in name
             used = share if is_routed else 1

@@ -1,5 +1,7 @@
 """Says how each GGUF tensor is read from a checkpoint, before any is."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +23,7 @@ class Planned:
     read: Callable[[int, int, int], NDArray[Any]]
     run: int = 1  # rows that are read together
     encoded: GGMLQuantizationType | None = None  # `read` gives bytes of this type, not f32
+    stored_shape: tuple[int, ...] = ()  # if the file gives it another, with the same rows
 
 
 def copied(source: Shards, new: str, old: str, *shape: int) -> Planned:
@@ -49,7 +52,44 @@ def halves(both: Planned, first_name: str, second_name: str) -> list[Planned]:
 
 def stacked(name: str, matrices: list[Planned]) -> Planned:
     shape = (len(matrices), *matrices[0].shape)
-    return Planned(name, shape, lambda m, a, b: matrices[m].read(0, a, b))
+    return Planned(
+        name, shape, lambda m, a, b: matrices[m].read(0, a, b), encoded=matrices[0].encoded
+    )
+
+
+def reshaped(source: Shards, new: str, old: str, *shape: int) -> Planned:
+    """A small tensor, from whichever shape with as many values the checkpoint has."""
+    found = source.shape(old)
+    source.claim(old, found if math.prod(found) == math.prod(shape) else shape)
+
+    def read(matrix: int, first: int, end: int) -> NDArray[Any]:
+        values = source.floats(old, 0, math.prod(found[:-1]))
+        return values.reshape(-1, *(1, *shape)[-2:])[matrix, first:end]
+
+    return Planned(new, shape, read, run=(1, *shape)[-2])
+
+
+def concatenated(name: str, parts: list[Planned]) -> Planned:
+    """The rows of several matrices, in turn."""
+    ends = np.cumsum([part.shape[0] for part in parts]).tolist()
+
+    def read(matrix: int, first: int, end: int) -> NDArray[Any]:
+        pieces = []
+        while first < end:
+            index = bisect_right(ends, first)
+            start = ends[index] - parts[index].shape[0]
+            pieces.append(parts[index].read(0, first - start, min(end, ends[index]) - start))
+            first = ends[index]
+        return np.concatenate(pieces)
+
+    return Planned(name, (ends[-1], parts[0].shape[1]), read)
+
+
+def as_mxfp4(pairs: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A byte holds values 2j and 2j + 1 of a block in a checkpoint, but j and j + 16 in GGUF."""
+    codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)
+    blocks = np.hstack([scales.reshape(-1, 1), codes[:, :16] | codes[:, 16:] << 4])
+    return blocks.reshape(len(scales), -1)
 
 
 def mapped(tensor: Planned, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Planned:

@@ -1,7 +1,7 @@
 """Reads rows of a checkpoint's tensors from its safetensors files."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from moesplit.errors import MoesplitError
 INDEX = "model.safetensors.index.json"
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_DTYPES = _FLOATS | {"F8_E4M3": np.uint8, "U8": np.uint8}
+_BYTES = ("U8", "I8", "F8_E8M0")
+_INTEGERS = {"I32": np.int32, "I64": np.int64}
+_DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | dict.fromkeys([*_BYTES, "F8_E4M3"], np.uint8)
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -76,20 +78,38 @@ class Shards:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self._entries = {new_name(name): entry for name, entry in self._entries.items()}
+        self.unused = set(map(new_name, self.unused))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
+
+    def holds_bytes(self, name: str) -> bool:
+        return self._entry(name).dtype in _BYTES
+
+    def integers(self, name: str, count: int) -> list[int]:
+        """A short list, read now."""
+        self.claim(name, (count,))
+        return [int(value) for value in self.raw(name, 0, 1)[0]]
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise MoesplitError(f"{self._folder} lacks the tensor {name}")
+        return self._entries[name]
+
     def skip(self, names: Iterable[str]) -> None:
         self.unused.difference_update(list(names))
 
     def claim(self, name: str, shape: tuple[int, ...], as_bytes: bool = False) -> None:
         """Checks that a tensor is there, before any is converted."""
-        entry = self._entries.get(name)
-        if entry is None:
-            raise MoesplitError(f"{self._folder} lacks the tensor {name}")
+        entry = self._entry(name)
         if entry.shape != shape:
             raise MoesplitError(
                 f"{self._folder} has {name} in the shape {entry.shape}, "
                 f"but config.json implies {shape}"
             )
-        if as_bytes != (entry.dtype == "U8"):
+        if as_bytes != (entry.dtype in _BYTES):
             raise MoesplitError(
                 f"{entry.path} stores {name!r} as {entry.dtype}, which does not fit"
             )
@@ -97,7 +117,9 @@ class Shards:
         if entry.dtype == "F8_E4M3":
             match self._tile, shape:
                 case [int(high), int(wide)], (*count, rows, columns) if min(high, wide) > 0:
-                    self.claim(f"{name}_scale_inv", (*count, -(-rows // high), -(-columns // wide)))
+                    scales = f"{name}_scale_inv"
+                    tiles = *count, -(-rows // high), -(-columns // wide)
+                    self.claim(scales, tiles, as_bytes=self.holds_bytes(scales))
                 case _:
                     raise MoesplitError(
                         f"{entry.path} stores {name!r} as FP8 without a weight_block_size in "
@@ -121,8 +143,10 @@ class Shards:
     def floats(self, name: str, first: int, end: int) -> Floats:
         entry = self._entries[name]
         data = self.raw(name, first, end)
-        if entry.dtype in _FLOATS:
+        if entry.dtype in _FLOATS or entry.dtype in _INTEGERS:
             return data.astype(np.float32, copy=False)
+        if entry.dtype in _BYTES:  # the scales of tiles, as powers of two
+            return np.ldexp(np.float32(1), data.astype(np.int32) - 127)
         (high, wide) = self._tile
         (rows, columns) = entry.shape[-2:]
         matrices, within = np.divmod(np.arange(first, end), rows)

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import Iterator
@@ -33,13 +34,15 @@ log = logging.getLogger(__name__)
 _SLICE_VALUES = 1 << 20
 _THREADS = min(8, os.cpu_count() or 1)
 # Small tensors that make choices, or that llama.cpp reads only as F32.
-_EXACT = ("ffn_gate_inp.weight", "indexer.proj.weight", "ssm_conv1d.weight", ".bias")
+_EXACT = re.compile(
+    r"(ffn_gate_inp|indexer\.proj|_conv1d(_.)?|_fn|_ape|_inject|norm\w*)\.weight$|\.bias$|\.ssm_[ad]$"
+)
 
 
 def _stored_type(tensor: Planned, wanted: Type) -> Type:
     if tensor.encoded:
         return tensor.encoded
-    if len(tensor.shape) == 1 or tensor.name.endswith(_EXACT):
+    if len(tensor.shape) == 1 or _EXACT.search(tensor.name):
         return Type.F32
     if wanted == Type.Q4_0 and not tensor.name.startswith("blk."):
         wanted = Type.Q8_0  # the embeddings and the head are small, and their errors count most
@@ -93,6 +96,7 @@ def _prepare(
         )
 
     writer = start_writer(family, folder)
+    family.write_stored_settings(writer, source)
     writer.add_name(name)
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"]
@@ -100,7 +104,7 @@ def _prepare(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     total = 0
     for tensor, kind in tensors:
-        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        shape = gguf.quant_shape_to_byte_shape(tensor.stored_shape or tensor.shape, kind)
         writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), kind)
         total += math.prod(shape)
     return writer, tensors, total

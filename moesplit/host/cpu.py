@@ -82,15 +82,18 @@ class Cpu:
         self, layer: ExpertLayer, files: Mapping[Path, ModelFile]
     ) -> _kernels.ExpertLayer:
         """With no expert in memory."""
-        biases = [bias.floats() for bias in layer.biases] or [np.empty(0, np.float32)] * 3
+        nothing = [np.empty(0, np.float32)] * 3
+        biases = [bias.floats() for bias in layer.biases] or nothing
         gate, up, down = (
-            (t.type, files[t.path].native, t.offset, t.stride, grid_of(t.type), bias)
-            for t, bias in zip(layer.matrices, biases, strict=True)
+            (t.type, files[t.path].native, t.offset, t.stride, grid_of(t.type), bias, scales)
+            for t, bias, scales in zip(
+                layer.matrices, biases, layer.scale_values() or nothing, strict=True
+            )
         )
-        experts, width, hidden = layer.gate.shape
+        experts, width, hidden = layer.up.shape
         try:
             return _kernels.ExpertLayer(
-                self.native, experts, hidden, width, gate, up, down, layer.activation
+                self.native, experts, hidden, width, gate, up, down, layer.gating.native()
             )
         except ValueError as error:
             raise MoesplitError(f"{layer.gate.path}: layer {layer.index}: {error}") from None

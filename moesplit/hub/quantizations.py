@@ -12,8 +12,15 @@ from moesplit.hub.remote_headers import open_servable, remote_headers
 from moesplit.hub.repository import DownloadRequirements, NoRanges, Repository
 from moesplit.sizes import show_size
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.companions import NGRAM_TABLE, find_companion
 from moesplit.weights.expert_layers import ExpertLayer
-from moesplit.weights.gguf_names import how_to_join, models_among, part_names, tag_of
+from moesplit.weights.gguf_names import (
+    companion_among,
+    how_to_join,
+    models_among,
+    part_names,
+    tag_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +69,8 @@ def find_downloaded(name: HubName, loosely: bool, layers: range | None = None) -
     if first is None:
         return None
     is_whole = all(first.with_name(part).exists() for part in part_names(first.name))
+    if "no-ple-" in first.name.lower() and not find_companion(first, "ple"):
+        is_whole = False
     return first if is_whole or (layers and _has_layers(first, layers)) else None
 
 
@@ -86,10 +95,19 @@ def choose_files(repository: Repository) -> list[str]:
     raise MoesplitError(f"{repository.name} has {problem}; name {_choices(repository)}{pieces}")
 
 
-def _needed_files(repository: Repository, files: list[str], layers: range | None) -> list[str]:
-    """Refuses from the headers what would be refused after the download."""
+def companions_of(repository: Repository, files: list[str]) -> list[str]:
+    """What the attention service needs besides these."""
+    kinds = ["ple"] * ("no-ple-" in files[0].lower())
+    return [name for kind in kinds for name in companion_among(repository.sizes, files[0], kind)]
+
+
+def _needed_files(
+    repository: Repository, files: list[str], layers: range | None
+) -> tuple[list[str], int]:
+    """With the memory that they take. Refuses from the headers what would be refused later."""
+    companions = companions_of(repository, files)
     try:
-        with remote_headers(repository, files) as path:
+        with remote_headers(repository, files + companions) as path:
             checkpoint = open_servable(path)
             found = [ExpertLayer.find(checkpoint, i) for i in checkpoint.moe_layers]
     except NoRanges as error:
@@ -99,34 +117,34 @@ def _needed_files(repository: Repository, files: list[str], layers: range | None
                 f"Download it by hand, or all {show_size(repository.size(files))} without --layers"
             ) from None
         log.warning("cannot check the model before downloading it: %s", error)
-        return files
+        return files + companions, repository.size(files)
     experts = sum(t.data.size for layer in found for t in layer.matrices)
-    others = repository.size(files) - experts
+    table = checkpoint.tensors.get(NGRAM_TABLE)  # which stays on disk
+    others = repository.size(files + companions) - experts - (table.data.size if table else 0)
     log.info(
         "its experts take %s of memory, and attention about %s",
         show_size(experts),
         show_size(others),
     )
     if layers is None:
-        return files
+        return files + companions, experts + others
     held = {
         checkpoint.tensors[n].path.name
         for layer in found
         if layer.index in layers
         for n in layer.names
     }
-    return [files[0], *(file for file in files[1:] if PurePath(file).name in held)]
+    parts = [files[0], *(file for file in files[1:] if PurePath(file).name in held)]
+    return parts, repository.size(parts)
 
 
 def download_quantization(
     repository: Repository, holds_experts: bool, layers: range | None
 ) -> Path:
-    files = _needed_files(repository, choose_files(repository), layers)
+    files, memory_bytes = _needed_files(repository, choose_files(repository), layers)
     advice = (
         "Make room, put the experts on other machines with --experts, serve some of them from disk "
         f"with --memory, or name {_choices(repository)}"
     )
-    repository.check_room(
-        files, DownloadRequirements(repository.size(files) if holds_experts else 0), advice
-    )
+    repository.check_room(files, DownloadRequirements(memory_bytes if holds_experts else 0), advice)
     return repository.fetch_all(files)[0]

@@ -50,7 +50,7 @@ def resolve_model(model: str, holds_experts: bool = True, layers: range | None =
 @contextmanager
 def headers_of(model: str) -> Iterator[Path]:
     """As `resolve_model`, but it downloads only headers, and converts nothing."""
-    from moesplit.hub.quantizations import choose_files
+    from moesplit.hub.quantizations import choose_files, companions_of
     from moesplit.hub.remote_headers import remote_headers
     from moesplit.hub.repository import Repository
 
@@ -59,7 +59,8 @@ def headers_of(model: str) -> Iterator[Path]:
         path = _fetched_before(place)
         repository = None if path else Repository.open(place)
         if repository and models_among(repository.sizes):
-            with remote_headers(repository, choose_files(repository)) as first:
+            files = choose_files(repository)
+            with remote_headers(repository, files + companions_of(repository, files)) as first:
                 yield first
             return
     else:

@@ -19,6 +19,7 @@ class PreTokenizer:
     nfc: bool = False
     whole_pieces: bool = False  # a piece that is a token is taken without merging
     word_end: str = WORD_ENDS[0]  # the patterns always split after it
+    adds_bos: bool = False  # unless the file says
 
     def splitter(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -44,13 +45,15 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}|{signs}[\r\n]*|{_SPACES}"
 
 
-def _cased_words(only: str, after_signs: str) -> str:
+def _cased_words(
+    only: str, after_signs: str, ending: str = f"{_CONTRACTION}?", digits: str = _THREE_DIGITS
+) -> str:
     """Also splits where lower case turns to upper."""
     upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
     lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
     return (
-        f"{_LEAD}{upper}*{lower}+{_CONTRACTION}?|{_LEAD}{upper}+{lower}*{_CONTRACTION}?"
-        f"|{_THREE_DIGITS}|{_SIGNS}[{after_signs}]*|{_SPACES}"
+        f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+        f"|{digits}|{_SIGNS}[{after_signs}]*|{_SPACES}"
     )
 
 
@@ -76,6 +79,9 @@ PRE_TOKENIZERS = {
     "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_pieces=True),
     "gpt-4o": _GPT4O,
     "minimax-m2": _GPT4O,
+    "pixtral": PreTokenizer(
+        (_cased_words("", r"\r\n/", "", r"\p{N}"),), whole_pieces=True, adds_bos=True
+    ),
     "kimi-k2": PreTokenizer((r"[\p{Han}]+|" + _cased_words(r"&&[^\p{Han}]", r"\r\n"),)),
     "deepseek-v3": PreTokenizer(
         (
@@ -104,7 +110,7 @@ GEMMA_MARKUP = (
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 
-_ALIASES = {"glm5": "glm4"}
+_ALIASES = {"glm5": "glm4", "joyai-llm": "deepseek-v3", "tekken": "pixtral"}
 # For files from before the key existed, where the architecture leaves no doubt.
 _BY_ARCHITECTURE = {"qwen2moe": "qwen2", "olmoe": "olmo"}
 

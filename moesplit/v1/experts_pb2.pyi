@@ -69,6 +69,14 @@ class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Activation
     """down(GELU(gate(x)) * up(x)), with GELU in its tanh form. Gemma 4's scale for each expert is
     left to the caller, who puts it into the weights.
     """
+    ACTIVATION_LIMITED_SWIGLU: _Activation.ValueType  # 4
+    """down(SiLU(min(gate(x), a)) * clamp(up(x), -b, b))"""
+    ACTIVATION_SITU: _Activation.ValueType  # 5
+    """down(a tanh(g / a) * sigmoid(g) * b tanh(up(x) / b)), with g = gate(x). With b = 0, the last
+    factor is up(x).
+    """
+    ACTIVATION_SQUARED_RELU: _Activation.ValueType  # 6
+    """down(max(up(x), 0)²). The gate has the type of up, and no rows."""
 
 class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
 
@@ -81,6 +89,14 @@ ACTIVATION_GEGLU: Activation.ValueType  # 3
 """down(GELU(gate(x)) * up(x)), with GELU in its tanh form. Gemma 4's scale for each expert is
 left to the caller, who puts it into the weights.
 """
+ACTIVATION_LIMITED_SWIGLU: Activation.ValueType  # 4
+"""down(SiLU(min(gate(x), a)) * clamp(up(x), -b, b))"""
+ACTIVATION_SITU: Activation.ValueType  # 5
+"""down(a tanh(g / a) * sigmoid(g) * b tanh(up(x) / b)), with g = gate(x). With b = 0, the last
+factor is up(x).
+"""
+ACTIVATION_SQUARED_RELU: Activation.ValueType  # 6
+"""down(max(up(x), 0)²). The gate has the type of up, and no rows."""
 Global___Activation: _TypeAlias = Activation  # noqa: Y015
 
 @_typing.final
@@ -579,16 +595,24 @@ class ExpertLayer(_message.Message):
     UP_FIELD_NUMBER: _builtins.int
     DOWN_FIELD_NUMBER: _builtins.int
     BIASED_FIELD_NUMBER: _builtins.int
+    GATE_LIMIT_FIELD_NUMBER: _builtins.int
+    UP_LIMIT_FIELD_NUMBER: _builtins.int
+    SCALED_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     expert_count: _builtins.int
     hidden_size: _builtins.int
     expert_width: _builtins.int
-    """Rows of one expert's gate matrix."""
+    """Rows of one expert's up matrix."""
     activation: Global___Activation.ValueType
     router_hash: _builtins.bytes
     """SHA-256 of the router's weights as f32, which quantisation leaves alone. It tells models apart."""
     biased: _builtins.bool
     """Each of the three products has a bias added."""
+    gate_limit: _builtins.float
+    """The activation's a and b."""
+    up_limit: _builtins.float
+    scaled: _builtins.bool
+    """Each of an expert's three products is multiplied by a factor of its own, before any bias."""
     @_builtins.property
     def gate(self) -> Global___ExpertTensor: ...
     @_builtins.property
@@ -608,10 +632,13 @@ class ExpertLayer(_message.Message):
         up: Global___ExpertTensor | None = ...,
         down: Global___ExpertTensor | None = ...,
         biased: _builtins.bool = ...,
+        gate_limit: _builtins.float = ...,
+        up_limit: _builtins.float = ...,
+        scaled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "gate", b"gate", "up", b"up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "biased", b"biased", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "hidden_size", b"hidden_size", "layer", b"layer", "router_hash", b"router_hash", "up", b"up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "biased", b"biased", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "gate_limit", b"gate_limit", "hidden_size", b"hidden_size", "layer", b"layer", "router_hash", b"router_hash", "scaled", b"scaled", "up", b"up", "up_limit", b"up_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1359,7 +1359,7 @@ class ExpertLoad(_message.Message):
     EXPERTS_PER_LAYER_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
-    """The first that has experts. All later ones do."""
+    """The first that has experts. A later one without any has a row of zeros."""
     experts_per_layer: _builtins.int
     tokens: _builtins.bytes
     """uint64 [layers, experts_per_layer], row-major and little-endian: the tokens that each expert

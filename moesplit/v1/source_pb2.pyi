@@ -75,7 +75,8 @@ class ReadWeightsRequest(_message.Message):
     HOPS_FIELD_NUMBER: _builtins.int
     expert: _builtins.int
     """An expert is the rows of its gate, up and down, in turn, as the file has them. Unset asks for
-    the layer's biases: f32 [expert_count, rows] for each of the three.
+    the layer's biases: f32 [expert_count, rows] for each of the three. Any scales follow them:
+    f32 [3, expert_count].
     """
     offset: _builtins.int
     length: _builtins.int

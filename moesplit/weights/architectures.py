@@ -9,18 +9,25 @@ from moesplit.weights.foreign_keys import why_foreign
 ARCHITECTURES = (
     "deepseek2",
     "deepseek32",
+    "deepseek4",
     "gemma4",
     "glm-dsa",
     "glm4moe",
+    "glm5-next",
     "gpt-oss",
     "granitemoe",
+    "kimi-k3",
+    "kimi-linear",
     "llama",
     "minimax-m2",
+    "minimax-m3",
+    "nemotron_h_moe",
     "olmoe",
     "qwen2moe",
     "qwen35moe",
     "qwen3moe",
     "qwen3next",
+    "qwen4exp",
 )
 
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 import stat
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,18 @@ class Checkpoint(Metadata):
             raise self.error(problem)
         return self
 
+    def _lists_prediction_blocks(self) -> bool:
+        if self.architecture != "deepseek4":
+            return True
+        # Its converter counts them only in a file that has them.
+        return f"blk.{self.size('block_count') - 1}.nextn.eh_proj.weight" in self.tensors
+
+    def adopt(self, other: "Checkpoint", names: Iterable[str]) -> None:
+        """Takes these tensors from a file that goes with the model."""
+        self.tensors |= {name: other.tensors[name] for name in names}
+        self.files |= other.files
+        self.header_bytes |= other.header_bytes
+
     def _open_part(self, index: int) -> dict[str, Any]:
         self._unopened.discard(index)
         path = self._parts[index]
@@ -82,7 +95,7 @@ class Checkpoint(Metadata):
         for record in header.tensors:
             if record.name.startswith(_OPTIONAL_PARTS):
                 continue
-            if record.type not in types:
+            if record.type not in types and not (record.type == "I32" and "tid2eid" in record.name):
                 raise MoesplitError(
                     f"{path} stores {record.name!r} in the unsupported tensor type {record.type}; "
                     f"use a quantisation made of {', '.join(types)}"
@@ -129,6 +142,13 @@ class Checkpoint(Metadata):
         ):
             raise self.error(f"has {name} in the shape {tensor.shape}, not {shape}; {ANOTHER_FILE}")
         return replace(tensor, shape=actual)
+
+    def scale_of(self, name: str, count: int = 1) -> Tensor | None:
+        """The factor on the products of a matrix, or of each of a stack's, if there is one."""
+        tensor = self.tensors.get(f"{name}.scale")
+        if tensor and math.prod(tensor.shape) not in (1, count):
+            raise self.unknown_tensor(tensor.name)
+        return tensor
 
     def unknown_tensor(self, name: str) -> MoesplitError:
         """Ignoring a tensor, such as a scale, would give wrong answers without a sign."""

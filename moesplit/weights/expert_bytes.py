@@ -5,12 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from moesplit.errors import Unavailable
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.model_file import ModelFile
+from moesplit.weights.tensor_types import bytes_of
 
 
 def layer_key(layer: pb.ExpertLayer) -> str:
@@ -22,20 +21,24 @@ def layer_key(layer: pb.ExpertLayer) -> str:
 def matrix_bytes(layer: pb.ExpertLayer) -> list[int]:
     """Of one expert's gate, up and down."""
     values = layer.hidden_size * layer.expert_width
-    blocks = [
-        GGML_QUANT_SIZES[GGMLQuantizationType[t.type]] for t in (layer.gate, layer.up, layer.down)
+    gate_values = 0 if layer.activation == pb.ACTIVATION_SQUARED_RELU else values
+    return [
+        bytes_of(layer.gate.type, gate_values),
+        bytes_of(layer.up.type, values),
+        bytes_of(layer.down.type, values),
     ]
-    return [values // block_values * block_bytes for block_values, block_bytes in blocks]
 
 
-def bias_counts(layer: pb.ExpertLayer) -> list[int]:
+def vector_counts(layer: pb.ExpertLayer) -> list[int]:
+    """Of the three biases, and then of the three scales."""
     rows = layer.expert_width, layer.expert_width, layer.hidden_size
-    return [layer.expert_count * each * layer.biased for each in rows]
+    biases = [layer.expert_count * each * layer.biased for each in rows]
+    return biases + [layer.expert_count * layer.scaled] * 3
 
 
 def length_of(layer: pb.ExpertLayer, expert: int | None) -> int:
-    """None stands for the layer's biases."""
-    return 4 * sum(bias_counts(layer)) if expert is None else sum(matrix_bytes(layer))
+    """None stands for the layer's biases and scales."""
+    return 4 * sum(vector_counts(layer)) if expert is None else sum(matrix_bytes(layer))
 
 
 class FileExperts:
@@ -53,9 +56,8 @@ class FileExperts:
         found = self._layers[layer.layer]
         self._require_unchanged()  # reading the mapping of a file that was cut would be fatal
         if expert is None:
-            return b"".join(bias.floats().tobytes() for bias in found.biases)[
-                span.start : span.stop
-            ]
+            vectors = [bias.floats() for bias in found.biases] + found.scale_values()
+            return b"".join(vector.tobytes() for vector in vectors)[span.start : span.stop]
         pieces = []
         passed = 0
         for tensor, size in zip(found.matrices, matrix_bytes(layer), strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from moesplit.errors import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.companions import NGRAM_TABLE
 from moesplit.weights.model_file import PIECE_BYTES, ModelFile
 from moesplit.weights.tensors import Tensor
 
@@ -17,8 +18,8 @@ def _span(tensor: Tensor) -> range:
     return range(tensor.offset, tensor.offset + tensor.data.size)
 
 
-def _holds_experts(tensor: Tensor) -> bool:
-    return tensor.name.endswith("_exps.weight")
+def _is_sampled(tensor: Tensor) -> bool:
+    return tensor.name.endswith(("_exps.weight", NGRAM_TABLE))
 
 
 def _samples(span: range, stride: int) -> Iterator[range]:
@@ -27,17 +28,17 @@ def _samples(span: range, stride: int) -> Iterator[range]:
 
 
 def remember_contents(checkpoint: Checkpoint, names: Collection[str]) -> list[ModelFile]:
-    """Covers the headers and these tensors, but of large experts only evenly spread samples.
+    """Covers the headers and these tensors, but only samples of large experts and n-gram tables.
 
     Returns the files to watch.
     """
     tensors = [checkpoint.tensors[name] for name in names]
-    expert_bytes = sum(tensor.data.size for tensor in tensors if _holds_experts(tensor))
-    stride = max(PIECE_BYTES, expert_bytes // _SAMPLES)
+    sampled_bytes = sum(tensor.data.size for tensor in tensors if _is_sampled(tensor))
+    stride = max(PIECE_BYTES, sampled_bytes // _SAMPLES)
     spans = {path: [range(size)] for path, size in checkpoint.header_bytes.items()}
     for tensor in tensors:
         span = _span(tensor)
-        spans[tensor.path] += _samples(span, stride) if _holds_experts(tensor) else [span]
+        spans[tensor.path] += _samples(span, stride) if _is_sampled(tensor) else [span]
     for path, file in checkpoint.files.items():
         try:
             file.remember(spans[path])

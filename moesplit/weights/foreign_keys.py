@@ -14,8 +14,8 @@ _ROTATED = re.compile(r"(?!general\.|tokenizer\.).*(hadamard|quarot|spinquant|\.
 
 _OFF = (0, None)
 _ONE = (0, 1)
-# Under the architecture's prefix, with the values that change nothing. No family reads these.
-_NEVER_READ: dict[str, tuple[object, ...]] = {
+# Under the architecture's prefix, with the values that change nothing. Few families read these.
+_SELDOM_READ: dict[str, tuple[object, ...]] = {
     "activation_sparsity_scale": _OFF,
     "altup.num_inputs": _ONE,
     "attention.causal": (True,),
@@ -43,7 +43,15 @@ _NEVER_READ: dict[str, tuple[object, ...]] = {
     "swin_norm": (False,),
     "use_parallel_residual": (False,),
 }
-# Likewise, but some families read them.
+# The exceptions.
+_READERS = {
+    "embedding_length_per_layer_input": ("qwen4exp",),
+    "hash_layer_count": ("deepseek4",),
+    "moe_latent_size": ("nemotron_h_moe",),
+    "swiglu_clamp_exp": ("deepseek4", "glm5-next"),
+    "swiglu_clamp_shexp": ("deepseek4", "glm5-next"),
+}
+# Likewise, but several families read them.
 _SOMETIMES_READ: dict[str, tuple[object, ...]] = {
     "attention.scale": _OFF,
     "attention.sliding_window": _OFF,
@@ -81,9 +89,11 @@ def why_foreign(metadata: Mapping[str, Any]) -> str | None:
             f"sets {rotated!r:.80}, so its weights need rotated inputs, which moesplit lacks; "
             "use a standard quantisation such as Q4_K_M"
         )
-    for name, neutral in _NEVER_READ.items():
-        key = f"{metadata['general.architecture']}.{name}"
-        if key in metadata and not _is_neutral(metadata[key], neutral):
+    architecture = metadata["general.architecture"]
+    for name, neutral in _SELDOM_READ.items():
+        key = f"{architecture}.{name}"
+        is_read = architecture in _READERS.get(name, ())
+        if key in metadata and not is_read and not _is_neutral(metadata[key], neutral):
             return refusal_of(key)
     return None
 
@@ -99,7 +109,7 @@ def check_unread_keys(file: Metadata) -> None:
         if name in _SOMETIMES_READ:
             if not _is_neutral(file.metadata[key], _SOMETIMES_READ[name]):
                 raise file.error(refusal_of(key))
-        elif key != name and name not in _NEVER_READ and not _DESCRIPTIVE.fullmatch(name):
+        elif key != name and name not in _SELDOM_READ and not _DESCRIPTIVE.fullmatch(name):
             unknown.append(key)
     if unknown:
         file.warn(

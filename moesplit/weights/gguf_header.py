@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from moesplit.weights.tensor_types import BLOCKS, NAMES, bytes_of
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING = 8
@@ -116,17 +117,15 @@ def _check_magic(start: bytes) -> None:
 
 
 def _tensor_bytes(name: str, shape: tuple[int, ...], type_id: int) -> tuple[str, int]:
-    try:
-        kind = GGMLQuantizationType(type_id)
-    except ValueError:
+    kind = NAMES.get(type_id)
+    if kind is None:
         raise BadHeader(
             f"stores {name!r} in the unsupported tensor type {type_id}, which may be private to "
             "another engine; use a standard quantisation such as Q4_K_M"
-        ) from None
-    block_values, block_bytes = GGML_QUANT_SIZES[kind]
-    if 0 in shape or shape[-1] % block_values:
-        raise BadHeader(f"is damaged: {name!r} cannot be {kind.name} with the shape {shape}")
-    return kind.name, math.prod(shape) // block_values * block_bytes
+        )
+    if 0 in shape or shape[-1] % BLOCKS[kind].values:
+        raise BadHeader(f"is damaged: {name!r} cannot be {kind} with the shape {shape}")
+    return kind, bytes_of(kind, math.prod(shape))
 
 
 def parse_header(data: bytes | mmap.mmap, file_size: int) -> Header:
@@ -161,7 +160,14 @@ def parse_header(data: bytes | mmap.mmap, file_size: int) -> Header:
         for name, shape, kind, nbytes, offset in entries
     ]
     needed = start
+    previous_type = ""
     for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        if tensor.offset < needed and previous_type == "Q2_0":
+            raise BadHeader(
+                "has Q2_0 in blocks of 128, which only a fork of llama.cpp reads; "
+                "download a file with the standard blocks of 64"
+            )
+        previous_type = tensor.type
         if tensor.offset < needed or tensor.offset % alignment:
             raise BadHeader(f"is damaged: {tensor.name!r} is out of place; download it again")
         needed = tensor.offset + tensor.nbytes

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from pathlib import Path, PurePath
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-# Vision projectors and draft weights lie beside models.
-_COMPANION = re.compile(r"^(\.|(mtp|eagle3|dflash|dspark)-)|mmproj", re.IGNORECASE)
+# Vision projectors, draft weights and n-gram tables lie beside models.
+_COMPANION = re.compile(r"^(\.|(mtp|ple|eagle3|dflash|dspark)-)|mmproj", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![a-z\d])(UD-)?([IT]?Q\d_\w+|B?F16|FP?32|FP16|(MX|NV)FP4\w*)(?![a-z\d])", re.IGNORECASE
 )
@@ -58,3 +59,22 @@ def models_among(names: Iterable[str]) -> dict[str, list[str]]:
             match = _PART.fullmatch(name)
             models[match[1] if match else name[: -len(".gguf")]] = part_names(name)
     return models
+
+
+def companion_among(names: Iterable[str], model: str, kind: str) -> list[str]:
+    """The files of the ple-, mtp- or mmproj file whose name is most like the model's, if any."""
+    pattern = re.compile(r"[^.].*mmproj|mmproj" if kind == "mmproj" else f"{kind}-", re.IGNORECASE)
+    found = [
+        name
+        for name in sorted(names)
+        if name.lower().endswith(".gguf") and pattern.match(PurePath(name).name)
+    ]
+
+    def likeness(name: str) -> tuple[float, bool, float]:
+        own = PurePath(model).name.lower().removeprefix("no-ple-")
+        other = re.sub(f"{kind}-|-{kind}", "", PurePath(name).name.lower())
+        stems = [_TAG.split(each)[0] for each in (own, other)]
+        stem = SequenceMatcher(None, *stems).ratio()
+        return stem, tag_of(own) == tag_of(other), SequenceMatcher(None, model, name).ratio()
+
+    return part_names(max(found, key=likeness)) if found else []

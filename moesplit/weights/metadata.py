@@ -41,17 +41,39 @@ class Metadata:
     @property
     def layers(self) -> range:
         """Without the trailing ones, which serve only multi-token prediction."""
-        count = self.size("block_count") - self.count("nextn_predict_layers")
+        trailing = self.count("nextn_predict_layers") * self._lists_prediction_blocks()
+        count = self.size("block_count") - trailing
         if not 0 < count <= _MAX_LAYERS:
             raise self.error(f"has {count} layers; moesplit runs 1 to {_MAX_LAYERS}")
         return range(count)
 
     @property
-    def moe_layers(self) -> range:
-        layers = self.layers[self.count("leading_dense_block_count") :]
+    def moe_layers(self) -> list[int]:
+        layers = list(self.layers[self.count("leading_dense_block_count") :])
+        if self.architecture == "nemotron_h_moe":  # whose layers have one branch each
+            layers = [layer for layer in layers if self.count("feed_forward_length", layer=layer)]
         if not layers:
             raise self.error("has only dense layers; moesplit serves Mixture-of-Experts models")
         return layers
+
+    @property
+    def top_k(self) -> int:
+        """The most experts that a token uses in a layer."""
+        return max(self.size("expert_used_count", layer=layer) for layer in self.moe_layers)
+
+    @property
+    def expert_hidden(self) -> int:
+        """The width of the experts' inputs and outputs."""
+        latent = self.count("expert_latent_length") or self.count("moe_latent_size")
+        return latent or self.size("embedding_length")
+
+    def _lists_prediction_blocks(self) -> bool:
+        """Whether `block_count` includes those that the file declares."""
+        return True
+
+    def ignore(self, *keys: str) -> None:
+        """Keys under the prefix that change nothing in this family."""
+        self._read.update(f"{self.architecture}.{key}" for key in keys)
 
     def error(self, problem: str) -> MoesplitError:
         return MoesplitError(f"{self.path} {problem}")
@@ -74,24 +96,28 @@ class Metadata:
             raise self.error(f"has {values[0]!r:.40} in {key}, which must hold {kind.__name__}")
         return values
 
-    def count(self, key: str, default: int = 0) -> int:
-        """A whole number under the architecture's prefix, which may be 0."""
-        value = self.get(f"{self.architecture}.{key}", int, default)
+    def of_layer(self, key: str, kind: type[T], default: T | None, layer: int | None) -> T:
+        """A value under the architecture's prefix. With a layer, it may come from an array."""
+        key = f"{self.architecture}.{key}"
+        if layer is None or not isinstance(self.metadata.get(key), list):
+            return self.get(key, kind, default)
+        values = self.get_list(key, kind)
+        if layer >= len(values):
+            raise self.error(f"has no entry for layer {layer} in {key}")
+        return values[layer]
+
+    def count(self, key: str, default: int = 0, layer: int | None = None) -> int:
+        """A whole number under the prefix, which may be 0."""
+        value = self.of_layer(key, int, default, layer)
         if value < 0:
             raise self.error(f"has {value} for {self.architecture}.{key}, which is negative")
         return value
 
     def size(self, key: str, default: int | None = None, layer: int | None = None) -> int:
-        """A positive whole number under the prefix. With a layer, it may come from an array."""
-        key = f"{self.architecture}.{key}"
-        if layer is not None and isinstance(self.metadata.get(key), list):
-            if layer >= len(values := self.get_list(key, int)):
-                raise self.error(f"has no entry for layer {layer} in {key}")
-            value = values[layer]
-        else:
-            value = self.get(key, int, default)
+        """A positive whole number under the prefix."""
+        value = self.of_layer(key, int, default, layer)
         if value < 1:
-            raise self.error(f"has {value} for {key}, which must be positive")
+            raise self.error(f"has {value} for {self.architecture}.{key}, which must be positive")
         return value
 
     def switches(self, key: str, default: list[bool] | None = None) -> list[bool]:

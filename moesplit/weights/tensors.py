@@ -4,11 +4,11 @@ import mmap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from moesplit.arrays import Floats
+from moesplit.weights.tensor_types import dequantize
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +22,7 @@ class Tensor:
     mapping: mmap.mmap
 
     def floats(self) -> Floats:
-        with np.errstate(invalid="ignore", over="ignore"):
-            values = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
-        return np.array(values).reshape(self.shape)
+        return np.array(dequantize(self.data, self.type)).reshape(self.shape)
 
     def rows(self, first: int, count: int, period: int | None = None) -> "Tensor":
         """A matrix of `count` rows out of every `period`, or out of all. Nothing is read."""
@@ -42,7 +40,7 @@ class Tensor:
     @property
     def stride(self) -> int:
         """The bytes from one matrix of a stack to the next."""
-        return self.data.reshape(*self.shape[:-1], -1).strides[0]
+        return self.data.reshape(*self.shape[:-1], self.data.shape[-1]).strides[0]
 
     def release(self) -> None:
         """Takes the file's pages out of this process's memory. They come back if read again."""

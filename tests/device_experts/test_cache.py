@@ -133,7 +133,7 @@ def test_one_use_displaces_nothing():
     ("layer", "expert", "cause"), [(2, 0, "layer 2 has no"), (0, 0, "layer 0"), (1, 4, "expert 4")]
 )
 def test_the_filter_refuses_what_is_outside_its_table(file, layer, expert, cause):
-    misses = MissFilter(1, np.zeros((1, 4), np.int32), np.zeros((1, 4), np.int32))
+    misses = MissFilter([1], np.zeros((1, 4), np.int32), np.zeros((1, 4), np.int32))
     misses.start_step(ExactNodes(file), np.zeros(1, np.int32))
     ones = np.ones((1, 1), np.float32)
 

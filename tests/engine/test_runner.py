@@ -130,7 +130,7 @@ def test_closing_frees_the_weights_and_the_graphs(tiny, fleet_for):
     runner = make_runner(
         tiny.gguf, fleet_for(tiny.gguf), "torch", LIMITS, capture=RecordingCapture()
     )
-    attention = runner._model.blocks[0][0]
+    attention = runner._model.stack.blocks[0][0]
     held = [
         weakref.ref(t)
         for t in (attention.cache[0].data, attention.output.matrix, runner._backend._embedded)

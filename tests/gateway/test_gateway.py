@@ -141,7 +141,7 @@ def test_models_and_health(api, server):
 
 
 def test_the_ways_of_writing_one_request_give_one_answer(server):
-    plain = {"messages": MESSAGES, "max_tokens": 8, "seed": -1}
+    plain = {"messages": MESSAGES, "max_tokens": 8, "seed": 1}
     parts = [{"type": "text", "text": "the cat"}, {"type": "text", "text": ""}]
     harmless = {"tools": [], "stop": None, "n": 1, "frequency_penalty": 0.0, "top_k": -1, "new": 1}
     bodies = [

@@ -258,6 +258,7 @@ def test_empty_and_unlimited_values_change_nothing(agent_model):
 
     prompt_for(agent_model, "chat/completions", **habits)
 
+    plain.request_id = agent_model.requests[-1].request_id
     assert agent_model.requests[-1] == plain != pb.GenerateRequest()
 
 

@@ -282,7 +282,7 @@ def test_a_double_click_sends_once_and_a_reload_keeps_the_chat(page, service):
     page.get_by_role("button", name="Send").dblclick(delay=30)
     gate.set()
 
-    shows(page, ".assistant", "yes", "3 tokens")
+    shows(page, ".assistant", "yes", "2 tokens")
     page.reload()
     expect(page.locator(".assistant strong")).to_have_text("yes")
     say(page, "two")

@@ -1,9 +1,9 @@
-import gguf
 import numpy as np
 import pytest
 
 from moesplit import _kernels
 from moesplit.host.cpu import Cpu, grid_of
+from moesplit.weights.tensor_types import dequantize
 from tests.support.models.backends import one_sequence
 from tests.support.models.blocks import (
     ISAS,
@@ -92,7 +92,7 @@ def test_the_largest_codes_do_not_saturate(isa, kind, first, end, byte, rng):
     data, _ = random_weights(rng, kind, 32, block_size(kind))
     data[:, first:end] = byte
     x = np.array([[1], [-1]], np.float32).repeat(block_size(kind), axis=1)
-    weights = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
+    weights = dequantize(data, kind)
 
     actual = matmul(x, (kind, data), isa=isa)
 

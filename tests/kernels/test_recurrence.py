@@ -87,8 +87,8 @@ def test_a_nan_reaches_neither_a_neighbour_nor_the_next_user_of_its_state(name, 
 @pytest.mark.parametrize(
     ("state", "saves", "message"),
     [
-        (8, {3: 0}, "state 8 does not exist"),
-        (0, {3: 8}, "state 8 does not exist"),
+        (9, {3: 0}, "state 9 does not exist"),
+        (0, {3: 9}, "state 9 does not exist"),
         (0, {3: 0}, "in use"),
         (0, {2: 1, 3: 1}, "in use"),
         (0, {2: 1}, "last state must be kept"),

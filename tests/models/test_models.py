@@ -20,6 +20,7 @@ from tests.support.models.backends import (
 )
 from tests.support.models.blocks import ISAS, logprob_errors, token_errors
 from tests.support.models.families import (
+    IN_NEWER_LLAMA,
     INDEXED,
     LLAMA_CPP_DIFFERS,
     VARIANTS,
@@ -56,10 +57,10 @@ def test_logprobs_match_transformers_on_every_backend(variant, tiny_model, servi
             assert np.mean(native.tipped) < 0.01
 
 
-@pytest.mark.parametrize("variant", [long(v) if v in WITH_INDEXER else v for v in VARIANTS])
+@pytest.mark.parametrize("variant", [long(v) if v in IN_NEWER_LLAMA else v for v in VARIANTS])
 def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, request, rng):
     tiny = tiny_model(variant)
-    llama = request.getfixturevalue("newer_llama" if variant in WITH_INDEXER else "llama")
+    llama = request.getfixturevalue("newer_llama" if variant in IN_NEWER_LLAMA else "llama")
     [ids] = random_sequences(rng, 290)
 
     theirs = llama.logits(tiny.gguf, ids, 250)

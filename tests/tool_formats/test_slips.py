@@ -52,7 +52,9 @@ def test_no_mutant_gives_a_wrong_call_and_the_plain_slips_are_recovered(name, mi
 @pytest.mark.parametrize("name", [name for name in WRITTEN if name not in ("GEMMA", "HARMONY")])
 @pytest.mark.parametrize("ending", ["", "\n</think>\n"])
 def test_a_call_that_ends_the_reasoning_is_made(name, ending):
-    written = getattr(tool_formats, name).write([("book_seat", BOOKING)])
+    form = getattr(tool_formats, name)
+    written = form.write([("book_seat", BOOKING)])
+    ending = ending.replace("</think>", form.end_think)
 
     assert both_ways(name, f"hm\n{written}{ending}", "thinking") == [Thought("hm"), BOOKED]
 

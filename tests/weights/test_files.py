@@ -221,4 +221,4 @@ def test_the_attention_service_reads_no_expert(tiny_model):
     model = load_model(checkpoint, make_backend(ISAS[0], Limits(1), HIDDEN).ops)
     Fleet(checkpoint, []).close()
 
-    assert len(experts) == 6 * len(model.blocks)
+    assert len(experts) == 6 * len(model.stack.blocks)

@@ -8,13 +8,12 @@ from operator import attrgetter
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from attention_service.backends.device_experts.copier import Copier
 from attention_service.backends.device_experts.own_file import Unreadable
 from attention_service.backends.device_experts.policy import CachePolicy, Fill
 from attention_service.backends.device_experts.streams import Event, Transfers
-from attention_service.backends.torch.experts import ExpertForm, ExpertStack
+from attention_service.backends.torch.experts import ExpertForm, ExpertStack, ExpertVectors
 from attention_service.memory.expert_memory import ExpertMemory
 
 log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ class ExpertCache:
         self,
         memory: ExpertMemory,
         forms: Mapping[int, ExpertForm],
-        biases: Mapping[int, tuple[Tensor, ...]],
+        vectors: Mapping[int, ExpertVectors],
         transfers: Transfers,
         copier: Copier,
         filler: Executor,
@@ -57,7 +56,7 @@ class ExpertCache:
             for size, count in memory.slots.items()
         }
         self.stacks = {
-            layer: ExpertStack(form, pools[form.nbytes], self._device_table[row], biases[layer])
+            layer: ExpertStack(form, pools[form.nbytes], self._device_table[row], vectors[layer])
             for row, (layer, form) in enumerate(forms.items())
         }
         first = sorted(self._policy.first_fills(), key=_ROW)

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
@@ -21,7 +20,13 @@ from attention_service.backends.device_experts.split import Source, Split
 from attention_service.backends.device_experts.streamed_step import StreamedStep
 from attention_service.backends.device_experts.streaming import Streamer
 from attention_service.backends.device_experts.streams import Transfers
-from attention_service.backends.torch.experts import ExpertForm, ExpertOps, NodeSums, Products
+from attention_service.backends.torch.experts import (
+    ExpertForm,
+    ExpertOps,
+    ExpertVectors,
+    NodeSums,
+    Products,
+)
 from attention_service.batch import StepBatch
 from attention_service.memory.expert_memory import LEAST_STREAMED_TOKENS, ExpertMemory
 from attention_service.ops import Routing
@@ -36,13 +41,6 @@ log = logging.getLogger(__name__)
 
 _FOLLOW_S = 0.25
 _RETRY_S = 60.0
-
-
-def _biases(layers: Sequence[ExpertLayer], device: torch.device) -> dict[int, tuple[Tensor, ...]]:
-    return {
-        layer.index: tuple(torch.from_numpy(bias.floats()).to(device) for bias in layer.biases)
-        for layer in layers
-    }
 
 
 class TorchDeviceExperts:
@@ -73,7 +71,7 @@ class TorchDeviceExperts:
         self._nodes = nodes
         self._split = Split(always=memory.streaming == "always")
         self._node_share = NodeShare(nodes, self._split, transfers)
-        self.top_k = checkpoint.size("expert_used_count")
+        self.top_k = checkpoint.top_k
         self._fill_budget = fill_budget(memory.sizes.by_layer, self.top_k)
         self._is_serving = False
         self._unseen_hits = 0
@@ -90,8 +88,8 @@ class TorchDeviceExperts:
         fill_copier, prompt_copier = (
             Copier(self.sources, memory.sizes, transfers, stream, threads) for stream in streams
         )
-        biases = _biases(layers, transfers.device)
-        self.cache = ExpertCache(memory, forms, biases, transfers, fill_copier, self._filler)
+        vectors = {layer.index: ExpertVectors.of(layer, transfers.device) for layer in layers}
+        self.cache = ExpertCache(memory, forms, vectors, transfers, fill_copier, self._filler)
         fill_copier.threads = 1  # the nodes need the cores
         self.streamer = None
         if memory.buffer_bytes:
@@ -180,7 +178,7 @@ class TorchDeviceExperts:
         self.sources.nodes.follow([])
 
     def _new_filter(self) -> MissFilter:
-        return MissFilter(min(self.cache.stacks), self.cache.table, self.cache.uses)
+        return MissFilter(list(self.cache.stacks), self.cache.table, self.cache.uses)
 
     def _follow(self) -> None:
         pause_s = 0.0

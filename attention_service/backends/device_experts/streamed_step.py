@@ -133,7 +133,9 @@ class StreamedStep:
             work.groups.append(self._fetch(layer, experts, source))
             work.spans.append(self._streamer.multiply(work.products, work.groups[-1]))
         pinned = sum(len(group.experts) for group in work.groups if group.source == Source.PINNED)
-        self._fetch_ahead(layer + 1, pinned)
+        later = [each for each in self._streamer.cached if each > layer]
+        if len(later) > 1:  # the last layer has too few tokens for any
+            self._fetch_ahead(later[0], pinned)
 
     def _groups(
         self, layer: int, experts: NDArray[np.intp], sources: NDArray[np.int64]
@@ -155,11 +157,9 @@ class StreamedStep:
         """Keeps the copies going through the next layer's attention, before its choices are known.
 
         They are of the experts that its last prompt used most, and a little fewer than this layer
-        `streamed`, so that their number can fall. The last layer has too few tokens for any.
+        `streamed`, so that their number can fall.
         """
         streamer = self._streamer
-        if layer + 1 not in streamer.cached:
-            return
         sources = streamer.sources.of(layer)
         experts = np.flatnonzero(~self._is_cached[layer] & (sources == Source.PINNED))
         experts = experts[np.argsort(-streamer.tokens[layer][experts], kind="stable")]

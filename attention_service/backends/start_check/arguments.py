@@ -9,14 +9,14 @@ from torch import Tensor
 
 from attention_service.backends.torch.cache import Slots
 from attention_service.backends.torch.panels import PanelMatrix
-from attention_service.backends.torch.states import Recurrence
+from attention_service.backends.torch.states import History, Recurrence
 
 _Leaf = TypeVar("_Leaf")
 
 
 def leaves(value: object, whole: type | None = None) -> Iterator[object]:
-    """Matrices, caches and recurrences are not taken apart, and nor is the type `whole`."""
-    if isinstance(value, (PanelMatrix, Slots, Recurrence, whole or Tensor)):
+    """Matrices, caches and states are not taken apart, and nor is the type `whole`."""
+    if isinstance(value, (PanelMatrix, Slots, Recurrence, History, whole or Tensor)):
         yield value
     elif is_dataclass(value):
         yield from leaves([getattr(value, field.name) for field in fields(value)], whole)
@@ -40,7 +40,9 @@ def _form(leaf: object) -> Hashable:
         case PanelMatrix():
             return leaf.type, leaf.count, leaf.rows, leaf.columns
         case Slots():
-            return leaf.heads, leaf.size
+            return leaf.heads, leaf.size, leaf.ratio
+        case History():
+            return leaf.data.shape
         case Recurrence():
             return signature(leaf.spec)
         case np.ndarray():

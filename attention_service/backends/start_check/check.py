@@ -143,7 +143,7 @@ class StartCheck:
     def _forward(self, step: TrialStep) -> None:
         batch, backend = step.batch, self._backend
         backend.wait()  # for the last upload from the buffers that this one fills
-        embedded = backend.load(batch, self._model.embed(batch.token_ids), step.bucket)
+        embedded = backend.load(batch, self._model.embed(batch), step.bucket)
         self._model(backend.ops, EchoExperts(), embedded)
 
     def _check_step(self, step: TrialStep) -> None:

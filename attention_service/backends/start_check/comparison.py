@@ -6,7 +6,7 @@ outliers, and so that no error is carried from one op to the next.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,9 +19,9 @@ from attention_service.backends.start_check.differences import (
     relative_error,
 )
 from attention_service.backends.start_check.memory import TrialMemory, has_memory
+from attention_service.backends.torch.choosing import block_scores, weighted_scores
 from attention_service.backends.torch.panels import PanelMatrix, PanelOps
 from attention_service.ops import Routing
-from moesplit._kernels import PAGE_TOKENS
 
 # Products in bf16 are off by about 0.003, and a q8 cache by as much where a code rounds the other
 # way. Other ops are in f32, but a GPU's exp, sin and division are approximate.
@@ -90,7 +90,7 @@ class Comparison:
             actual, expected, effects = self._run_both(kernel)
             if _shapes(actual) != _shapes(expected):
                 raise Malformed(f"gives {_shapes(actual)} in place of {_shapes(expected)}")
-            if self._call.op == "choose_keys":
+            if self._call.op.startswith("choose_"):
                 error = self._key_error(actual)
                 samples.append(effects)
                 break
@@ -123,19 +123,20 @@ class Comparison:
 
     def _key_error(self, chosen: Tensor) -> float:
         """By the scores, since among thousands of keys some always nearly tie."""
-        q, _, weights, cache, _ = self._call.args
         plain = self._plain_ops()
-        step = plain.step
-        heads = q.finished(plain).unflatten(1, (-1, cache.size))
+        step = replace(plain.step, runs=plain.step.runs[: self._call.real_rows])
+        match self._call.op, self._call.args:
+            case "choose_keys", (q, _, weights, cache, top_k):
+                parts = weighted_scores(step, q.finished(plain), weights, cache)
+            case "choose_entries", (q, weights, entries, top_k):
+                parts = weighted_scores(step, q, weights, entries)
+            case "choose_blocks", (q, _, cache, top_k, block):
+                parts = block_scores(step, q.finished(plain), cache, block)
+        chosen = chosen.view(-1, top_k)
         error = 0.0
-        for run, length in step.runs[: self._call.real_rows]:
-            rows = slice(run.start, run.stop)
-            places = torch.arange(length, device=chosen.device)
-            pages = step.page_table[step.table_starts[run.start] + places // PAGE_TOKENS]
-            [keys] = cache.read(pages * PAGE_TOKENS + places % PAGE_TOKENS)
-            scores = (weights[rows, None] @ (heads[rows] @ keys.T).relu_())[:, 0]
-            scores.masked_fill_(places > step.positions[rows, None], -math.inf)
-            error = max(error, choice_error(chosen[rows], scores))
+        for scores in parts:
+            error = max(error, choice_error(chosen[: len(scores)], scores))
+            chosen = chosen[len(scores) :]
         return error
 
     def _routing_pairs(self, actual: object, expected: object) -> list[tuple[Tensor, Tensor]]:

@@ -61,4 +61,5 @@ def choice_error(chosen: Tensor, scores: Tensor) -> float:
     worst_taken = scores.where(is_chosen, math.inf).amin(1)
     best_left = scores.where(~is_chosen, -math.inf).amax(1)
     deviations = (scores.where(is_visible, 0).square().sum(1) / visible[:, 0]).sqrt()
-    return float(((best_left - worst_taken).clamp(min=0) / deviations.clamp(min=1e-30)).max())
+    shortfalls = (best_left - worst_taken).clamp(min=0) / deviations.clamp(min=1e-30)
+    return float(shortfalls.where(visible[:, 0] > 0, 0).max())

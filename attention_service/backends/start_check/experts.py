@@ -73,7 +73,7 @@ class _LayerTrial:
         tried = torch.tensor(self._cached + self._others, dtype=torch.int32)
         ids = tried[torch.arange(tokens * shape[1]).view(shape) % len(tried)]
         weights = torch.rand(shape, generator=self._generator)
-        hidden = torch.randn(tokens, self._stack.form.gate.columns, generator=self._generator)
+        hidden = torch.randn(tokens, self._stack.form.up.columns, generator=self._generator)
         return hidden.to(self._device), Routing(ids.to(self._device), weights.to(self._device))
 
     def _products(self, hidden: Tensor, routing: Routing, is_streamed: bool) -> Products:
@@ -94,7 +94,7 @@ class _LayerTrial:
         self._experts.sources.file.read(self._layer, experts, 1, memory)
         slots = torch.full(self._stack.slots.shape, EMPTY)
         slots[experts] = torch.arange(len(experts))
-        return ExpertStack(self._stack.form, memory.to(self._device), slots, self._stack.biases)
+        return ExpertStack(self._stack.form, memory.to(self._device), slots, self._stack.vectors)
 
 
 def _steps(experts: TorchDeviceExperts, limits: Limits) -> list[tuple[int, bool]]:

@@ -7,15 +7,15 @@ from attention_service.backends.start_check.arguments import find
 from attention_service.backends.start_check.steps import Trials
 from attention_service.backends.torch.cache import Slots
 from attention_service.backends.torch.panels import PanelMatrix
-from attention_service.backends.torch.states import Recurrence
+from attention_service.backends.torch.states import History, Recurrence
 from attention_service.batch import Limits
-from moesplit._kernels import PAGE_TOKENS
 
 _SUMMED_BYTES = 1 << 24  # at a time, since torch first widens them to 64 bits
 
 
 def _states_of(value: object) -> list[Tensor]:
-    return [x for each in find(value, Recurrence) for x in (each.matrices, each.histories)]
+    states = [x for each in find(value, Recurrence) for x in (each.matrices, each.histories)]
+    return states + [each.data for each in find(value, History)]
 
 
 def _pages_of(value: object) -> list[Tensor]:
@@ -24,7 +24,7 @@ def _pages_of(value: object) -> list[Tensor]:
 
 def has_memory(arguments: object) -> bool:
     """Whether an op with these arguments uses a cache or a recurrent state."""
-    return bool(find(arguments, Slots) or find(arguments, Recurrence))
+    return bool(find(arguments, Slots) or _states_of(arguments))
 
 
 class TrialMemory:
@@ -32,18 +32,18 @@ class TrialMemory:
 
     def __init__(self, trials: Trials, limits: Limits, device: torch.device) -> None:
         self._states = torch.tensor(trials.states, dtype=torch.int64, device=device)
-        self._pages = {  # by the slots of a cache
-            count * PAGE_TOKENS: torch.tensor(pages, dtype=torch.int64, device=device)
+        self._pages = {  # by how many a cache has
+            count: torch.tensor(pages, dtype=torch.int64, device=device)
             for count, pages in (
                 (limits.pages, trials.pages),
                 (limits.window_pages, trials.window_pages),
             )
         }
-        offsets = torch.arange(PAGE_TOKENS, device=device)
-        self._slots = {
-            count: (pages[:, None] * PAGE_TOKENS + offsets).flatten()
-            for count, pages in self._pages.items()
-        }
+
+    def _slots_in(self, cache: Slots) -> Tensor:
+        pages = self._pages[cache.page_count]
+        offsets = torch.arange(cache.per_page, device=pages.device)
+        return (pages[:, None] * cache.per_page + offsets).flatten()
 
     def fill(self, value: object, generator: torch.Generator) -> None:
         """With a random past, so that a long sequence needs no prefill."""
@@ -52,7 +52,7 @@ class TrialMemory:
             return torch.randn(shape, generator=generator, device=generator.device)
 
         for cache in find(value, Slots):
-            slots = self._slots[cache.count]
+            slots = self._slots_in(cache)
             cache.write(slots, noise(len(slots), cache.heads * cache.size))
         for states in _states_of(value):
             states[self._states] = noise(len(self._states), *states.shape[1:])
@@ -66,15 +66,13 @@ class TrialMemory:
 
     def read(self, value: object) -> list[Tensor]:
         """As floats, with a row for each slot or state."""
-        caches = [
-            cache.read(self._slots[cache.count]).transpose(0, 1) for cache in find(value, Slots)
-        ]
+        caches = [cache.read(self._slots_in(cache)).transpose(0, 1) for cache in find(value, Slots)]
         states = [states[self._states] for states in _states_of(value)]
         return [values.flatten(1) for values in caches + states]
 
     def _parts(self, value: object) -> list[tuple[Tensor, Tensor]]:
         pages = [
-            (tensor, self._pages[cache.count])
+            (tensor, self._pages[cache.page_count])
             for cache in find(value, Slots)
             for tensor in cache.pages()
         ]

@@ -16,17 +16,18 @@ from torch import Tensor
 
 from attention_service.backends.base import Action, Cut
 from attention_service.backends.torch.blocks import TorchBlocks
-from attention_service.backends.torch.ops import StepTensors, TorchOps
+from attention_service.backends.torch.ops import TorchOps
 from attention_service.backends.torch.states import StateIndices
+from attention_service.backends.torch.step import StepTensors
 from attention_service.batch import SequenceMemory, StepBatch
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 
 Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
 
-# Positions, slots, table starts, output rows, the states to read and write, and the window layers'
-# slots and table starts.
-_INDEX_ROWS = 8
+# Positions, slots, table starts, output rows, the states to read and write, the window layers'
+# slots and table starts, and the rows at which sequences start.
+_INDEX_ROWS = 9
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -47,7 +48,7 @@ class TorchBackend:
     def __init__(
         self,
         ops: TorchOps,
-        hidden_size: int,
+        input_width: int,
         capture: Capture | None,
         embedded: Tensor | None = None,
     ) -> None:
@@ -59,7 +60,7 @@ class TorchBackend:
         self._limits = limits
         self._is_cuda = self._device.type == "cuda"
         if embedded is None:
-            embedded = torch.zeros(limits.step_tokens, hidden_size, device=self._device)
+            embedded = torch.zeros(limits.step_tokens, input_width, device=self._device)
         self._embedded = embedded
         self._table_pages = min(limits.pages, -(-limits.context // PAGE_TOKENS))
         self._row = -(-limits.step_tokens // 4) * 4  # so that every row is aligned alike
@@ -102,6 +103,7 @@ class TorchBackend:
         rows[4:6, :tokens] = batch.state_reads, batch.state_writes
         rows[6, :tokens] = table[window_starts + page_indices] * PAGE_TOKENS + offsets
         rows[7, :tokens] = window_starts
+        rows[8, :tokens] = np.repeat(batch.seq_starts[:-1], lengths)
         host[rows.size : rows.size + table.size] = table
         self._upload_indices(table.size)
 
@@ -120,7 +122,8 @@ class TorchBackend:
         rows = host[: _INDEX_ROWS * self._row].reshape(_INDEX_ROWS, -1)
         slot = self._limits.pages * PAGE_TOKENS
         window_slot = self._limits.window_pages * PAGE_TOKENS
-        rows[:, :tokens] = [[0], [slot], [0], [0], [0], [-1], [window_slot], [0]]
+        rows[:8, :tokens] = [[0], [slot], [0], [0], [0], [-1], [window_slot], [0]]
+        rows[8, :tokens] = range(tokens)
         return host
 
     def _upload_indices(self, table_size: int) -> None:
@@ -138,7 +141,7 @@ class TorchBackend:
         tokens, table_at = runs[-1][0].stop, _INDEX_ROWS * self._row
         rows, table = self._indices[:table_at].view(_INDEX_ROWS, -1), self._indices[table_at:]
         positions, slots, starts, output_rows, reads, writes = rows[:6, :tokens]
-        states = StateIndices(positions, reads, writes)
+        states = StateIndices(positions, reads, writes, rows[8, :tokens])
         step = StepTensors(
             positions, slots, starts, table, output_rows[:outputs], states, runs, decoding
         )
@@ -155,8 +158,8 @@ class TorchBackend:
 
     def twin(self) -> "TorchBackend":
         """It has no graphs, and takes the rows of the embeddings that a first half leaves."""
-        tokens, hidden_size = self._embedded.shape
-        return TorchBackend(self.ops, hidden_size, None, self._embedded[(tokens + 1) // 2 :])
+        tokens, input_width = self._embedded.shape
+        return TorchBackend(self.ops, input_width, None, self._embedded[(tokens + 1) // 2 :])
 
     def resume(self) -> None:
         assert self._step

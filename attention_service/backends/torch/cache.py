@@ -27,12 +27,16 @@ class Slots:
     data: Tensor  # [slots, heads, size], where q8 rounds the size up to whole blocks
     scales: Tensor | None  # f16 [slots, heads, blocks]
     size: int
+    ratio: int = 1  # tokens for each vector, which lies in the page of the last
 
     @classmethod
-    def new(cls, pages: int, heads: int, size: int, kv_type: str, device: torch.device) -> "Slots":
-        shape, blocks = ((pages + 1) * PAGE_TOKENS, heads), -(-size // Q8_BLOCK)
+    def new(
+        cls, pages: int, heads: int, size: int, kv_type: str, device: torch.device, ratio: int = 1
+    ) -> "Slots":
+        shape = (pages + 1) * max(1, PAGE_TOKENS // ratio), heads
+        blocks = -(-size // Q8_BLOCK)
         if kv_type != "q8":
-            return cls(zeros((*shape, size), _DTYPES[kv_type], device), None, size)
+            return cls(zeros((*shape, size), _DTYPES[kv_type], device), None, size, ratio)
         codes = zeros((*shape, blocks * Q8_BLOCK), "int8", device)
         return cls(codes, zeros((*shape, blocks), "float16", device), size)
 
@@ -41,8 +45,20 @@ class Slots:
         return self.data.shape[1]
 
     @property
+    def per_page(self) -> int:
+        return max(1, PAGE_TOKENS // self.ratio)
+
+    @property
     def count(self) -> int:
-        return len(self.data) - PAGE_TOKENS
+        return len(self.data) - self.per_page
+
+    @property
+    def page_count(self) -> int:
+        return self.count // self.per_page
+
+    def slots_of(self, token_slots: Tensor) -> Tensor:
+        """Those of the groups that end with these tokens."""
+        return token_slots // min(self.ratio, PAGE_TOKENS)
 
     def write(self, slots: Tensor, fresh: Tensor) -> None:
         """fresh: [tokens, heads * size]."""
@@ -66,4 +82,4 @@ class Slots:
     def pages(self) -> list[Tensor]:
         """Views with a row for each page."""
         held = [self.data] if self.scales is None else [self.data, self.scales]
-        return [tensor.view(len(tensor) // PAGE_TOKENS, -1) for tensor in held]
+        return [tensor.view(len(tensor) // self.per_page, -1) for tensor in held]

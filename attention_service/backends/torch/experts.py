@@ -6,15 +6,13 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from attention_service.backends.torch.activations import activated
 from attention_service.backends.torch.panels import PanelMatrix, device_table, plain_product
 from attention_service.memory.panel_layouts import LAYOUTS, PANEL_ROWS, Layout
 from attention_service.ops import Routing
-from moesplit._kernels import Activation
 from moesplit.weights.expert_layers import ExpertLayer
-
-CLAMP, CLAMPED_SLOPE = 7.0, 1.702  # of gpt-oss's activation
+from moesplit.weights.gating import Gating
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,14 +44,14 @@ class ExpertForm:
     gate: ExpertMatrix
     up: ExpertMatrix
     down: ExpertMatrix
-    activation: Activation
+    gating: Gating
 
     @classmethod
     def of(cls, layer: ExpertLayer) -> "ExpertForm":
         gate = ExpertMatrix(layer.gate.type, layer.gate.shape[1], layer.gate.shape[2], 0)
-        up = ExpertMatrix(layer.up.type, gate.rows, gate.columns, gate.end)
-        down = ExpertMatrix(layer.down.type, gate.columns, gate.rows, up.end)
-        return cls(gate, up, down, layer.activation)
+        up = ExpertMatrix(layer.up.type, layer.up.shape[1], gate.columns, gate.end)
+        down = ExpertMatrix(layer.down.type, up.columns, up.rows, up.end)
+        return cls(gate, up, down, layer.gating)
 
     @property
     def matrices(self) -> tuple[ExpertMatrix, ExpertMatrix, ExpertMatrix]:
@@ -61,7 +59,11 @@ class ExpertForm:
 
     @property
     def width(self) -> int:
-        return self.gate.rows
+        return self.up.rows
+
+    @property
+    def inputs(self) -> tuple[ExpertMatrix, ...]:
+        return (self.gate, self.up) if self.gating.has_gate else (self.up,)
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +71,7 @@ class ExpertForm:
 
     def strip_bytes(self, width: int) -> int:
         down = -(-self.down.rows // PANEL_ROWS) * self.down.panel_bytes(width)
-        return self.gate.rows_bytes(width) + self.up.rows_bytes(width) + down
+        return sum(matrix.rows_bytes(width) for matrix in self.inputs) + down
 
     def strip_parts(
         self, expert: Tensor, strip: Tensor, first: int, width: int
@@ -78,7 +80,7 @@ class ExpertForm:
         if width == self.width:
             yield expert, strip
             return
-        for matrix in (self.gate, self.up):
+        for matrix in self.inputs:
             start = matrix.at + matrix.rows_bytes(first)
             size = matrix.rows_bytes(width)
             yield expert[start : start + size], strip[:size]
@@ -89,13 +91,28 @@ class ExpertForm:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertVectors:
+    """Of all of a layer's experts. Each is none, or one for each matrix."""
+
+    biases: tuple[Tensor, ...] = ()  # [experts, rows]
+    scales: tuple[Tensor, ...] = ()  # [experts]
+
+    @classmethod
+    def of(cls, layer: ExpertLayer, device: torch.device) -> "ExpertVectors":
+        return cls(
+            tuple(torch.from_numpy(bias.floats()).to(device) for bias in layer.biases),
+            tuple(torch.from_numpy(scales).to(device) for scales in layer.scale_values()),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class ExpertStack:
     """Some of a layer's experts."""
 
     form: ExpertForm
     memory: Tensor  # uint8 [slots, bytes of an expert]
     slots: Tensor  # int32 [experts], negative for those that are elsewhere
-    biases: tuple[Tensor, ...]  # none, or [experts, rows] for each matrix
+    vectors: ExpertVectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,22 +144,16 @@ class ExpertOps(Protocol):
         """Each token's weighted sum, with the nodes' part."""
 
 
-def _activated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    if activation == Activation.CLAMPED_SWIGLU:
-        gate = gate.clamp(max=CLAMP)
-        return gate * (CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP, CLAMP) + 1)
-    if activation == Activation.GEGLU:
-        return functional.gelu(gate, approximate="tanh") * up
-    return functional.silu(gate) * up
-
-
 def _product(x: Tensor, stack: ExpertStack, role: int, expert: int, slot: int) -> Tensor:
     matrix = stack.form.matrices[role]
     panels = stack.memory[slot, matrix.at : matrix.end]
     panels = panels.view(1, -1, matrix.panel_bytes(matrix.columns))
     table = device_table(matrix.type, panels.device)
     y = plain_product(x, PanelMatrix(matrix.type, 1, matrix.rows, matrix.columns, panels, table))
-    return y + stack.biases[role][expert] if stack.biases else y
+    vectors = stack.vectors
+    if vectors.scales:
+        y = y * vectors.scales[role][expert]
+    return y + vectors.biases[role][expert] if vectors.biases else y
 
 
 class PlainExpertOps:
@@ -160,8 +171,10 @@ class PlainExpertOps:
                 continue
             [pairs] = torch.where(ids.flatten() == expert)
             x = products.hidden[pairs // ids.shape[1]]
-            gate, up = (_product(x, stack, role, expert, slot) for role in (0, 1))
-            middle = _activated(stack.form.activation, gate, up)
+            gating = stack.form.gating
+            up = _product(x, stack, 1, expert, slot)
+            gate = _product(x, stack, 0, expert, slot) if gating.has_gate else up
+            middle = activated(gating.activation.name.lower(), gate, up, gating.limits)
             products.outputs[pairs] = _product(middle, stack, 2, expert, slot)
 
     def total(self, products: Products, nodes: NodeSums | None) -> Tensor:

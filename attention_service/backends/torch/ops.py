@@ -1,20 +1,30 @@
 """The ops in plain torch, in f32 on any device. They are the readable reference."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attention_service.backends.torch.cache import Slots
-from attention_service.backends.torch.states import Recurrence, StateIndices
+from attention_service.backends.torch.activations import activated
+from attention_service.backends.torch.cache import Slots, zeros
+from attention_service.backends.torch.choosing import (
+    best_of,
+    block_scores,
+    left_out,
+    weighted_scores,
+)
+from attention_service.backends.torch.past import TorchPastOps
+from attention_service.backends.torch.states import History, Recurrence
+from attention_service.backends.torch.step import StepTensors
+from attention_service.backends.torch.streams import TorchStreamOps
 from attention_service.batch import Limits
 from attention_service.ops import (
+    UNGROUPED,
     Activation,
     DeltaSpec,
+    Grouping,
     Heads,
     Norm,
     RouterSpec,
@@ -22,40 +32,29 @@ from attention_service.ops import (
     Update,
     Weights,
 )
-from moesplit._kernels import PAGE_TOKENS
 from moesplit.arrays import Floats
 from moesplit.weights import tensors
-
-_QUERY_ROWS = 64  # at a time, which bounds the memory of the scores
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "swiglu": functional.silu,
-    "geglu": partial(functional.gelu, approximate="tanh"),
-    "glu": torch.sigmoid,
-}
 
 LoadedRouter: TypeAlias = tuple[RouterSpec, Tensor | None, Tensor | None]  # with its two vectors
 
 
-@dataclass(frozen=True, slots=True)
-class StepTensors:
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens], where in the cache each token's key and value go
-    table_starts: Tensor  # [tokens], where each token's sequence starts in page_table
-    page_table: Tensor  # the sequences' pages, in one row
-    output_rows: Tensor
-    states: StateIndices
-    # The rows of each sequence, and a length that it does not exceed. The host knows these.
-    runs: list[tuple[range, int]]
-    decoding: int  # so many leading runs have one token each
-    windowed: "StepTensors | None" = None  # with the window layers' own slots and table_starts
-
-    def for_window(self, window: int) -> "StepTensors":
-        if window and self.windowed:
-            return replace(self.windowed, runs=self.runs)
-        return self
+def _scores(logits: Tensor, spec: RouterSpec) -> Tensor:
+    if spec.root_softplus:
+        return functional.softplus(logits).sqrt()
+    return logits.sigmoid() if spec.sigmoid else logits.softmax(1)
 
 
-class TorchOps:
+def _weighted(scores: Tensor, ids: Tensor, router: LoadedRouter) -> Routing:
+    spec, _, scales = router
+    weights = scores.gather(1, ids)
+    if spec.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales.expand_as(scores).gather(1, ids)
+    return Routing(ids.int(), weights * spec.scale)
+
+
+class TorchOps(TorchStreamOps, TorchPastOps):
     step: StepTensors  # the backend points this at the current step
 
     def __init__(self, device: torch.device, limits: Limits) -> None:
@@ -84,14 +83,27 @@ class TorchOps:
         self.states += [recurrence.matrices, recurrence.histories]
         return recurrence
 
-    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> tuple[Slots, Slots]:
+    def new_history(self, rows: int, width: int) -> History:
+        data = zeros((self.limits.stored_states + 1, rows, width), "float32", self.device)
+        self.states.append(data)
+        return History(data)
+
+    def new_entries(self, size: int, ratio: int) -> Slots:
+        kind = "f32" if self.limits.kv_type == "f32" else "f16"
+        entries = Slots.new(self.limits.pages, 1, size, kind, self.device, ratio)
+        self.pages.extend(entries.pages())
+        return entries
+
+    def new_cache(
+        self, kv_heads: int, head_dim: int, window: int = 0, sparse: bool = False
+    ) -> tuple[Slots, Slots]:
         keys = self._new_slots(kv_heads, head_dim, window)
         return keys, self._new_slots(kv_heads, head_dim, window)
 
     def new_latent_cache(
         self, latent_dim: int, rotary_dim: int, sparse: bool = False
-    ) -> tuple[Slots, Slots]:
-        return self._new_slots(1, latent_dim), self._new_slots(1, rotary_dim)
+    ) -> tuple[Slots, ...]:
+        return tuple(self._new_slots(1, size) for size in (latent_dim, rotary_dim) if size)
 
     def new_key_cache(self, size: int) -> Slots:
         return self._new_slots(1, size)
@@ -134,8 +146,14 @@ class TorchOps:
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh_().mul_(cap)
 
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        return _ACTIVATIONS[activation](gate) * up
+    def activate(
+        self,
+        activation: Activation,
+        gate: Tensor,
+        up: Tensor,
+        limits: tuple[float, float] = (0.0, 0.0),
+    ) -> Tensor:
+        return activated(activation, gate, up, limits)
 
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return x * logits.sigmoid()
@@ -146,8 +164,8 @@ class TorchOps:
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.step.output_rows)
 
-    def rope_angles(self, frequencies: Tensor, magnitude: float) -> Tensor:
-        angles = self.step.positions[:, None].float() * frequencies
+    def rope_angles(self, frequencies: Tensor, magnitude: float, lag: int = 0) -> Tensor:
+        angles = (self.step.positions[:, None] - lag).float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
 
     def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool) -> Tensor:
@@ -168,89 +186,81 @@ class TorchOps:
         window: int,
         sinks: Tensor | None,
         gate: Tensor | None = None,
+        chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
         keys, values = cache
         slots = self.step.for_window(window).slots
         keys.write(slots, k.finished(self))
         values.write(slots, v.finished(self))
         heads = q.finished(self).unflatten(1, (-1, keys.size)) * scale
-        heads = self._attend(heads, lambda at: (keys.read(at), values.read(at)), window, sinks)
+        heads = self._attend(
+            heads,
+            keys,
+            lambda at: (keys.read(at), values.read(at)),
+            window,
+            sinks,
+            chosen,
+            grouping,
+        )
         return heads if gate is None else heads * gate.sigmoid()
 
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Heads,
+        rotary_q: Heads | None,
         latent: Heads,
-        rotary_k: Heads,
-        cache: tuple[Slots, Slots],
+        rotary_k: Heads | None,
+        cache: tuple[Slots, ...],
         scale: float,
         chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
-        latents, rotaries = cache
+        latents = cache[0]
         latents.write(self.step.slots, latent.finished(self))
-        rotaries.write(self.step.slots, rotary_k.finished(self))
+        heads = q.unflatten(1, (-1, latents.size))
+        if rotary_q and rotary_k:
+            cache[1].write(self.step.slots, rotary_k.finished(self))
+            heads = torch.cat([heads, rotary_q.finished(self).unflatten(1, (-1, rotary_q.size))], 2)
 
         def read(slots: Tensor) -> tuple[Tensor, Tensor]:
-            values = latents.read(slots)
-            return torch.cat([values, rotaries.read(slots)], dim=2), values
+            parts = [each.read(slots) for each in cache]
+            return torch.cat(parts, dim=2), parts[0]
 
-        parts = [
-            q.unflatten(1, (-1, latents.size)),
-            rotary_q.finished(self).unflatten(1, (-1, rotaries.size)),
-        ]
-        return self._attend(torch.cat(parts, dim=2) * scale, read, 0, None, chosen)
+        return self._attend(heads * scale, latents, read, 0, None, chosen, grouping)
 
     def choose_keys(self, q: Heads, k: Heads, weights: Tensor, cache: Slots, top_k: int) -> Tensor:
-        """The positions ascend, and the filler is 0."""
         cache.write(self.step.slots, k.finished(self))
-        heads = q.finished(self).unflatten(1, (-1, cache.size))
-        chosen = []
-        for places, slots, parts in self._runs():
-            [keys] = cache.read(slots)
-            for rows in parts:
-                positions = self.step.positions[rows, None]
-                scores = (weights[rows, None] @ (heads[rows] @ keys.T).relu())[:, 0].nan_to_num()
-                scores = scores.masked_fill(places > positions, -torch.inf)
-                best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
-                best = best.masked_fill(best > positions, 0).int()
-                chosen.append(functional.pad(best, (0, top_k - best.shape[1])))
-        return torch.cat(chosen)
+        return best_of(weighted_scores(self.step, q.finished(self), weights, cache), top_k)
 
-    def _runs(self, window: int = 0) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
-        """Each sequence's positions and their slots, and its rows in small parts."""
-        step = self.step.for_window(window)
-        last_page = self.limits.pages_for(window) - 1
-        for run, length in step.runs:
-            places = torch.arange(length, device=self.device)
-            pages = step.page_table.index_select(
-                0, step.table_starts[run.start] + places // PAGE_TOKENS
-            ).clamp(max=last_page)  # in a graph, a run's length reaches into other tables
-            parts = [
-                slice(first, min(first + _QUERY_ROWS, run.stop)) for first in run[::_QUERY_ROWS]
-            ]
-            yield places, pages * PAGE_TOKENS + places % PAGE_TOKENS, parts
+    def choose_blocks(self, q: Heads, k: Heads, cache: Slots, top_k: int, block: int) -> Tensor:
+        cache.write(self.step.slots, k.finished(self))
+        chosen = best_of(block_scores(self.step, q.finished(self), cache, block), top_k)
+        return chosen.view(len(q.values), -1)
 
     def _attend(
         self,
         q: Tensor,
+        cache: Slots,
         read: Callable[[Tensor], tuple[Tensor, Tensor]],
         window: int,
         sinks: Tensor | None,
-        chosen: Tensor | None = None,
+        chosen: Tensor | None,
+        grouping: Grouping,
     ) -> Tensor:
         """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
         results = []
-        for places, slots, parts in self._runs(window):
+        for places, slots, parts in self.step.for_window(window).sequences(cache):
             keys, values = read(slots)
             for rows in parts:
-                ages = self.step.positions[rows, None] - places
+                positions = self.step.positions[rows]
+                ages = positions[:, None, None] - places
                 hidden = (ages < 0) | (ages >= window) if window else ages < 0
-                if chosen is not None:  # filler comes only where every key is chosen anyway
-                    hidden = hidden | torch.ones_like(hidden).scatter(1, chosen[rows].long(), False)
+                if chosen is not None:
+                    hidden = hidden | left_out(chosen[rows], places, positions, grouping)
                 groups = q[rows].unflatten(1, (len(keys), -1))
                 scores = torch.einsum("tkgd,ksd->tkgs", groups, keys)
-                scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+                scores = scores.masked_fill(hidden[:, :, None], -torch.inf)
                 if sinks is not None:
                     extra = sinks.view(1, len(keys), -1, 1).expand(len(scores), -1, -1, -1)
                     scores = torch.cat([scores, extra], dim=3)
@@ -266,10 +276,10 @@ class TorchOps:
     def route(
         self, hidden: Tensor, logits: Tensor, router: LoadedRouter, logit_bias: Tensor | None = None
     ) -> tuple[Tensor, Routing]:
-        spec, bias, scales = router
+        spec, bias, _ = router
         if logit_bias is not None:
             logits = logits + logit_bias
-        scores = logits.sigmoid() if spec.sigmoid else logits.softmax(1)
+        scores = _scores(logits, spec)
         choices = scores if bias is None else scores + bias
         if spec.groups_used < spec.groups:
             members = choices.unflatten(1, (spec.groups, -1))
@@ -278,13 +288,11 @@ class TorchOps:
             losers = torch.ones_like(ranks, dtype=torch.bool)
             losers.scatter_(1, ranks.topk(spec.groups_used).indices, False)
             choices = members.masked_fill(losers[:, :, None], -torch.inf).flatten(1)
-        ids = choices.topk(spec.top_k).indices
-        weights = scores.gather(1, ids)
-        if spec.renormalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        if scales is not None:
-            weights = weights * scales.expand_as(scores).gather(1, ids)
-        return hidden, Routing(ids.int(), weights * spec.scale)
+        return hidden, _weighted(scores, choices.topk(spec.top_k).indices, router)
+
+    def route_as_given(self, logits: Tensor, router: LoadedRouter, ids: Tensor) -> Routing:
+        spec = router[0]
+        return _weighted(_scores(logits, spec), ids.long().clamp(0, spec.experts - 1), router)
 
     def __str__(self) -> str:
         return "plain ops"

@@ -20,6 +20,7 @@ from attention_service.ops import Weights
 from moesplit import _kernels
 from moesplit.errors import MoesplitError
 from moesplit.weights import tensors
+from moesplit.weights.tensor_types import dequantize
 
 _LOADED_VALUES = 1 << 22  # repacked at a time, which bounds the host's memory
 _DECODED_VALUES = 1 << 23  # at a time by the plain product, which bounds the device's
@@ -90,8 +91,8 @@ def _device_rows(
     data = _file_rows(tensor, matrix, slice(0, tensor.shape[-2]) if transposed else rows)
     if kind == tensor.type and not transposed:
         return data
+    values = dequantize(data, tensor.type)
     with np.errstate(invalid="ignore", over="ignore"):
-        values = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type])
         if transposed:
             values = np.ascontiguousarray(values.T[rows])
         return gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)

@@ -16,6 +16,7 @@ from attention_service.memory.panel_layouts import (
     FloatLayout,
     GridLayout,
     Layout,
+    RunsLayout,
 )
 
 _SCALARS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -25,6 +26,10 @@ def decode_panels(panels: Tensor, layout: Layout, table: Tensor | None) -> Tenso
     """From uint8 [matrices, panels, bytes] to f32 [matrices, 32 * panels, columns]."""
     blocks = panels.reshape(-1, layout.block_bytes)
     match layout:
+        case FloatLayout(scalar="f8"):
+            values = _fp8(blocks)
+        case RunsLayout():
+            values = _runs(blocks, layout, table)
         case FloatLayout():
             values = blocks.view(_SCALARS[layout.scalar]).float()
         case Block32Layout():
@@ -47,7 +52,14 @@ def _halves(blocks: Tensor, at: int) -> Tensor:
     return blocks[:, None, at : at + 2 * PANEL_ROWS].view(torch.float16).float()
 
 
-def _lines(blocks: Tensor, layout: Block32Layout | Block256Layout | GridLayout) -> Tensor:
+def _fp8(codes: Tensor) -> Tensor:
+    """By way of f16, since older GPUs have no such type."""
+    return ((codes.view(torch.int8).short() << 7) & ~0x407F).view(torch.float16).float() * 256
+
+
+def _lines(
+    blocks: Tensor, layout: Block32Layout | RunsLayout | Block256Layout | GridLayout
+) -> Tensor:
     """[runs, lines, the four bytes of a word, 32 rows]."""
     runs = layout.block_columns // RUN_COLUMNS
     codes = blocks[:, : runs * layout.lines * LINE_BYTES]
@@ -62,12 +74,14 @@ def _fields(packed: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _weights(
-    blocks: Tensor, layout: Block32Layout | Block256Layout, table: Tensor | None
+    blocks: Tensor, layout: Block32Layout | RunsLayout | Block256Layout, table: Tensor | None
 ) -> Tensor:
     """[runs, 8 quads, 4 columns, 32 rows], before any scale."""
     lines = _lines(blocks, layout)
     if layout.codes == "bytes":
         return lines.view(torch.int8).float()
+    if layout.codes == "signs":
+        return _fields(lines, 1, 8).float() * 2 - layout.zero
     low_bits = 4 if layout.lines >= 4 else 2
     codes = _fields(lines[:, :low_bits], low_bits, 8 // low_bits)
     high_bits = layout.lines - low_bits
@@ -89,6 +103,15 @@ def _block32(blocks: Tensor, layout: Block32Layout, table: Tensor | None) -> Ten
         scales = _halves(blocks, layout.scales_at)
     values = _weights(blocks, layout, table).flatten(1, 2) * scales
     return values + _halves(blocks, layout.biases_at) if layout.biases_at else values
+
+
+def _runs(blocks: Tensor, layout: RunsLayout, table: Tensor | None) -> Tensor:
+    if layout.fp8_scales:
+        scales = _fp8(_bytes(blocks, layout.scales_at, layout.block_columns // 16)) / 2
+    else:
+        scales = _halves(blocks, layout.scales_at)
+    weights = _weights(blocks, layout, table).reshape(*scales.shape[:2], -1, PANEL_ROWS)
+    return weights * scales.unsqueeze(2)
 
 
 def _block256(blocks: Tensor, layout: Block256Layout, table: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The torch backend's recurrent states, and Gated DeltaNet on them in plain torch."""
+"""The torch backend's recurrent states, and the recurrences on them in plain torch."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ class StateIndices:
     positions: Tensor
     reads: Tensor
     writes: Tensor
+    firsts: Tensor  # the row at which its sequence starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Recurrence:
     taps: Tensor
     decay_scales: Tensor
     decay_biases: Tensor
+    tap_biases: Tensor | None
+    skips: Tensor | None
     matrices: Tensor  # [states, value heads, key_dim, value_dim]
     histories: Tensor  # the convolution's last inputs, [states, taps - 1, channels]
 
@@ -34,24 +37,39 @@ class Recurrence:
             torch.from_numpy(values).to(device)
             for values in (spec.taps, spec.decay_scales, spec.decay_biases)
         )
+        tap_biases, skips = (
+            None if values is None else torch.from_numpy(values).to(device)
+            for values in (spec.tap_biases, spec.skips)
+        )
         return cls(
-            *(spec, taps, scales, biases),
+            *(spec, taps, scales, biases, tap_biases, skips),
             zeros((states, spec.value_heads, spec.key_dim, spec.value_dim), "float32", device),
             zeros((states, len(taps) - 1, taps.shape[1]), "float32", device),
         )
 
     def run(self, inputs: Tensor, decays: Tensor, rates: Tensor, at: StateIndices) -> Tensor:
         """inputs: [tokens, channels]. Where a sequence starts is data, so it can be captured."""
-        decays = (self.decay_scales * functional.softplus(decays + self.decay_biases)).exp()
+        logits = (decays + self.decay_biases).unflatten(1, (self.spec.value_heads, -1, 1))
+        times = functional.softplus(logits)
+        scales = self.decay_scales[:, None, None]
+        bound = self.spec.decay_bound
+        decays = (bound * (-scales * logits).sigmoid() if bound else scales * times).exp()
+        rates = rates.sigmoid()[:, :, None, None] if self.skips is None else times
         state, history = torch.zeros_like(self.matrices[0]), torch.zeros_like(self.histories[0])
         results = []
-        for token, (x, decay, rate) in enumerate(zip(inputs, decays, rates.sigmoid(), strict=True)):
+        for token, (x, decay, rate) in enumerate(zip(inputs, decays, rates, strict=True)):
             state = _resumed(self.matrices, state, at, token)
             window = torch.cat([_resumed(self.histories, history, at, token), x[None]])
-            q, k, v = self._heads(functional.silu((window * self.taps).sum(0)))
-            state, history = state * decay[:, None, None], window[1:]
-            state = state + k.mT * (v - k @ state) * rate[:, None, None]
-            results.append((q @ state).flatten())
+            mixed = (window * self.taps).sum(0)
+            q, k, v = self._heads(mixed if self.tap_biases is None else mixed + self.tap_biases)
+            history = window[1:]
+            state = state * decay
+            if self.skips is None:
+                state = state + k.mT * (v - k @ state) * rate
+                results.append((q @ state).flatten())
+            else:
+                state = state + k.mT * v * rate
+                results.append((q @ state + v * self.skips[:, None, None]).flatten())
             _keep(self.matrices, state, at.writes[token : token + 1])
             _keep(self.histories, history, at.writes[token : token + 1])
         return torch.stack(results)
@@ -59,11 +77,31 @@ class Recurrence:
     def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each is [value heads, 1, size]."""
         spec = self.spec
+        x = functional.silu(x)
         group, width = spec.value_heads // spec.key_heads, 2 * spec.key_heads * spec.key_dim
         both = x[:width].view(2, spec.key_heads, 1, spec.key_dim)
-        both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+        if self.skips is None:
+            both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
         q, k = both.repeat(1, group, 1, 1) if spec.tiled else both.repeat_interleave(group, 1)
-        return q * spec.key_dim**-0.5, k, x[width:].view(spec.value_heads, 1, -1)
+        length = spec.key_dim**-0.5 if self.skips is None else 1.0
+        return q * length, k, x[width:].view(spec.value_heads, 1, -1)
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    data: Tensor  # [states + 1, rows, width], the latest first. The last takes what nobody keeps
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[1]
+
+    def look_back(self, x: Tensor, at: StateIndices, tokens: slice, ages: Tensor) -> Tensor:
+        """[tokens, ages, width], with zeros from before a sequence's start."""
+        firsts = at.firsts[tokens, None].long()
+        sources = torch.arange(len(x), device=x.device)[tokens, None] - ages
+        stored = self.data[at.reads[firsts].long(), (firsts - 1 - sources).clamp(0)]
+        rows = torch.where((sources >= firsts)[..., None], x[sources.clamp(0)], stored)
+        return rows.masked_fill((ages > at.positions[tokens, None])[..., None], 0)
 
 
 def _resumed(store: Tensor, running: Tensor, at: StateIndices, token: int) -> Tensor:

@@ -35,7 +35,7 @@ def is_f32(layout: Layout) -> bool:
 def cell_shape(layout: Layout) -> tuple[int, int]:
     """The rows and columns that a thread of the matrix-vector kernel takes in a turn."""
     if isinstance(layout, FloatLayout):
-        return 16 * PANEL_ROWS // layout.block_bytes, 8
+        return min(8, 16 * PANEL_ROWS // layout.block_bytes), 8
     return 4, RUN_COLUMNS
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from attention_service.backends.torch.cache import Slots
@@ -12,15 +13,32 @@ from attention_service.backends.torch.states import Recurrence
 from attention_service.backends.triton.kernels.activations import activate, soft_cap
 from attention_service.backends.triton.kernels.attention import GroupedAttention
 from attention_service.backends.triton.kernels.delta import gated_delta
-from attention_service.backends.triton.kernels.heads import finish_heads, rope_angles
+from attention_service.backends.triton.kernels.heads import (
+    finish_heads,
+    rope,
+    rope_angles,
+    store_heads,
+)
 from attention_service.backends.triton.kernels.indexer import choose_keys
 from attention_service.backends.triton.kernels.latent_attention import LatentAttentionKernel
 from attention_service.backends.triton.kernels.matmul import project
 from attention_service.backends.triton.kernels.norms import add_norm, rms_norm
+from attention_service.backends.triton.kernels.past import compressed_attention, pool, remember
 from attention_service.backends.triton.kernels.router import route
 from attention_service.backends.triton.kernels.splits import NO_WINDOW
+from attention_service.backends.triton.kernels.streams import mix, sinkhorn
 from attention_service.batch import Limits
-from attention_service.ops import Activation, Heads, Norm, Routing, Update, Weights
+from attention_service.ops import (
+    UNGROUPED,
+    Activation,
+    Grouping,
+    Heads,
+    Norm,
+    Past,
+    Routing,
+    Update,
+    Weights,
+)
 
 
 def has_tensor_memory(major_capability: int) -> bool:
@@ -59,11 +77,48 @@ class TritonOps(PanelOps):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return soft_cap(x, cap)
 
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        return activate(activation, gate, up)
+    def activate(
+        self,
+        activation: Activation,
+        gate: Tensor,
+        up: Tensor,
+        limits: tuple[float, float] = (0.0, 0.0),
+    ) -> Tensor:
+        return activate(activation, gate, up, limits)
 
-    def rope_angles(self, frequencies: Tensor, magnitude: float) -> Tensor:
-        return rope_angles(self.step.positions, frequencies, magnitude)
+    def rope_angles(self, frequencies: Tensor, magnitude: float, lag: int = 0) -> Tensor:
+        return rope_angles(self.step.positions, frequencies, magnitude, lag)
+
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool) -> Tensor:
+        return rope(x, angles, head_dim, adjacent)
+
+    def mix(self, x: Tensor, weights: Tensor | None, streams: int) -> Tensor:
+        return mix(x, weights, streams)
+
+    def sinkhorn(
+        self, logits: Tensor, streams: int, iterations: int, epsilon: float
+    ) -> list[Tensor]:
+        return sinkhorn(logits, streams, iterations, epsilon)
+
+    def remember(self, rows: Past) -> None:
+        remember(rows, self.step.states)
+
+    def pool(
+        self, values: Past, logits: Past | None, biases: Tensor | None, ratio: int, overlaps: bool
+    ) -> Tensor:
+        return pool(values, logits, biases, ratio, overlaps, self.step.states)
+
+    def compressed_attention(
+        self,
+        q: Tensor,
+        recent: Past,
+        entries: Slots | None,
+        chosen: Tensor | None,
+        scale: float,
+        sinks: Tensor,
+    ) -> Tensor:
+        dot = tl.float32 if self.limits.kv_type == "f32" else tl.float16
+        return compressed_attention(q, recent, entries, chosen, scale, sinks, self.step, dot)
 
     def attention(
         self,
@@ -75,6 +130,8 @@ class TritonOps(PanelOps):
         window: int,
         sinks: Tensor | None,
         gate: Tensor | None = None,
+        chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
         step = self.step.for_window(window)
         return GroupedAttention(
@@ -85,32 +142,56 @@ class TritonOps(PanelOps):
             window=window or NO_WINDOW,
             gate=None if gate is None else gate.contiguous(),
             sinks=sinks,
+            chosen=chosen,
+            grouping=grouping,
         ).run(self.processors)
 
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Heads,
+        rotary_q: Heads | None,
         latent: Heads,
-        rotary_k: Heads,
-        cache: tuple[Slots, Slots],
+        rotary_k: Heads | None,
+        cache: tuple[Slots, ...],
         scale: float,
         chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
+        turned = None
+        if rotary_q and rotary_k:
+            turned = finish_heads(rotary_q, [latent, rotary_k], cache, self.step.slots)
+        else:
+            store_heads(latent, cache[0], self.step.slots)
         return LatentAttentionKernel(
             q=q.contiguous(),
-            rotary_q=finish_heads(rotary_q, [latent, rotary_k], cache, self.step.slots),
+            rotary_q=turned,
             cache=cache,
             scale=scale,
             step=self.step,
             chosen=chosen,
             has_tensor_memory=self.has_tensor_memory,
-            top_k=0 if chosen is None else chosen.shape[1],
+            grouping=grouping,
         ).run(self.processors)
 
     def choose_keys(self, q: Heads, k: Heads, weights: Tensor, cache: Slots, top_k: int) -> Tensor:
         queries = finish_heads(q, [k], [cache], self.step.slots)
-        return choose_keys(queries, weights.contiguous(), cache, self.step, top_k, self.processors)
+        return choose_keys(
+            queries, weights.contiguous(), cache, self.step, top_k, UNGROUPED, self.processors
+        )
+
+    def choose_entries(
+        self, q: Tensor, weights: Tensor | None, entries: Slots, top_k: int
+    ) -> Tensor:
+        weights = None if weights is None else weights.contiguous()
+        grouping = Grouping(entries.ratio)
+        return choose_keys(
+            q.contiguous(), weights, entries, self.step, top_k, grouping, self.processors
+        )
+
+    def choose_blocks(self, q: Heads, k: Heads, cache: Slots, top_k: int, block: int) -> Tensor:
+        queries = finish_heads(q, [k], [cache], self.step.slots)
+        grouping = Grouping(block, keeps_own=True, choosers=queries.shape[1] // cache.size)
+        return choose_keys(queries, None, cache, self.step, top_k, grouping, self.processors)
 
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, rates: Tensor, recurrence: Recurrence

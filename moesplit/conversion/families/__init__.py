@@ -2,12 +2,17 @@
 
 from moesplit.conversion.families import (
     deepseek,
+    deepseek4,
     gemma,
     gpt_oss,
     granite,
     indexed,
+    kda,
+    minimax_m3,
     mixtral,
+    nemotron,
     qwen,
+    qwen4,
     qwen_hybrid,
 )
 from moesplit.conversion.families.base import Family
@@ -17,23 +22,33 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "deepseek_v2": deepseek.DeepseekV2,
     "deepseek_v3": deepseek.DeepseekV3,
     "deepseek_v32": indexed.DeepseekV32,
+    "deepseek_v4": deepseek4.DeepseekV4,
     "gemma4": gemma.Gemma4,
     "gemma4_text": gemma.Gemma4,
     "glm4_moe": deepseek.Glm4Moe,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "glm5_next": kda.Glm5Next,
+    "glm5_next_text": kda.Glm5Next,
     "glm_moe_dsa": indexed.GlmDsa,
     "gpt_oss": gpt_oss.GptOss,
     "granitemoe": granite.GraniteMoe,
     "granitemoeshared": granite.GraniteMoe,
     "kimi_k2": deepseek.DeepseekV3,
+    "kimi_linear": kda.KimiLinear,
     "minimax_m2": mixtral.MiniMaxM2,
+    "minimax_m3_vl": minimax_m3.MiniMaxM3,
     "mixtral": mixtral.Mixtral,
+    "nemotron_h": nemotron.NemotronH,
     "olmoe": qwen.Olmoe,
     "qwen2_moe": qwen.Qwen2Moe,
     "qwen3_5_moe": qwen_hybrid.Qwen35Moe,
     "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe,
     "qwen3_moe": qwen.Qwen3Moe,
     "qwen3_next": qwen_hybrid.Qwen3Next,
+    "qwen4_exp": qwen4.Qwen4Exp,
+    "qwen4_exp_text": qwen4.Qwen4Exp,
+    "qwen4_moe": qwen4.Qwen4Moe,
+    "qwen4_moe_text": qwen4.Qwen4Moe,
 }
 
 
@@ -57,4 +72,6 @@ def _text_settings(config: JsonFile) -> JsonFile:
     """A multimodal model nests them, but the output head and its end tokens are the wrapper's."""
     outer = {key: value for key, value in config.values.items() if value is not None}
     own = {key: outer[key] for key in ("tie_word_embeddings", "eos_token_id") if key in outer}
-    return JsonFile(config.path, config.values | config.section("text_config").values | own)
+    text = config.values | config.section("text_config").values
+    # N-grams end at the text model's own end token.
+    return JsonFile(config.path, text | {"ple_eos_token_id": text.get("eos_token_id")} | own)

@@ -1,17 +1,42 @@
 """What decoders with Llama's tensor names have in common."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
-from gguf import GGUFWriter, RopeScalingType
+from gguf import GGUFValueType, GGUFWriter, RopeScalingType
 
-from moesplit.conversion.plan import Planned, copied, halves, linear, paired_for_rope, stacked
+from moesplit.conversion.plan import (
+    Planned,
+    copied,
+    halves,
+    linear,
+    mapped,
+    paired_for_rope,
+    stacked,
+)
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 
 _ROLES = ("gate", "up", "down")
 _WRAPPED = "model.language_model"  # where a multimodal checkpoint has its decoder
-_OTHER_SENSES = ("visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio")
+_OTHER_SENSES = (
+    "visual",
+    "vision_tower",
+    "embed_vision",
+    "audio_tower",
+    "embed_audio",
+    "multi_modal_projector",
+    "patch_merge_mlp",
+)
+
+
+def write_keys(writer: GGUFWriter, keys: dict[str, Any]) -> None:
+    """Under the architecture's prefix, for those that the `gguf` package has no method for."""
+    for key, value in keys.items():
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(f"{writer.arch}.{key}", value, kind)
 
 
 class Family:
@@ -20,6 +45,8 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}  # for settings that config.json may leave out
     # Settings that GGUF cannot record, and the values that its readers assume.
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    aliases: ClassVar[dict[str, str]] = {}  # other names of settings, and the usual ones
+    renames: ClassVar[dict[str, str]] = {}  # patterns in tensors' names, and what they stand for
     width_key = "intermediate_size"
     top_k_key = "num_experts_per_tok"
     moe_name = "mlp"
@@ -29,7 +56,12 @@ class Family:
     rounds_yarn_bounds = True
 
     def __init__(self, config: JsonFile) -> None:
-        self.config = config = JsonFile(config.path, self.defaults | config.values)
+        aliased = {
+            usual: config.values[other]
+            for other, usual in self.aliases.items()
+            if other in config.values
+        }
+        self.config = config = JsonFile(config.path, self.defaults | config.values | aliased)
         for key, allowed in ({"hidden_act": ("silu",)} | self.fixed).items():
             config.require(key, *allowed)
         self.hidden = config.size("hidden_size")
@@ -52,7 +84,7 @@ class Family:
         writer.add_block_count(self.layers)
         writer.add_context_length(config.size("max_position_embeddings"))
         writer.add_embedding_length(self.hidden)
-        if dense_width := config.count("intermediate_size"):
+        if dense_width := self.dense_width():
             writer.add_feed_forward_length(dense_width)
         writer.add_expert_feed_forward_length(self.width)
         writer.add_head_count(self.heads)
@@ -62,6 +94,19 @@ class Family:
         writer.add_vocab_size(self.vocabulary)
         self.write_heads(writer)
         self._write_rope(writer)
+
+    def dense_width(self) -> int | list[int]:
+        return self.config.count("intermediate_size")
+
+    def write_stored_settings(self, writer: GGUFWriter, source: Shards) -> None:
+        """Those that the checkpoint keeps in tensors. It comes after the plan."""
+
+    def layer_kinds(self, key: str, *allowed: str) -> list[str]:
+        """One for each layer, or none if the setting is absent."""
+        kinds = self.config.get(key, list, [])[: self.layers]
+        if kinds and (len(kinds) < self.layers or any(kind not in allowed for kind in kinds)):
+            raise self.config.error(f"needs one of {', '.join(allowed)} in {key} for each layer")
+        return kinds
 
     def write_heads(self, writer: GGUFWriter) -> None:
         writer.add_head_count_kv(self.kv_heads)
@@ -93,33 +138,44 @@ class Family:
         self.rope.require("mscale_all_dim", 0)
 
     def plan(self, source: Shards) -> Iterator[Planned]:
+        for pattern, usual in self.renames.items():
+            source.rename(partial(re.sub, pattern, usual))
         table = self.vocabulary, self.hidden
         root = _WRAPPED if f"{_WRAPPED}.embed_tokens.weight" in source else "model"
         yield copied(source, "token_embd.weight", f"{root}.embed_tokens.weight", *table)
-        yield copied(source, "output_norm.weight", f"{root}.norm.weight", self.hidden)
+        yield from self.plan_end(source, root)
         if self.config.get("tie_word_embeddings", bool, False):
             source.skip(["lm_head.weight"])
         else:
             yield copied(source, "output.weight", "lm_head.weight", *table)
         for layer in range(self.layers):
-            new = f"blk.{layer}"
-            old = f"{root}.layers.{layer}"
-            yield norm(source, f"{new}.attn_norm", f"{old}.input_layernorm", self.hidden)
-            yield from self.plan_token_mixing(source, layer, new, old)
-            yield norm(
-                source, f"{new}.{self.ffn_norm}", f"{old}.post_attention_layernorm", self.hidden
-            )
-            yield from self.plan_feed_forward(source, layer, new, old)
+            yield from self.plan_layer(source, layer, f"blk.{layer}", f"{root}.layers.{layer}")
         source.skip(name for name in source.unused if self._is_spare(name))
+
+    def plan_end(self, source: Shards, root: str) -> Iterator[Planned]:
+        """What lies between the last layer and the head."""
+        yield norm(source, "output_norm", f"{root}.norm", self.hidden)
+
+    def plan_layer(self, source: Shards, layer: int, new: str, old: str) -> Iterator[Planned]:
+        yield norm(source, f"{new}.attn_norm", f"{old}.input_layernorm", self.hidden)
+        yield from self.plan_token_mixing(source, layer, new, old)
+        yield norm(source, f"{new}.{self.ffn_norm}", f"{old}.post_attention_layernorm", self.hidden)
+        yield from self.plan_feed_forward(source, layer, new, old)
 
     def _is_spare(self, name: str) -> bool:
         """Layers for multi-token prediction, image and sound towers, and tables computed anew."""
         match name.split("."):
             case [*_, "inv_freq"] | ["mtp", *_]:
                 return True
-            case ["model", part, *_] if part in _OTHER_SENSES:
+            case ["model", part, *_] | [part, *_] if part in _OTHER_SENSES:
                 return True
-            case ["model", "layers", index, *_] if index.isdecimal():
+            case ["model", "layers", index, *_] | [
+                "model",
+                "language_model",
+                "layers",
+                index,
+                *_,
+            ] if index.isdecimal():
                 return int(index) >= self.layers
         return False
 
@@ -164,10 +220,13 @@ class Family:
         for role, name in zip(_ROLES, self.expert_names, strict=True):
             shape = self._shape(role, self.width)
             each = [
-                copied(source, "", f"{moe}.experts.{e}.{name}.weight", *shape)
+                self.plan_expert(source, f"{moe}.experts.{e}.{name}.weight", *shape)
                 for e in range(self.experts)
             ]
             yield stacked(f"{new}.ffn_{role}_exps.weight", each)
+
+    def plan_expert(self, source: Shards, old: str, rows: int, columns: int) -> Planned:
+        return copied(source, "", old, rows, columns)
 
     def plan_stacked(self, source: Shards, new: str, gate_up: str, down: str) -> Iterator[Planned]:
         """From tensors that hold all experts, with each one's gate rows before its up rows."""
@@ -191,3 +250,8 @@ class Family:
 
 def norm(source: Shards, new: str, old: str, size: int) -> Planned:
     return copied(source, f"{new}.weight", f"{old}.weight", size)
+
+
+def centred(tensor: Planned) -> Planned:
+    """For a norm that multiplies by 1 + weight."""
+    return mapped(tensor, lambda weights: weights + 1)

@@ -12,7 +12,7 @@ from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
 
 
-class _SharedExperts(Family):
+class SharedExperts(Family):
     """Leading dense layers, then routed experts in groups beside shared ones."""
 
     width_key = "moe_intermediate_size"
@@ -68,7 +68,7 @@ _GLM = {
 }
 
 
-class Glm4Moe(_SharedExperts):
+class Glm4Moe(SharedExperts):
     architecture = "glm4moe"
     pre = "glm4"
     ffn_norm = "post_attention_norm"
@@ -81,7 +81,7 @@ class Glm4Moe(_SharedExperts):
         return self.head_dim if self.config.get("use_qk_norm", bool, False) else 0
 
 
-class _Latent(_SharedExperts):
+class Latent(SharedExperts):
     architecture = "deepseek2"
     fixed: ClassVar = {"rope_interleave": (True,)}
 
@@ -91,11 +91,11 @@ class _Latent(_SharedExperts):
         self._q_rank = self.config.count("q_lora_rank")
         self._latent = size("kv_lora_rank")
         self._plain = size("qk_nope_head_dim")
-        self._rotary = size("qk_rope_head_dim")
+        self._rotary = self.config.count("qk_rope_head_dim")
         self._value = size("v_head_dim")
 
     def write_heads(self, writer: GGUFWriter) -> None:
-        writer.add_head_count_kv(1)
+        writer.add_head_count_kv(self.latent_heads())
         writer.add_key_length(self._latent + self._rotary)
         writer.add_value_length(self._latent)
         writer.add_key_length_mla(self._plain + self._rotary)
@@ -103,6 +103,9 @@ class _Latent(_SharedExperts):
         writer.add_q_lora_rank(self._q_rank)
         writer.add_kv_lora_rank(self._latent)
         writer.add_rope_dimension_count(self._rotary)
+
+    def latent_heads(self) -> int | list[int]:
+        return 1
 
     def write_yarn_magnitude(self, writer: GGUFWriter) -> None:
         if scale := self.rope.get("mscale_all_dim", float, 0.0):
@@ -144,7 +147,7 @@ class _Latent(_SharedExperts):
         yield from linear(source, f"{new}_output", f"{old}.o_proj", hidden, heads * self._value)
 
 
-class DeepseekV2(_Latent):
+class DeepseekV2(Latent):
     pre = "deepseek-llm"
     sigmoid = False
     defaults: ClassVar = {"q_lora_rank": 1536, "n_shared_experts": 2}
@@ -154,7 +157,7 @@ class DeepseekV2(_Latent):
     }
 
 
-class DeepseekV3(_Latent):
+class DeepseekV3(Latent):
     pre = "deepseek-v3"
     defaults: ClassVar = {
         "q_lora_rank": 1536,
@@ -167,6 +170,6 @@ class DeepseekV3(_Latent):
     }
 
 
-class Glm4MoeLite(_Latent):
+class Glm4MoeLite(Latent):
     pre = "glm4"
     defaults: ClassVar = _GLM | {"q_lora_rank": 768, "routed_scaling_factor": 1.8}

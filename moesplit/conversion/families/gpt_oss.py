@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
 from moesplit.conversion.families.base import Family
-from moesplit.conversion.plan import Planned, copied, linear
+from moesplit.conversion.plan import Planned, as_mxfp4, copied, linear
 from moesplit.conversion.shards import Shards
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
@@ -81,12 +81,9 @@ def _weights(source: Shards, name: str, experts: int, rows: int, columns: int) -
     source.claim(f"{name}_scales", (experts, rows, blocks), as_bytes=True)
 
     def read(expert: int, first: int, end: int) -> NDArray[np.uint8]:
-        """A byte holds values 2j and 2j + 1 in the checkpoint, but j and j + 16 in GGUF."""
         first = expert * rows + first
         end = expert * rows + end
         pairs = source.raw(f"{name}_blocks", first * blocks, end * blocks)
-        codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)
-        scales = source.raw(f"{name}_scales", first, end).reshape(-1, 1)
-        return np.hstack([scales, codes[:, :16] | codes[:, 16:] << 4]).reshape(end - first, -1)
+        return as_mxfp4(pairs, source.raw(f"{name}_scales", first, end))
 
     return Planned("", shape, read, encoded=GGMLQuantizationType.MXFP4)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from gguf import GGUFWriter
 
-from moesplit.conversion.families.base import norm
+from moesplit.conversion.families.base import centred, norm
 from moesplit.conversion.families.qwen import ALL_SPARSE, Qwen2Moe
 from moesplit.conversion.plan import Order, Planned, columns_of, copied, mapped, rows_of
 from moesplit.conversion.settings import JsonFile
@@ -39,6 +39,7 @@ class _Hybrid(Qwen2Moe):
 
     def _full_attention_interval(self) -> int:
         kinds = self.config.get("layer_types", list, [])
+        kinds = ["full_attention" if kind == "indexed_attention" else kind for kind in kinds]
         if not kinds:
             return self.config.size("full_attention_interval", 4)
         interval = [*kinds, "full_attention"].index("full_attention") + 1
@@ -59,6 +60,9 @@ class _Hybrid(Qwen2Moe):
         writer.add_ssm_inner_size(self._values)
         writer.add_full_attention_interval(self._interval)
 
+    def is_recurrent(self, layer: int) -> bool:
+        return (layer + 1) % self._interval > 0
+
     def rotated_dims(self) -> int:
         return int(self.head_dim * self.rope.get("partial_rotary_factor", float))
 
@@ -68,13 +72,13 @@ class _Hybrid(Qwen2Moe):
     def plan(self, source: Shards) -> Iterator[Planned]:
         """The checkpoint's norms multiply by 1 + weight, except the recurrence's own."""
         for tensor in super().plan(source):
-            centred = tensor.name.endswith("norm.weight") and ".ssm_" not in tensor.name
-            yield mapped(tensor, lambda weights: weights + 1) if centred else tensor
+            is_centred = "_norm" in tensor.name and ".ssm_" not in tensor.name
+            yield centred(tensor) if is_centred else tensor
 
     def plan_token_mixing(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
-        if (layer + 1) % self._interval:
+        if self.is_recurrent(layer):
             return self._plan_delta_net(source, new, f"{old}.linear_attn")
         # Each head's query rows are followed by as many for its gate.
         heads = {"q": 2 * self.heads, "k": self.kv_heads, "v": self.kv_heads}

@@ -46,6 +46,11 @@ def deepseek(text):
     return text.replace("|", "\uff5c").replace("_", "\u2581")
 
 
+def k3(text):
+    return text.replace("|", "<|sep|>").replace("[", "<|open|>").replace("/", "<|close|>")
+
+
+M3 = "]<]minimax[>["
 DSML = deepseek("|DSML|")
 GEMMA_CONTROLS = [
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
@@ -102,8 +107,20 @@ WRITTEN["DEEPSEEK_V3_2"] = (
     '<@parameter name="count" string="false">3</@parameter>\n'
     '<@parameter name="flags" string="false">[true]</@parameter>\n</@invoke>\n</@function_calls>'
 ).replace("@", DSML)
+WRITTEN["DEEPSEEK_V4"] = WRITTEN["DEEPSEEK_V3_2"].replace("function_calls", "tool_calls")
+WRITTEN["MINIMAX_M3"] = (
+    '<tool_call>\n<invoke name="say"><text>12</text><count>3</count>'
+    "<flags><item>true</item></flags></invoke>\n</tool_call>"
+).replace("<", f"{M3}<")
+WRITTEN["KIMI_K3"] = k3(
+    '[tools|[call tool="say" index="1"|[argument key="text" type="string"|12/argument|'
+    '[argument key="count" type="number"|3/argument|'
+    '[argument key="flags" type="array"|VALUE/argument|/call|/tools|'
+).replace("VALUE", "[true]")
 WRITTEN["GLM_4_7"] = WRITTEN["GLM"].replace("\n", "")
 THOUGHTS = dict.fromkeys(WRITTEN, "<think>\nhm\n</think>\n\n")
+THOUGHTS["MINIMAX_M3"] = "<mm:think>hm</mm:think>"
+THOUGHTS["KIMI_K3"] = k3("[think|hm/think|[response|/response|")
 THOUGHTS["GEMMA"] = "<|channel>thought\nhm\n<channel|>"
 THOUGHTS["HARMONY"] = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 
@@ -163,6 +180,7 @@ CONTROLS = [
     *("<|tool_call_begin|>", "<|tool_call_end|>", deepseek("<|tool_sep|>"), "<eos>"),
     *GEMMA_CONTROLS,
     *(DSML, "<arg_key>", "</arg_key>", "<arg_value>"),
+    *(M3, "<|open|>", "<|sep|>", "<|close|>"),
 ]
 
 

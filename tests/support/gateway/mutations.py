@@ -12,7 +12,7 @@ from itertools import product
 from gateway import tool_formats
 from gateway.conversation import Call, Text, Thought, Tool
 from gateway.tool_formats.tags import Tags
-from tests.support.gateway.formats import DSML, THOUGHTS, WRITTEN, read
+from tests.support.gateway.formats import DSML, M3, THOUGHTS, WRITTEN, read
 
 SEAT = {"city": {"type": "string"}, "seat": {"type": "string"}}
 BOOKING = {"city": "Bergen", "seat": "aisle"}
@@ -24,7 +24,8 @@ MISSPELT = [
 ]
 # Written apart from the readers' own lists.
 MARKER = re.compile(
-    rf"""(<\|channel>thought | <\|"\|> | <\|\w+\|?> | <\w+\|> | \[TOOL_CALLS\] | ```(?:json)?
+    rf"""(<\|(?:open|close)\|>\w+(?:<\|sep\|>|\ \w+=) | {re.escape(M3)}(?:<invoke\ name=|</?\w+>)
+    | <\|channel>thought | <\|"\|> | <\|\w+\|?> | <\w+\|> | \[TOOL_CALLS\] | ```(?:json)?
     | <(?:function|parameter)= | <(?:{DSML})?(?:invoke|parameter)\ name= | </?[^<>\s=]+>)""",
     re.VERBOSE,
 )

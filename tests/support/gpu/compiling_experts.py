@@ -5,11 +5,18 @@ import sys
 
 from triton.backends.compiler import GPUTarget
 
-from attention_service.backends.torch.experts import ExpertForm, ExpertMatrix, ExpertStack, NodeSums
+from attention_service.backends.torch.experts import (
+    ExpertForm,
+    ExpertMatrix,
+    ExpertStack,
+    ExpertVectors,
+    NodeSums,
+)
 from attention_service.backends.triton.experts.ops import TritonExpertOps
 from attention_service.ops import Routing
 from benchmarks.gpu.disassembly import barriers_of, compile_launch
 from moesplit._kernels import Activation
+from moesplit.weights.gating import Gating
 from tests.support.gpu.compiling import empty, resources
 from tests.support.gpu.launches import intercepted
 
@@ -35,9 +42,11 @@ def stack_of(name):
     gate = ExpertMatrix(types[0], width, hidden, 0)
     up = ExpertMatrix(types[1], width, hidden, gate.end)
     down = ExpertMatrix(types[2], hidden, width, up.end)
-    form = ExpertForm(gate, up, down, ACTIVATIONS.get(name, Activation.SWIGLU))
+    form = ExpertForm(gate, up, down, Gating(ACTIVATIONS.get(name, Activation.SWIGLU)))
     biases = tuple(empty(experts, each.rows) for each in form.matrices if name == "gpt-oss")
-    return ExpertStack(form, empty(4, form.nbytes).byte(), empty(experts).int(), biases)
+    return ExpertStack(
+        form, empty(4, form.nbytes).byte(), empty(experts).int(), ExpertVectors(biases)
+    )
 
 
 def main(capability, *names):

@@ -119,9 +119,10 @@ def file_logits(path, ids, name=ISAS[0]):
 def make_runner(path, fleet, name, limits=None, **options):
     checkpoint = Checkpoint.open_supported(path)
     limits = limits or Limits(pages=48, step_tokens=256)
-    if check_model(checkpoint).state_bytes:
+    footprint = check_model(checkpoint)
+    if footprint.state_bytes:
         limits = replace(limits, states=limits.states or 16)
-    backend = make_backend(name, limits, checkpoint.size("embedding_length"), **options)
+    backend = make_backend(name, limits, footprint.input_width, **options)
     return GraphRunner(load_model(checkpoint, backend.ops), backend, fleet)
 
 
@@ -138,7 +139,15 @@ def all_logits(runner, sequences, chunk_sizes, rng):
             ids = sequences[s][start : start + chunk_sizes[turn % len(chunk_sizes)]]
             own, states[s] = pages[s][: -(-(start + len(ids)) // PAGE)], states[s] ^ 1
             chunks.append(
-                Chunk(ids, start, own, len(ids), states[s] ^ 1, {len(ids) - 1: states[s]})
+                Chunk(
+                    ids,
+                    start,
+                    own,
+                    len(ids),
+                    states[s] ^ 1,
+                    {len(ids) - 1: states[s]},
+                    preceding=sequences[s][:start],
+                )
             )
         logits = iter(runner.step(StepBatch.pack(chunks)).copy())
         for s, chunk in zip(unfinished, chunks, strict=True):

@@ -3,11 +3,11 @@
 import mmap
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from benchmarks.models.random_blocks import random_blocks
 from moesplit import _kernels
+from moesplit.weights.tensor_types import BLOCKS, dequantize
 from moesplit.weights.tensors import Tensor
 
 TYPES = _kernels.tensor_types()
@@ -15,20 +15,20 @@ ISAS = _kernels.available_isas()
 
 
 def random_weights(rng, kind, *shape, spread=0.05):
-    """The file's bytes, and the values that `gguf` reads from them."""
+    """The file's bytes, and the values in them."""
     data = random_blocks(rng, kind, shape, spread)
-    return data, gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).reshape(shape)
+    return data, dequantize(data, kind).reshape(shape)
 
 
 def block_size(kind):
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+    return BLOCKS[kind].values
 
 
 def rounded(x, kind):
     """Activations as a kernel for this type sees them: int8, with a scale for each block."""
     if block_size(kind) == 1:
         return x.astype(np.float64)
-    blocks = x.astype(np.float32).reshape(len(x), -1, block_size(kind))
+    blocks = x.astype(np.float32).reshape(len(x), -1, 256 if block_size(kind) == 256 else 32)
     top = np.abs(blocks).max(axis=2, keepdims=True)
     steps = np.rint(blocks * (np.float32(127) / np.where(top > 0, top, np.float32(1))))
     return (steps.astype(np.float64) * top / 127).reshape(x.shape)

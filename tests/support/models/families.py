@@ -90,6 +90,86 @@ _GEMMA = {
 # With fewer heads, some tokens score exactly 0 in all of them, and tie.
 _INDEXER = {"index_topk": INDEXED, "index_head_dim": 64, "index_n_heads": 32}
 _GLM5 = _LATENT | _INDEXER | _rope()
+_QWEN4 = (
+    _HYBRID
+    | _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
+    | {
+        "full_attention_interval": 2,
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 32,
+        "ple_layer_ids": [3],
+        "heads_per_ngram": 3,
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 4,
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": INDEXED,
+        "indexer_compress_ratio": 4,
+    }
+)
+_KDA = _LATENT | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "linear_num_heads": 6,
+    "linear_head_dim": 32,
+    "rms_norm_eps": 1e-6,
+}
+_KIMI = {key: value for key, value in _KDA.items() if key != "n_routed_experts"} | {
+    "num_local_experts": 16
+}
+_V4 = _INDEXER | {
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "qk_rope_head_dim": 32,
+    "q_lora_rank": 64,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "compress_ratios": [0, 4, 128, 4],
+    "num_hash_layers": 2,
+    "sliding_window": WINDOW,
+    "swiglu_limit": 1.5,
+    "index_head_dim": 128,
+    "index_topk": INDEXED // 4,
+    "rope_theta": 500.0,
+    "compress_rope_theta": 2000.0,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 16.0,
+        "original_max_position_embeddings": ORIGINAL_CONTEXT,
+    },
+}
+_M3 = _rope(partial_rotary_factor=0.5) | {
+    "head_dim": 32,
+    "rotary_dim": 16,
+    "num_local_experts": EXPERTS,
+    "dense_intermediate_size": 96,
+    "shared_intermediate_size": 64,
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+    "index_n_heads": 2,
+    "index_head_dim": 32,
+    "index_block_size": 16,
+    "index_topk_blocks": 4,
+}
+_NEMOTRON = {
+    "num_hidden_layers": 6,
+    "hybrid_override_pattern": "ME*EME",
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 64,
+    "n_groups": 2,
+    "n_routed_experts": EXPERTS,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+}
 
 VARIANTS = {
     "granitemoe": ("granitemoe", _GRANITE),
@@ -148,6 +228,17 @@ VARIANTS = {
         _GLM5 | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     ),
     "deepseek-v3.2": ("deepseek_v32", _V3 | _INDEXER),
+    "qwen4exp": ("qwen4_exp_text", _QWEN4),
+    "qwen4": ("qwen4_moe_text", _QWEN4 | {"indexer_head_dim": 64, "ple_layer_ids": None}),
+    "kimi-linear": ("kimi_linear", _KIMI | {"q_lora_rank": None}),
+    "glm5-next": (
+        "glm5_next",
+        _KDA | _INDEXER | {"qk_rope_head_dim": 0, "index_kpool": 4, "swiglu_limit": 1.5},
+    ),
+    "deepseek4": ("deepseek_v4", _V4),
+    "minimax-m3": ("minimax_m3_vl", _M3),
+    "nemotron-nano": ("nemotron_h", _NEMOTRON),
+    "nemotron-super": ("nemotron_h", _NEMOTRON | {"moe_latent_size": 64}),
 }
 
 # Where llama.cpp departs from transformers, and so from moesplit.
@@ -158,7 +249,13 @@ LLAMA_CPP_DIFFERS = {
     "glm-4.7-flash-epsilon": "it gives the latent norms the epsilon of the others",
     "gpt-oss": "it rounds YaRN's bounds",
 }
-WITH_INDEXER = ["glm-5", "glm-5.2", "deepseek-v3.2"]  # which conda-forge's llama.cpp lacks
+NEWEST = ["qwen4exp", "kimi-linear", "glm5-next", "deepseek4", "minimax-m3", "nemotron-super"]
+WITH_INDEXER = [
+    *("glm-5", "glm-5.2", "deepseek-v3.2"),
+    *("qwen4exp", "qwen4", "glm5-next", "deepseek4", "minimax-m3"),
+]
+# Which conda-forge's llama.cpp lacks.
+IN_NEWER_LLAMA = [*WITH_INDEXER, "nemotron-super"]
 
 ONE_OF_EACH = [
     *("granitemoe", "mixtral", "qwen2moe", "qwen3moe", "olmoe"),
@@ -167,6 +264,17 @@ ONE_OF_EACH = [
 ]
 
 
+_TOWER = {"hidden_size": 32, "intermediate_size": 32}
+# For the families that are published only with one.
+_TOWERS = {
+    "glm5_next": {"vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN, "projection_intermediate_size": 32}},
+    "minimax_m3_vl": {"vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}, "projector_hidden_size": 32},
+}
+
+
 def config_of(variant, **changes):
     kind, settings = VARIANTS[variant]
-    return transformers.AutoConfig.for_model(kind, **_COMMON | copy.deepcopy(settings) | changes)
+    settings = _COMMON | copy.deepcopy(settings) | changes
+    if kind in _TOWERS:
+        settings = {"text_config": settings} | _TOWERS[kind]
+    return transformers.AutoConfig.for_model(kind, **settings)

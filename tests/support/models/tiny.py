@@ -71,12 +71,15 @@ def _randomize(name, values):
     """Large enough that every weight matters, no norm is 1 and no bias is 0."""
     if name.endswith("correction_bias"):  # every corrected score is negative
         values.uniform_(-1.5, -1.0)
+    elif name.endswith("tid2eid"):
+        values.copy_(torch.rand(len(values), 16).argsort(1)[:, : values.shape[1]])
     elif name.endswith("bias"):
         values.normal_(0, 0.3)
     elif name.endswith("sinks"):
         values.normal_(2, 1)
     elif name.endswith("A_log"):  # the heads forget over about 3 to 100 tokens
-        values.copy_(torch.linspace(-4.5, -1, len(values))[torch.randperm(len(values))])
+        count = values.numel()
+        values.copy_(torch.linspace(-4.5, -1, count)[torch.randperm(count)].view_as(values))
     elif name.endswith("conv1d.weight"):
         values.normal_(0, 0.5)
     elif values.ndim == 1:
@@ -90,7 +93,7 @@ def _randomize(name, values):
 def _adjust(variant, name, values):
     if variant.startswith("gpt-oss") and name.endswith("_proj"):  # to reach the clamps
         values *= 4 if "gate_up" in name else 1 / 16
-    elif variant in ("qwen3next", "qwen35moe") and name.endswith("norm.weight"):
+    elif variant.startswith(("qwen3next", "qwen35", "qwen4", "minimax-m3")) and "norm" in name:
         values -= 0 if "linear_attn" in name else 1  # the others multiply by 1 + weight
     elif variant == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
         values *= len(values) ** -0.25  # since nothing else scales its attention scores
@@ -103,8 +106,17 @@ def _adjust(variant, name, values):
 
 def make_tiny(folder, variant, seed=0, kind="F32", **changes):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config_of(variant, **changes)).eval()
-    buffers = [(n, b) for n, b in model.named_buffers() if n.endswith(("bias", "layer_scalar"))]
+    config = config_of(variant, **changes)
+    is_wrapped = "vision_config" in config.sub_configs
+    maker = (
+        transformers.AutoModelForImageTextToText
+        if is_wrapped
+        else transformers.AutoModelForCausalLM
+    )
+    model = maker.from_config(config).eval()
+    buffers = [
+        (n, b) for n, b in model.named_buffers() if n.endswith(("bias", "layer_scalar", "tid2eid"))
+    ]
     with torch.no_grad():
         for name, values in [*model.named_parameters(), *buffers]:
             _randomize(name, values)

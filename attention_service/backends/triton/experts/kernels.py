@@ -12,36 +12,24 @@ Views whose alignment differs from step to step are not specialised on it, so th
 compiled while serving.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-from attention_service.backends.torch.experts import CLAMP, CLAMPED_SLOPE
+from attention_service.backends.triton.kernels.activations import activated
 from attention_service.backends.triton.kernels.panel_products import matvec_sums, tile_sums
 
-_CLAMP = tl.constexpr(CLAMP)
-_CLAMPED_SLOPE = tl.constexpr(CLAMPED_SLOPE)
-_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
-
 
 @triton.jit
-def _activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "CLAMPED_SWIGLU":
-        gate = tl.minimum(gate, _CLAMP)
-        up = tl.maximum(tl.minimum(up, _CLAMP), -_CLAMP) + 1
-        slope = gate * _CLAMPED_SLOPE
-    elif ACTIVATION == "GEGLU":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        slope = (gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE
-    else:
-        slope = gate
-    return gate * tl.sigmoid(slope) * up
-
-
-@triton.jit
-def _biased(
-    sums: tl.tensor, bias: tl.tensor, expert: tl.tensor, row: tl.tensor, HEIGHT: tl.constexpr
+def _finished(
+    sums: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    HEIGHT: tl.constexpr,
 ) -> tl.tensor:
+    if scale is not None:
+        sums *= tl.load(scale + expert)
     if bias is not None:
         sums += tl.load(bias + expert * HEIGHT + row, row < HEIGHT, 0.0)
     return sums
@@ -55,8 +43,10 @@ def pair_matvec(
     memory: tl.tensor,
     slots: tl.tensor,
     table: tl.tensor,
+    scale: tl.tensor,
     bias: tl.tensor,
     up_table: tl.tensor,
+    up_scale: tl.tensor,
     up_bias: tl.tensor,
     SHARED: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -69,6 +59,8 @@ def pair_matvec(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     ACTIVATION: tl.constexpr = None,
+    GATE_LIMIT: tl.constexpr = 0.0,
+    UP_LIMIT: tl.constexpr = 0.0,
     UP_AT: tl.constexpr = None,
     UP_L: tl.constexpr = None,
     UP_LANES: tl.constexpr = None,
@@ -87,13 +79,16 @@ def pair_matvec(
         sums = matvec_sums(
             x, memory + AT, 0, first_row, HEIGHT, table, COLUMNS, L, ROWS, STEP, LANES, WIDTH
         )
-        sums = _biased(sums, bias, expert, row, HEIGHT)
-        if ACTIVATION is not None:
+        sums = _finished(sums, scale, bias, expert, row, HEIGHT)
+        up = sums
+        if UP_AT is not None:
             up = matvec_sums(
                 x, memory + UP_AT, 0, first_row, HEIGHT, up_table,
                 COLUMNS, UP_L, ROWS, STEP, UP_LANES, UP_WIDTH,
             )  # fmt: skip
-            sums = _activated(sums, _biased(up, up_bias, expert, row, HEIGHT), ACTIVATION)
+            up = _finished(up, up_scale, up_bias, expert, row, HEIGHT)
+        if ACTIVATION is not None:
+            sums = activated(sums, up, ACTIVATION, GATE_LIMIT, UP_LIMIT)
     tl.store(out + pair * HEIGHT + row, sums, row < HEIGHT)
 
 
@@ -127,8 +122,10 @@ def grouped_matmul(
     memory: tl.tensor,
     slots: tl.tensor,
     table: tl.tensor,
+    scale: tl.tensor,
     bias: tl.tensor,
     up_table: tl.tensor,
+    up_scale: tl.tensor,
     up_bias: tl.tensor,
     SHARED: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -141,6 +138,8 @@ def grouped_matmul(
     STEP: tl.constexpr,
     DOT: tl.constexpr,
     ACTIVATION: tl.constexpr = None,
+    GATE_LIMIT: tl.constexpr = 0.0,
+    UP_LIMIT: tl.constexpr = 0.0,
     UP_AT: tl.constexpr = None,
     UP_L: tl.constexpr = None,
 ) -> None:
@@ -163,12 +162,15 @@ def grouped_matmul(
         pair = tl.load(order + place, is_real, 0).to(tl.int64)
         inputs = x + pair // SHARED * COLUMNS
         sums = tile_sums(inputs, is_real, memory + AT, 0, row, HEIGHT, table, COLUMNS, L, STEP, DOT)
-        sums = _biased(sums, bias, expert, row, HEIGHT)
-        if ACTIVATION is not None:
+        sums = _finished(sums, scale, bias, expert, row, HEIGHT)
+        up = sums
+        if UP_AT is not None:
             up = tile_sums(
                 inputs, is_real, memory + UP_AT, 0, row, HEIGHT, up_table, COLUMNS, UP_L, STEP, DOT
             )
-            sums = _activated(sums, _biased(up, up_bias, expert, row, HEIGHT), ACTIVATION)
+            up = _finished(up, up_scale, up_bias, expert, row, HEIGHT)
+        if ACTIVATION is not None:
+            sums = activated(sums, up, ACTIVATION, GATE_LIMIT, UP_LIMIT)
         tl.store(out + pair * HEIGHT + row, sums, is_real & (row < HEIGHT))
 
 

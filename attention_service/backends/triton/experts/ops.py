@@ -32,20 +32,23 @@ _SUMMED_COLUMNS = 256
 
 
 def _matrix_options(stack: ExpertStack, role: int, top_k: int) -> dict[str, Any]:
-    """What both kernels take, for gate and up together or for down."""
+    """What both kernels take, for gate and up together, for up alone or for down."""
 
     def table_of(matrix: ExpertMatrix) -> Tensor | None:
         return device_table(matrix.type, stack.memory.device)
 
     form = stack.form
     matrix = form.matrices[role]
-    biases = stack.biases or (None, None, None)
+    biases = stack.vectors.biases or (None, None, None)
+    scales = stack.vectors.scales or (None, None, None)
     options = {
         "memory": stack.memory,
         "slots": stack.slots,
         "table": table_of(matrix),
         "bias": biases[role],
+        "scale": scales[role],
         "up_table": None,
+        "up_scale": None,
         "up_bias": None,
         "SHARED": 1,
         "STRIDE": form.nbytes,
@@ -57,11 +60,15 @@ def _matrix_options(stack: ExpertStack, role: int, top_k: int) -> dict[str, Any]
     }
     if role == _DOWN:
         return options
+    options["SHARED"] = top_k
+    options["ACTIVATION"] = form.gating.activation.name.lower()
+    options["GATE_LIMIT"], options["UP_LIMIT"] = form.gating.limits
+    if role == _UP:
+        return options
     return options | {
         "up_table": table_of(form.up),
+        "up_scale": scales[_UP],
         "up_bias": biases[_UP],
-        "SHARED": top_k,
-        "ACTIVATION": form.activation.name,
         "UP_AT": form.up.at,
         "UP_L": form.up.layout,
     }
@@ -136,7 +143,8 @@ class TritonExpertOps:
         if not len(outputs):
             return
         middle = outputs.new_empty(len(outputs), stack.form.width)
-        for x, out, role in (products.hidden, middle, _GATE), (middle, outputs, _DOWN):
+        first = _GATE if stack.form.gating.has_gate else _UP
+        for x, out, role in (products.hidden, middle, first), (middle, outputs, _DOWN):
             if products.groups:
                 _grouped(x, out, products, stack, role)
             else:

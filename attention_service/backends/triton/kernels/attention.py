@@ -11,6 +11,7 @@ from attention_service.backends.triton.kernels.splits import (
     NO_SCORE,
     SplitAttention,
     Tile,
+    chosen_positions,
     key_range,
     softmax_step,
 )
@@ -26,6 +27,7 @@ def _attend(
     value_scales: tl.tensor,
     sinks: tl.tensor,
     gate: tl.tensor,
+    chosen: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     positions: tl.tensor,
@@ -35,6 +37,8 @@ def _attend(
     end_token: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -45,11 +49,12 @@ def _attend(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """With `chosen`, a tile is one token, and its keys' positions are places among its own."""
     split, splits = tl.program_id(2), tl.num_programs(2)
     first = first_token + tl.program_id(0) * TOKENS
     count = tl.minimum(TOKENS, end_token - first)
     start = tl.load(positions + first)
-    low, end, share = key_range(start, count, window, splits, 0)
+    low, end, share = key_range(start, count, window, splits, TOP_K, GROUPING)
     low += split * share
     if low >= end:
         return
@@ -65,6 +70,9 @@ def _attend(
     inside = real[:, None] & (dim < SIZE)
     query = (tl.load(q + vectors[:, None] * SIZE + dim, inside, 0) * scale).to(DOT)
     position = start + row // HEADS
+    if chosen is not None:
+        position = tl.minimum(position, end - 1)
+        chosen += (first.to(tl.int64) * GROUPING.choosers + kv_head % GROUPING.choosers) * TOP_K
     pages = page_table + tl.load(table_starts + first)
 
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
@@ -76,7 +84,10 @@ def _attend(
     for at in range(low, tl.minimum(end, low + share), KEYS):
         key_position = at + tl.arange(0, KEYS)
         # Positions beyond the end read the last key, and weigh nothing.
-        places = slots_of(pages, tl.minimum(key_position, end - 1)) * KV_HEADS + kv_head
+        stored = tl.minimum(key_position, end - 1)
+        if chosen is not None:
+            stored = chosen_positions(chosen, stored, start, TOP_K, GROUPING)
+        places = slots_of(pages, stored) * KV_HEADS + kv_head
         key = read_cache(keys, key_scales, places, SIZE, 0, COLUMNS)
         value = read_cache(values, value_scales, places, SIZE, 0, COLUMNS)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
@@ -101,7 +112,8 @@ class GroupedAttention(SplitAttention):
 
     def tile(self, is_decode: bool) -> Tile:
         size = self.cache[0].size
-        return Tile.fitting(64 if size <= 128 else 32 if size <= 256 else 16, self.group, is_decode)
+        most_rows = 64 if size <= 128 else 32 if size <= 256 else 16
+        return Tile.fitting(most_rows, self.group, is_decode or self.chosen is not None)
 
     def launch(
         self, run: range, tile: Tile, splits: int, out: torch.Tensor, log_sums: torch.Tensor | None
@@ -110,9 +122,11 @@ class GroupedAttention(SplitAttention):
         gate = self.gate if log_sums is None else None  # or else the merge applies it
         _attend[triton.cdiv(len(run), tile.tokens), self.tiles_per_token(tile), splits](
             *(self.q, keys.data, keys.scales, values.data, values.scales),
-            *(self.sinks, gate, out, log_sums),
+            *(self.sinks, gate, self.chosen, out, log_sums),
             *(self.step.positions, self.step.table_starts, self.step.page_table),
             *(run.start, run.stop, self.window, float(self.scale)),
+            TOP_K=self.top_k,
+            GROUPING=self.grouping,
             KV_HEADS=keys.heads,
             GROUP=self.group,
             SIZE=keys.size,

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: the convolution for all tokens at once, and then the recurrence.
+"""Gated DeltaNet, KDA and Mamba-2: the convolution for all tokens at once, then the recurrence.
 
 A program of the second keeps some columns of a head's state in registers through a sequence's
 tokens. One is launched for every token, and ends at once unless its token starts a sequence.
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from attention_service.backends.torch.states import Recurrence, StateIndices
+from attention_service.backends.triton.kernels.activations import softplus
 
 _CHANNELS, _COLUMNS = 256, 32
 
@@ -25,6 +26,7 @@ def _convolve(
     k: tl.tensor,
     v: tl.tensor,
     taps: tl.tensor,
+    tap_biases: tl.tensor,
     histories: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
@@ -52,6 +54,8 @@ def _convolve(
     inside = column < width
     position, write = tl.load(positions + token), tl.load(writes + token).to(tl.int64)
     total = tl.zeros((BLOCK,), tl.float32)
+    if tap_biases is not None:
+        total += tl.load(tap_biases + channel, inside, 0)
     # Walks back through the step's tokens, and from the sequence's first into its history.
     read, row = tl.full((), -1, tl.int64), TAPS - 1
     for age in tl.static_range(TAPS):
@@ -83,6 +87,7 @@ def _recur(
     rates: tl.tensor,
     decay_scales: tl.tensor,
     decay_biases: tl.tensor,
+    skips: tl.tensor,
     matrices: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
@@ -94,6 +99,8 @@ def _recur(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     TILED: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
+    BOUND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -109,18 +116,29 @@ def _recur(
         part = matrices + (head * KEY_DIM + row) * VALUE_DIM + column
         resumes = tl.load(positions + token) > 0
         state = tl.load(part + read * STATE, _if(resumes, in_key & in_value), 0)
-        scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + head)
+        DECAYS: tl.constexpr = HEADS * KEY_DIM if BY_CHANNEL else HEADS
+        decay_at = head * KEY_DIM + tl.minimum(row, KEY_DIM - 1) if BY_CHANNEL else head
+        scale = tl.load(decay_scales + head)
+        bias = tl.load(decay_biases + decay_at)
         goes_on = token < tokens
         while goes_on:
             own = x + token * (2 * KEYS + HEADS * VALUE_DIM)
-            q = _unit(tl.load(own + key_head * KEY_DIM + row, in_key, 0)) * KEY_DIM**-0.5
-            k = _unit(tl.load(own + KEYS + key_head * KEY_DIM + row, in_key, 0))
+            q = tl.load(own + key_head * KEY_DIM + row, in_key, 0)
+            k = tl.load(own + KEYS + key_head * KEY_DIM + row, in_key, 0)
             v = tl.load(own + 2 * KEYS + head * VALUE_DIM + column, in_value, 0)
-            logit = tl.load(decays + token * HEADS + head) + bias
-            state *= tl.exp(scale * (tl.maximum(logit, 0) + tl.log(1 + tl.exp(-tl.abs(logit)))))
-            rate = 1 / (1 + tl.exp(-tl.load(rates + token * HEADS + head)))
-            state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * rate)
-            result = tl.sum(state * q, 0, keep_dims=True)
+            logit = tl.load(decays + token * DECAYS + decay_at) + bias
+            if BOUND < 0:
+                state *= tl.exp(BOUND * tl.sigmoid(-scale * logit))
+            else:
+                state *= tl.exp(scale * softplus(logit))
+            if skips is None:
+                k = _unit(k)
+                rate = 1 / (1 + tl.exp(-tl.load(rates + token * HEADS + head)))
+                state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * rate)
+                result = tl.sum(state * (_unit(q) * KEY_DIM**-0.5), 0, keep_dims=True)
+            else:
+                state += k * (v * softplus(logit))
+                result = tl.sum(state * q, 0, keep_dims=True) + v * tl.load(skips + head)
             tl.store(out + (token * HEADS + head) * VALUE_DIM + column, result, in_value)
             write = tl.load(writes + token).to(tl.int64)
             if write >= 0:
@@ -145,17 +163,20 @@ def gated_delta(
     out = q.new_empty(tokens, values)
     indices = at.positions, at.reads, at.writes
     _convolve[tokens, 2 * triton.cdiv(keys, _CHANNELS) + triton.cdiv(values, _CHANNELS)](
-        *(q.contiguous(), k.contiguous(), v.contiguous(), layer.taps, layer.histories, x, *indices),
+        *(q.contiguous(), k.contiguous(), v.contiguous(), layer.taps, layer.tap_biases),
+        *(layer.histories, x, *indices),
         *(keys, values, len(layer.taps), _CHANNELS),
     )
     _recur[tokens, spec.value_heads, triton.cdiv(spec.value_dim, _COLUMNS)](
         *(x, decays.contiguous(), rates.contiguous(), layer.decay_scales, layer.decay_biases),
-        *(layer.matrices, out, *indices, tokens),
+        *(layer.skips, layer.matrices, out, *indices, tokens),
         KEY_HEADS=spec.key_heads,
         HEADS=spec.value_heads,
         KEY_DIM=spec.key_dim,
         VALUE_DIM=spec.value_dim,
         TILED=spec.tiled,
+        BY_CHANNEL=spec.decays_by_channel,
+        BOUND=spec.decay_bound,
         ROWS=triton.next_power_of_2(spec.key_dim),
         COLUMNS=_COLUMNS,
     )

@@ -20,17 +20,51 @@ def _rope_angles(
     frequencies: tl.tensor,
     out: tl.tensor,
     magnitude: tl.tensor,
+    LAG: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     pair = tl.arange(0, COLUMNS)
-    angles = tl.load(positions + token).to(tl.float32) * tl.load(
+    angles = (tl.load(positions + token) - LAG).to(tl.float32) * tl.load(
         frequencies + pair, pair < PAIRS, 0
     )
     out += token * (2 * PAIRS)
     tl.store(out + pair, tl.cos(angles) * magnitude, pair < PAIRS)
     tl.store(out + PAIRS + pair, tl.sin(angles) * magnitude, pair < PAIRS)
+
+
+@triton.jit
+def _partners(dim: tl.tensor, PAIRS: tl.constexpr, ADJACENT: tl.constexpr) -> tl.tuple:
+    """Each value's pair, whether it is the second of that, and the other one."""
+    if ADJACENT:
+        found = dim // 2, dim % 2 == 1, dim ^ 1
+    else:
+        found = dim % PAIRS, dim >= PAIRS, (dim + PAIRS) % (2 * PAIRS)
+    return found
+
+
+@triton.jit
+def _rope(
+    x: tl.tensor,
+    angles: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The grid is tokens by heads."""
+    token = tl.program_id(0).to(tl.int64)
+    start = (token * tl.num_programs(1) + tl.program_id(1)) * SIZE
+    dim = tl.arange(0, COLUMNS)
+    turned = dim < 2 * PAIRS
+    pair, is_second, partner = _partners(dim, PAIRS, ADJACENT)
+    cos = tl.load(angles + token * (2 * PAIRS) + pair, turned, 1)
+    sin = tl.load(angles + token * (2 * PAIRS) + PAIRS + pair, turned, 0)
+    y = tl.load(x + start + dim, dim < SIZE, 0) * cos
+    y += tl.load(x + start + partner, turned, 0) * tl.where(is_second, sin, -sin)
+    tl.store(out + start + dim, y, dim < SIZE)
 
 
 @triton.jit
@@ -78,10 +112,7 @@ def _finish(
         y = _plus(y, norm_bias, at, inside)
     if PAIRS > 0:
         turned = dim < 2 * PAIRS
-        if FORM[4]:
-            pair, is_second, partner = dim // 2, dim % 2 == 1, dim ^ 1
-        else:
-            pair, is_second, partner = dim % PAIRS, dim >= PAIRS, (dim + PAIRS) % (2 * PAIRS)
+        pair, is_second, partner = _partners(dim, PAIRS, FORM[4])
         at = head * SIZE + partner
         paired = inside & turned
         other = _plus(tl.load(x + at, paired, 0), bias, at, paired)
@@ -135,6 +166,16 @@ def _finish_heads(
             _finish(*parts[2], angles, token, slot, V)
 
 
+@triton.jit
+def _store_heads(
+    part: tl.tuple, angles: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, FORM: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot < slot_count:
+        _finish(*part, angles, token, slot, FORM)
+
+
 def _form(heads: Heads) -> tuple[int, ...]:
     count = heads.values.shape[1] // heads.size
     return (
@@ -168,11 +209,25 @@ def finish_heads(
 
 
 def rope_angles(
-    positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float
+    positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float, lag: int
 ) -> torch.Tensor:
     pairs = len(frequencies)
     out = frequencies.new_empty(len(positions), 2 * pairs)
     _rope_angles[(len(positions),)](
-        positions, frequencies, out, float(magnitude), pairs, triton.next_power_of_2(pairs)
+        positions, frequencies, out, float(magnitude), lag, pairs, triton.next_power_of_2(pairs)
     )
     return out
+
+
+def rope(x: torch.Tensor, angles: torch.Tensor, size: int, adjacent: bool) -> torch.Tensor:
+    out = x.new_empty(x.shape)
+    _rope[len(x), x.shape[1] // size](
+        x.contiguous(), angles, out, size, angles.shape[1] // 2, adjacent, columns_for(size)
+    )
+    return out
+
+
+def store_heads(heads: Heads, cache: Slots, slots: torch.Tensor) -> None:
+    _store_heads[(len(slots),)](
+        _part(heads, cache.data, cache.scales), heads.angles, slots, cache.count, _form(heads)
+    )

@@ -9,9 +9,15 @@ import triton
 import triton.language as tl
 
 from attention_service.backends.torch.cache import Slots
-from attention_service.backends.torch.ops import StepTensors
-from attention_service.backends.triton.kernels.pages import dot_type, read_cache, slots_of
+from attention_service.backends.torch.step import StepTensors
+from attention_service.backends.triton.kernels.pages import (
+    dot_type,
+    entry_slots,
+    read_cache,
+    slots_of,
+)
 from attention_service.backends.triton.kernels.tiles import columns_for
+from attention_service.ops import Grouping
 
 _MOST_SCORES = 1 << 25  # held at a time
 _SCORED = 128  # keys in one turn of a program's loop
@@ -23,6 +29,11 @@ def _rank(score: tl.tensor) -> tl.tensor:
     """An int32 in the order of the scores, where a NaN counts as 0 and so does -0."""
     bits = tl.where(tl.abs(score) > 0, score, 0.0).to(tl.int32, bitcast=True)
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+@triton.jit
+def _candidates(positions: tl.tensor, token: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
+    return (tl.load(positions + token) + (0 if GROUPING.keeps_own else 1)) // GROUPING.size
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -38,6 +49,7 @@ def _score(
     first_token: tl.tensor,
     stride: tl.tensor,
     TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -45,11 +57,11 @@ def _score(
     KEYS: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
-    """A token's programs take tiles of its keys in turn."""
+    """A token's programs take tiles of its keys in turn, or its blocks if it keeps its own."""
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
-    length = tl.load(positions + token) + 1
-    first = tl.program_id(1) * KEYS
+    length = _candidates(positions, token, GROUPING)
+    first = tl.program_id(1) * (1 if GROUPING.keeps_own else KEYS)
     if length <= TOP_K or first >= length:
         return
 
@@ -57,14 +69,26 @@ def _score(
     dim = tl.arange(0, COLUMNS)[:, None]
     vectors = token * HEADS + head
     query = tl.load(q + vectors * SIZE + dim, (head < HEADS) & (dim < SIZE), 0).to(DOT)
-    weight = tl.load(weights + vectors, head < HEADS, 0)
     pages = page_table + tl.load(table_starts + token)
-    for at in range(first, length, tl.num_programs(1) * KEYS):
-        place = at + tl.arange(0, KEYS)
-        slots = slots_of(pages, tl.minimum(place, length - 1))
-        key = read_cache(keys, key_scales, slots, SIZE, 0, COLUMNS)
-        products = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0)
-        tl.store(ranks + row * stride + place, _rank(tl.sum(products * weight, 1)), place < length)
+    if GROUPING.keeps_own:
+        for block in range(first, length, tl.num_programs(1)):
+            best = tl.full((1, ROWS), float("-inf"), tl.float32)
+            for at in range(0, GROUPING.size, KEYS):
+                member = tl.minimum(at + tl.arange(0, KEYS), GROUPING.size - 1)
+                slots = slots_of(pages, block * GROUPING.size + member)
+                key = read_cache(keys, key_scales, slots, SIZE, 0, COLUMNS)
+                products = tl.dot(key, query, input_precision="ieee")
+                best = tl.maximum(best, tl.max(products, 0, keep_dims=True))
+            tl.store(ranks + (row * HEADS + head) * stride + block, _rank(best), head < HEADS)
+    else:
+        weight = 1.0 if weights is None else tl.load(weights + vectors, head < HEADS, 0)
+        for at in range(first, length, tl.num_programs(1) * KEYS):
+            place = at + tl.arange(0, KEYS)
+            slots = entry_slots(pages, tl.minimum(place, length - 1), GROUPING.size)
+            key = read_cache(keys, key_scales, slots, SIZE, 0, COLUMNS)
+            products = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0)
+            score = tl.sum(products * weight, 1)
+            tl.store(ranks + row * stride + place, _rank(score), place < length)
 
 
 @triton.jit
@@ -99,12 +123,13 @@ def _select(
     first_token: tl.tensor,
     stride: tl.tensor,
     TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
     SCANNED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     ranks += row * stride
-    chosen += (first_token + row) * TOP_K
-    length = tl.load(positions + first_token + row) + 1
+    chosen += (first_token * GROUPING.choosers + row) * TOP_K
+    length = _candidates(positions, first_token + row // GROUPING.choosers, GROUPING)
     if length <= TOP_K:
         for at in range(0, TOP_K, SCANNED):
             place = at + tl.arange(0, SCANNED)
@@ -133,35 +158,41 @@ def _select(
 
 def choose_keys(
     q: torch.Tensor,
-    weights: torch.Tensor,
+    weights: torch.Tensor | None,
     keys: Slots,
     step: StepTensors,
     top_k: int,
+    grouping: Grouping,
     processors: int,
 ) -> torch.Tensor:
-    """[tokens, top_k], ascending and then 0. The step's own keys must be in the cache already."""
-    tokens, heads = weights.shape
-    tiles = triton.cdiv(max(length for _, length in step.runs), _SCORED)
-    stride = tiles * _SCORED
-    most_rows = min(tokens, max(1, _MOST_SCORES // stride))
-    ranks = q.new_empty(most_rows, stride, dtype=torch.int32)  # only the real lengths are touched
-    chosen = q.new_empty(tokens, top_k, dtype=torch.int32)
+    """[tokens, choosers * top_k], ascending and then 0. The step's keys must be stored already."""
+    tokens = len(q)
+    heads = q.shape[1] // keys.size
+    choosers = grouping.choosers
+    candidates = max(1, max(length for _, length in step.runs) // grouping.size)
+    stride = triton.cdiv(candidates, _SCORED) * _SCORED
+    tiles = candidates if grouping.keeps_own else stride // _SCORED
+    most_rows = min(tokens, max(1, _MOST_SCORES // (stride * choosers)))
+    # Only the real lengths are touched.
+    ranks = q.new_empty(most_rows * choosers, stride, dtype=torch.int32)
+    chosen = q.new_empty(tokens, choosers * top_k, dtype=torch.int32)
     for first in range(0, tokens, most_rows):
         rows = min(most_rows, tokens - first)
         _score[rows, min(tiles, triton.cdiv(4 * processors, rows))](
             *(q, weights, keys.data, keys.scales, ranks),
             *(step.positions, step.table_starts, step.page_table, first, stride),
             TOP_K=top_k,
+            GROUPING=grouping,
             HEADS=heads,
             SIZE=keys.size,
             ROWS=triton.next_power_of_2(max(heads, 16)),
             COLUMNS=columns_for(keys.size),
-            KEYS=_SCORED,
+            KEYS=_SCORED if keys.size <= 128 else _SCORED // 2,
             DOT=dot_type(keys),
             num_warps=8,
             num_stages=2,
         )
-        _select[(rows,)](
-            ranks, chosen, step.positions, first, stride, top_k, _SCANNED, num_warps=16
+        _select[(rows * choosers,)](
+            ranks, chosen, step.positions, first, stride, top_k, grouping, _SCANNED, num_warps=16
         )
     return chosen

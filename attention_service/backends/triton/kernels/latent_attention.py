@@ -15,6 +15,7 @@ from attention_service.backends.triton.kernels.splits import (
     NO_SCORE,
     SplitAttention,
     Tile,
+    chosen_positions,
     key_range,
     softmax_step,
 )
@@ -57,6 +58,7 @@ def _attend_latents(
     window: tl.tensor,
     scale: tl.tensor,
     TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     SLICE: tl.constexpr,
@@ -73,7 +75,7 @@ def _attend_latents(
     first = first_token + tl.program_id(0) * TOKENS
     count = tl.minimum(TOKENS, end_token - first)
     start = tl.load(positions + first)
-    low, end, share = key_range(start, count, window, splits, TOP_K)
+    low, end, share = key_range(start, count, window, splits, TOP_K, GROUPING)
     low += split * share
     if low >= end:
         return
@@ -83,7 +85,8 @@ def _attend_latents(
     head = tl.program_id(1) * HEADS + row % HEADS
     real = (row // HEADS < count) & (head < GROUP)
     vectors = (first + row // HEADS).to(tl.int64) * GROUP + head
-    rotary = (_read_queries(rotary_q, vectors, real, ROTARY, 0, ROTARY_COLUMNS) * scale).to(DOT)
+    if rotary_q is not None:
+        rotary = (_read_queries(rotary_q, vectors, real, ROTARY, 0, ROTARY_COLUMNS) * scale).to(DOT)
     queries: tl.tuple = ()
     sums: tl.tuple = ()
     for i in tl.static_range(SLICES):
@@ -99,16 +102,19 @@ def _attend_latents(
         # Positions beyond the end read the last key, and weigh nothing.
         stored = tl.minimum(key_position, end - 1)
         if chosen is not None:
-            stored = tl.load(chosen + first.to(tl.int64) * TOP_K + stored)
+            own = chosen + first.to(tl.int64) * TOP_K
+            stored = chosen_positions(own, stored, start, TOP_K, GROUPING)
         slots = slots_of(pages, stored)
         slices: tl.tuple = ()
         for i in tl.static_range(SLICES):
             slices += (read_cache(latents, latent_scales, slots, SIZE, i * SLICE, SLICE),)
-        key = read_cache(rotaries, rotary_scales, slots, ROTARY, 0, ROTARY_COLUMNS)
 
         # Triton shares out a product's columns among the warps. Those are the heads here, since
         # the keys are too few to go round.
-        scores = tl.dot(key, rotary, input_precision="ieee")
+        scores = tl.zeros((KEYS, ROWS), tl.float32)
+        if rotary_q is not None:
+            key = read_cache(rotaries, rotary_scales, slots, ROTARY, 0, ROTARY_COLUMNS)
+            scores = tl.dot(key, rotary, input_precision="ieee")
         for i in tl.static_range(SLICES):
             scores = tl.dot(slices[i], queries[i], scores, input_precision="ieee")
         seen = key_position[None, :] <= position[:, None]
@@ -130,8 +136,7 @@ def _attend_latents(
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttentionKernel(SplitAttention):
-    rotary_q: torch.Tensor
-    chosen: torch.Tensor | None
+    rotary_q: torch.Tensor | None
     has_tensor_memory: bool
 
     def tile(self, is_decode: bool) -> Tile:
@@ -143,13 +148,15 @@ class LatentAttentionKernel(SplitAttention):
     def launch(
         self, run: range, tile: Tile, splits: int, out: torch.Tensor, log_sums: torch.Tensor | None
     ) -> None:
-        latents, rotaries = self.cache
+        latents = self.cache[0]
+        rotaries = self.cache[-1]  # or the latents again, which are then not read as such
         _attend_latents[triton.cdiv(len(run), tile.tokens), self.tiles_per_token(tile), splits](
             *(self.q, self.rotary_q, latents.data, latents.scales, rotaries.data, rotaries.scales),
             *(self.chosen, out, log_sums),
             *(self.step.positions, self.step.table_starts, self.step.page_table),
             *(run.start, run.stop, self.window, float(self.scale)),
             TOP_K=self.top_k,
+            GROUPING=self.grouping,
             GROUP=self.group,
             SIZE=latents.size,
             SLICE=min(_SLICE, columns_for(latents.size)),

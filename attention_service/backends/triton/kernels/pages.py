@@ -19,6 +19,12 @@ def slots_of(pages: tl.tensor, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def entry_slots(pages: tl.tensor, entries: tl.tensor, RATIO: tl.constexpr) -> tl.tensor:
+    """The same, where there is an entry for every few tokens."""
+    return slots_of(pages, (entries + 1) * RATIO - 1) // (RATIO if RATIO < _PAGE else _PAGE)
+
+
+@triton.jit
 def read_cache(
     data: tl.tensor,
     scales: tl.tensor,

@@ -38,6 +38,14 @@ def _float(field: tl.tensor, lane: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _fp8(field: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """By way of f16, since older GPUs have no such type."""
+    code = _load(field, lane, tl.uint8).to(tl.uint32)
+    bits = ((code & 0x7F) << 7) | ((code & 0x80) << 8)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def _lines(start: tl.tensor, lane: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     words: tl.tuple = ()
     for line in tl.static_range(COUNT):
@@ -130,6 +138,8 @@ def _run_codes(start: tl.tensor, lane: tl.tensor, table: tl.tensor, L: tl.conste
     for step in tl.static_range(4 if L.codes == "codebook" else 8):
         if L.codes == "codebook":
             more_codes, more_gains = _codebook_line(words[step], book)
+        elif L.codes == "signs":
+            more_codes, more_gains = _quad(_moved(words[0], step, 1) & (2 * _EACH_BYTE), 0, 2)
         elif L.codes == "bytes":
             more_codes, more_gains = _quad(words[step] ^ (_EACH_BYTE * L.zero), 0, 8)
         else:
@@ -150,6 +160,23 @@ def _block32(block: tl.tensor, lane: tl.tensor, table: tl.tensor, L: tl.constexp
         scale = _float(block + L.scales_at, lane, tl.float16)
     bias = _float(block + L.biases_at, lane, tl.float16) if L.biases_at else scale * -L.zero
     return codes, gains, (scale * _SCALE_UNIT,), (bias,)
+
+
+@triton.jit
+def _runs(
+    block: tl.tensor, lane: tl.tensor, run: tl.tensor, table: tl.tensor, L: tl.constexpr
+) -> tl.tuple:
+    codes, gains = _run_codes(block + run * (L.lines * _LINE_BYTES), lane, table, L)
+    scales: tl.tuple = ()
+    biases: tl.tuple = ()
+    for group in tl.static_range(2 if L.fp8_scales else 1):
+        if L.fp8_scales:
+            scale = _fp8(block + L.scales_at + (2 * run + group) * _ROWS, lane) * 0.5
+        else:
+            scale = _float(block + L.scales_at, lane, tl.float16)
+        scales += (scale * _SCALE_UNIT,)
+        biases += (scale * -L.zero,)
+    return codes, gains, scales, biases
 
 
 @triton.jit
@@ -266,6 +293,9 @@ def decode_runs(
     """`lane` is a row within its panel, and `run` counts along the whole row."""
     if L.family == "block32":
         decoded = _block32(panel + run * L.block_bytes, lane, table, L)
+    elif L.family == "runs":
+        RUNS: tl.constexpr = L.block_columns // 32
+        decoded = _runs(panel + run // RUNS * L.block_bytes, lane, run % RUNS, table, L)
     elif L.family == "block256":
         decoded = _block256(panel + (run >> 3) * L.block_bytes, lane, run & 7, table, L)
     else:
@@ -281,6 +311,8 @@ def decode_floats(
     block = panel + column * L.block_bytes
     if L.scalar == "f32":
         values = _load(block, lane, tl.float32)
+    elif L.scalar == "f8":
+        values = _fp8(block, lane)
     elif L.scalar == "f16":
         values = _float(block, lane, tl.float16)
     else:

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_service.backends.triton.kernels.activations import softplus
 from attention_service.ops import RouterSpec, Routing
 
 _LOWEST = tl.constexpr(-1e30)
@@ -35,6 +36,7 @@ def _route(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
+    ROOT_SOFTPLUS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_USED: tl.constexpr,
@@ -57,7 +59,9 @@ def _route(
     x = tl.load(logits + token * EXPERTS + expert, allowed, float("-inf"))
     if logit_bias is not None:
         x += tl.load(logit_bias + expert, allowed, 0)
-    if SIGMOID:
+    if ROOT_SOFTPLUS:
+        scores = tl.sqrt(softplus(x))
+    elif SIGMOID:
         scores = 1 / (1 + tl.exp(-x))
     else:
         scores = tl.exp(x - tl.max(x))
@@ -112,6 +116,7 @@ def route(
         EXPERTS=spec.experts,
         TOP_K=spec.top_k,
         SIGMOID=spec.sigmoid,
+        ROOT_SOFTPLUS=spec.root_softplus,
         RENORMALIZE=spec.renormalize,
         GROUPS=spec.groups,
         GROUPS_USED=spec.groups_used,

@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 
 from attention_service.backends.torch.cache import Slots
-from attention_service.backends.torch.ops import StepTensors
+from attention_service.backends.torch.step import StepTensors
 from attention_service.backends.triton.kernels.tiles import columns_for
+from attention_service.ops import UNGROUPED, Grouping
 
 NO_WINDOW = 2**31 - 1
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives no NaN
@@ -24,18 +25,45 @@ _SHARE_STEP = tl.constexpr(64)  # a split's keys are a multiple of this, and so 
 
 
 @triton.jit
+def _keys_left_out(position: tl.tensor, TOP_K: tl.constexpr, GROUPING: tl.constexpr) -> tl.tensor:
+    candidates = (position + (0 if GROUPING.keeps_own else 1)) // GROUPING.size
+    return tl.maximum(candidates - TOP_K, 0) * GROUPING.size
+
+
+@triton.jit
 def key_range(
-    start: tl.tensor, count: tl.tensor, window: tl.tensor, splits: tl.tensor, TOP_K: tl.constexpr
+    start: tl.tensor,
+    count: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
 ) -> tl.tuple:
     """For `count` tokens from the position `start`: their first key, the end, and a split's share.
 
-    With TOP_K, keys are counted by their places among those that were chosen.
+    With TOP_K there is one token, and keys are counted by their places among those that it sees.
     """
     low = tl.maximum(0, start + 1 - window)
     end = start + count
     if TOP_K > 0:
-        end = tl.minimum(end, TOP_K)
+        end -= _keys_left_out(start, TOP_K, GROUPING)
     return low, end, tl.cdiv(tl.cdiv(end - low, _SHARE_STEP), splits) * _SHARE_STEP
+
+
+@triton.jit
+def chosen_positions(
+    chosen: tl.tensor,
+    places: tl.tensor,
+    position: tl.tensor,
+    TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
+) -> tl.tensor:
+    """Of the keys at these places. `chosen` points at the groups that one token has chosen."""
+    SIZE: tl.constexpr = GROUPING.size
+    skipped = _keys_left_out(position, TOP_K, GROUPING)
+    is_chosen = places < tl.where(skipped > 0, TOP_K * SIZE, 0)
+    groups = tl.load(chosen + places // SIZE, is_chosen, 0)
+    return tl.where(is_chosen, groups * SIZE + places % SIZE, places + skipped)
 
 
 @triton.jit
@@ -57,6 +85,7 @@ def _merge(
     window: tl.tensor,
     splits: tl.tensor,
     TOP_K: tl.constexpr,
+    GROUPING: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -65,7 +94,9 @@ def _merge(
     vector = tl.program_id(0)
     split = tl.arange(0, SPLITS)[:, None]
     dim = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    low, end, share = key_range(tl.load(positions + vector // HEADS), 1, window, splits, TOP_K)
+    low, end, share = key_range(
+        tl.load(positions + vector // HEADS), 1, window, splits, TOP_K, GROUPING
+    )
     written = split < tl.cdiv(end - low, share)
     logs = tl.load(log_sums + vector * splits + split, written, float("-inf"))
     weights = tl.exp(logs - tl.max(logs))
@@ -97,11 +128,12 @@ class SplitAttention(ABC):
     """One layer's call. The step's own keys must be in the cache already."""
 
     q: torch.Tensor
-    cache: tuple[Slots, Slots]
+    cache: tuple[Slots, ...]
     scale: float
     step: StepTensors
     window: int = NO_WINDOW
-    top_k: int = 0
+    chosen: torch.Tensor | None = None
+    grouping: Grouping = UNGROUPED
     gate: torch.Tensor | None = None
 
     @abstractmethod
@@ -115,6 +147,10 @@ class SplitAttention(ABC):
 
         log_sums: [tokens, heads, splits], their weights, if they are to be merged.
         """
+
+    @property
+    def top_k(self) -> int:
+        return 0 if self.chosen is None else self.chosen.shape[1] // self.grouping.choosers
 
     @property
     def heads(self) -> int:
@@ -150,6 +186,7 @@ class SplitAttention(ABC):
         _merge[tokens * self.heads, triton.cdiv(size, columns)](
             *(parts, log_sums, self.gate, out, self.step.positions, self.window, splits),
             TOP_K=self.top_k,
+            GROUPING=self.grouping,
             HEADS=self.heads,
             SIZE=size,
             SPLITS=_MOST_SPLITS,

@@ -8,114 +8,48 @@ and `Update`, say in terms of the simple ops what those are. A backend may run t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Protocol
 
+from attention_service.ops.arguments import (
+    UNGROUPED,
+    Activation,
+    Branch,
+    DeltaSpec,
+    Function,
+    Grouping,
+    Heads,
+    Norm,
+    Past,
+    RouterSpec,
+    Routing,
+    Tensor,
+    Update,
+    Weights,
+)
+from attention_service.ops.past import PastOps
+from attention_service.ops.streams import StreamOps
 from moesplit.arrays import Floats
 from moesplit.weights import tensors
 
-Tensor: TypeAlias = Any
-Weights: TypeAlias = Any  # what a `load_` method returned
-Activation: TypeAlias = Literal["swiglu", "geglu", "glu"]
-
-
-@dataclass(frozen=True, slots=True)
-class RouterSpec:
-    experts: int
-    top_k: int
-    sigmoid: bool = False  # else softmax
-    bias: Floats | None = None  # added to the scores for the choice alone
-    groups: int = 1  # of consecutive experts
-    groups_used: int = 1
-    renormalize: bool = True
-    scale: float = 1.0
-    expert_scales: Floats | None = None  # a last factor on each one's weight
-
-
-@dataclass(frozen=True, slots=True)
-class DeltaSpec:
-    key_heads: int
-    key_dim: int
-    value_dim: int
-    tiled: bool  # value heads take the key heads in turn, and not in runs
-    taps: Floats  # [taps, channels of the queries, keys and values], the oldest first
-    decay_scales: Floats  # [value heads], negative
-    decay_biases: Floats
-
-    @property
-    def value_heads(self) -> int:
-        return len(self.decay_scales)
-
-
-@dataclass(frozen=True, slots=True)
-class Routing:
-    ids: Tensor  # int32 [rows, top_k]
-    weights: Tensor  # [rows, top_k]
-
-
-@dataclass(frozen=True, slots=True)
-class Norm:
-    vector: Weights
-    epsilon: float
-
-    def __call__(self, ops: "Ops", x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.vector, self.epsilon)
-
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """Heads with their bias, their norm and their rotation still to come."""
-
-    values: Tensor
-    size: int
-    norm: Weights | None = None
-    epsilon: float = 0.0
-    angles: Tensor | None = None
-    adjacent: bool = False
-    bias: Weights | None = None
-    norm_bias: Weights | None = None  # makes the norm a LayerNorm, for a single head
-
-    def finished(self, ops: "Ops") -> Tensor:
-        x = self.values if self.bias is None else ops.add_bias(self.values, self.bias)
-        if self.norm_bias is not None:
-            x = ops.add_bias(ops.rms_norm(ops.center(x), self.norm, self.epsilon), self.norm_bias)
-        elif self.norm is not None:
-            x = ops.rms_norm(x, self.norm, self.epsilon)
-        return x if self.angles is None else ops.rope(x, self.angles, self.size, self.adjacent)
-
-
-@dataclass(frozen=True, slots=True)
-class Branch:
-    """A network's output, with its bias, its gate and its norm still to come."""
-
-    values: Tensor
-    bias: Weights | None = None
-    gate: Tensor | None = None  # one logit for each row
-    norm: Norm | None = None
-
-    def finished(self, ops: "Ops") -> Tensor:
-        y = self.values if self.bias is None else ops.add_bias(self.values, self.bias)
-        if self.gate is not None:
-            y = ops.gate(y, self.gate)
-        return self.norm(ops, y) if self.norm else y
-
-
-@dataclass(frozen=True, slots=True)
-class Update:
-    """What half of a block adds to the residual stream: one branch, or the sum of two."""
-
-    first: Branch
-    second: Branch | None = None
-    norm: Norm | None = None  # of the sum
-
-    def added_to(self, ops: "Ops", x: Tensor, scale: float, stream_scale: float) -> Tensor:
-        y = self.first.finished(ops)
-        if self.second:
-            y = ops.add(y, self.second.finished(ops), 1.0)
-        if self.norm:
-            y = self.norm(ops, y)
-        x = ops.add(x, y, scale)
-        return x if stream_scale == 1 else ops.scale(x, stream_scale)
+__all__ = [
+    "UNGROUPED",
+    "Activation",
+    "Branch",
+    "DeltaSpec",
+    "Experts",
+    "Function",
+    "Grouping",
+    "Heads",
+    "Loading",
+    "Norm",
+    "Ops",
+    "Past",
+    "RouterSpec",
+    "Routing",
+    "Tensor",
+    "Update",
+    "Weights",
+]
 
 
 class Loading(Protocol):
@@ -126,20 +60,29 @@ class Loading(Protocol):
 
     def load_router(self, spec: RouterSpec) -> Weights: ...
 
-    def new_cache(self, kv_heads: int, head_dim: int, window: int = 0) -> Weights:
-        """One layer's KV pages. `attention` must be given the same window."""
+    def new_cache(
+        self, kv_heads: int, head_dim: int, window: int = 0, sparse: bool = False
+    ) -> Weights:
+        """One layer's KV pages. `attention` must be given the same window, and if they are
+        `sparse`, a choice of keys."""
 
     def new_latent_cache(self, latent_dim: int, rotary_dim: int, sparse: bool = False) -> Weights:
-        """`sparse` says that it will be read at chosen positions."""
+        """The same, for `latent_attention`."""
 
     def new_key_cache(self, size: int) -> Weights:
         """An indexer's pages."""
+
+    def new_entries(self, size: int, ratio: int) -> Weights:
+        """Pages with one row for every `ratio` tokens. They are never q8."""
+
+    def new_history(self, rows: int, width: int) -> Weights:
+        """A sequence's latest rows, as a part of every recurrent state."""
 
     def new_recurrence(self, spec: DeltaSpec) -> Weights:
         """With its part of every recurrent state."""
 
 
-class Ops(Loading, Protocol):
+class Ops(Loading, StreamOps, PastOps, Protocol):
     def rms_norm(self, x: Tensor, vector: Weights, epsilon: float) -> Tensor:
         """Normalises each run of as many values as the vector has: a whole row, or each head."""
 
@@ -167,8 +110,14 @@ class Ops(Loading, Protocol):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """cap * tanh(x / cap)."""
 
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        """up times SiLU(gate), GELU(gate) in its tanh form, or sigmoid(gate)."""
+    def activate(
+        self,
+        activation: Activation,
+        gate: Tensor,
+        up: Tensor,
+        limits: tuple[float, float] = (0.0, 0.0),
+    ) -> Tensor:
+        """As in experts.proto. glu is sigmoid(gate) * up."""
 
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         """Each row times the sigmoid of its one logit."""
@@ -179,8 +128,8 @@ class Ops(Loading, Protocol):
     def select_outputs(self, x: Tensor) -> Tensor:
         """Keeps the rows of the tokens that need logits."""
 
-    def rope_angles(self, frequencies: Weights, magnitude: float) -> Tensor:
-        """Cosines, then sines, of each position times the frequencies, all times `magnitude`."""
+    def rope_angles(self, frequencies: Weights, magnitude: float, lag: int = 0) -> Tensor:
+        """Cosines, then sines, of (position - lag) * frequency, all times `magnitude`."""
 
     def rope(self, x: Tensor, angles: Tensor, head_dim: int, adjacent: bool) -> Tensor:
         """Rotates the first n pairs of each head: (2i, 2i + 1) if adjacent, else (i, i + n)."""
@@ -195,28 +144,28 @@ class Ops(Loading, Protocol):
         window: int,
         sinks: Weights | None,
         gate: Tensor | None = None,
+        chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
         """Stores k and v in their pages, then attends causally within each sequence.
 
         A token sees `window` positions, its own included, or all if that is 0. A head's sink is one
         more logit in its softmax, which is not scaled and has no value. The result is multiplied
-        by sigmoid(gate).
+        by sigmoid(gate). With a sparse cache, it sees only the groups that an indexer chose.
         """
 
     def latent_attention(
         self,
         q: Tensor,
-        rotary_q: Heads,
+        rotary_q: Heads | None,
         latent: Heads,
-        rotary_k: Heads,
+        rotary_k: Heads | None,
         cache: Weights,
         scale: float,
         chosen: Tensor | None = None,
+        grouping: Grouping = UNGROUPED,
     ) -> Tensor:
-        """The same, where all heads share the key (latent, rotary_k) and the value `latent`.
-
-        With a sparse cache, a token sees only the positions that `choose_keys` gave it.
-        """
+        """The same, where all heads share the key (latent, rotary_k) and the value `latent`."""
 
     def choose_keys(
         self, q: Heads, k: Heads, weights: Tensor, cache: Weights, top_k: int
@@ -225,6 +174,12 @@ class Ops(Loading, Protocol):
 
         A key's score is the sum, over the heads of q, of weight * max(0, head · key). Ties go to
         the earlier key.
+        """
+
+    def choose_blocks(self, q: Heads, k: Heads, cache: Weights, top_k: int, block: int) -> Tensor:
+        """The same for each head of q, among the blocks before a token's own.
+
+        A block's score is the largest head · key in it.
         """
 
     def gated_delta(
@@ -236,7 +191,9 @@ class Ops(Loading, Protocol):
         of 1, and those of q to key_dim ** -0.5. For each value head:
             state *= exp(decay_scale * softplus(decay + decay_bias))
             state += k ⊗ (v - k · state) * sigmoid(rate)
-        and the result is q · state.
+        and the result is q · state. A bound makes the exponent bound * sigmoid(-decay_scale *
+        (decay + decay_bias)). Mamba-2 scales no head and has no rates. It adds k ⊗ v times the
+        softplus to the state, and skip * v to the result.
         """
 
     def route(
@@ -247,6 +204,9 @@ class Ops(Loading, Protocol):
         A backend may return a copy of `hidden` that lies just before the ids and the weights, so
         that one transfer takes all three.
         """
+
+    def route_as_given(self, logits: Tensor, router: Weights, ids: Tensor) -> Routing:
+        """The logits only weigh these experts, whose ids are floats."""
 
 
 class Experts(Protocol):
