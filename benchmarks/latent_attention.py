@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from attention_service.batch import Chunk, StepBatch
-from moesplit._kernels import PAGE_TOKENS, Graph, KvCache
+from moesplit._kernels import PAGE_TOKENS, Graph, Grouping, KvCache
 from moesplit.host.cpu import Cpu
 
 _LATENT, _ROTARY, _CHUNK = 512, 64, 256
@@ -36,13 +36,13 @@ def gigaflops(cpu: Cpu, heads: int, tokens: int, context: int) -> float:
 
     one_head = graph.empty(_LATENT, False), graph.empty(_ROTARY, False)
     for cache in caches:
-        graph.attend_latents(*one_head, latent, rotary_k, cache, 0.1)
+        graph.attend_latents(*one_head, latent, rotary_k, cache, 0.1, None, Grouping(1, False, 1))
     fill = graph.cut()
     for start in range(0, context, _CHUNK):
         load(start, _CHUNK)
         fill()
     for cache in caches:
-        graph.attend_latents(q, rotary_q, latent, rotary_k, cache, 0.1)
+        graph.attend_latents(q, rotary_q, latent, rotary_k, cache, 0.1, None, Grouping(1, False, 1))
     segment, seconds = graph.cut(), []
     load(context, tokens)
     for _ in range(9):

@@ -12,6 +12,7 @@ from moesplit import InferenceClient
 from moesplit.net.address import Address
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.certificates import Certificates
+from tests.support.models.kimi_k3 import make_kimi_k3
 from tests.support.models.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
 from tests.support.models.tiny import make_tiny
 from tests.support.services import Services
@@ -62,6 +63,12 @@ def tiny_model(tmp_path_factory):
         return make_tiny(tmp_path_factory.mktemp(family), family, seed, kind, **changes)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def kimi_k3(tiny_model, tmp_path_factory):
+    linear = tiny_model("kimi-linear").gguf
+    return make_kimi_k3(linear, tmp_path_factory.mktemp("kimi-k3") / "model.gguf")
 
 
 @pytest.fixture(scope="session")

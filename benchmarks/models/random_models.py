@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 from benchmarks.models.random_blocks import drawn_blocks, random_blocks
+from benchmarks.support.rewrite import WIDE_ARRAYS
 from moesplit.text.byte_level import token_text
 
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
@@ -29,7 +30,8 @@ def write_header(
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
-        writer.add_key_value(f"{architecture}.{key}", value, kind)
+        item_kind = gguf.GGUFValueType.UINT64 if key.endswith(WIDE_ARRAYS) else None
+        writer.add_key_value(f"{architecture}.{key}", value, kind, item_kind)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list(tokens)
@@ -58,6 +60,11 @@ def fill_randomly(writer: gguf.GGUFWriter, plan: Plan, quickly: bool = False) ->
     for name, (type_name, shape) in plan.items():
         if "norm" in name or name.endswith("ssm_a"):
             writer.write_tensor_data(np.full(shape, 1 if "norm" in name else -0.1, np.float32))
+            continue
+        if type_name == "I32":  # the experts of each token id
+            experts = plan[name.replace("tid2eid", "inp")][1][0]
+            chosen = rng.random((shape[0], experts)).argsort(1)[:, : shape[1]]
+            writer.write_tensor_data(chosen.astype(np.int32))
             continue
         # Large embeddings keep tokens distinct, so that routing is spread over all experts.
         spread = 1.0 if name == "token_embd.weight" else 0.5 if "conv1d" in name else 0.01

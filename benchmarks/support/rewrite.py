@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.tensor_types import BLOCKS, NAMES
 
-_WIDE_ARRAYS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
+WIDE_ARRAYS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
 TYPE_IDS: dict[str, Any] = {name: number for number, name in NAMES.items()}
 
 
@@ -29,7 +29,7 @@ def rewrite(
         if value is not None:
             # The header's parser forgets integer types, and llama.cpp wants single ones unsigned.
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
-            is_wide = key.endswith(_WIDE_ARRAYS)
+            is_wide = key.endswith(WIDE_ARRAYS)
             item_kind = gguf.GGUFValueType.UINT64 if is_wide else None
             writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value), item_kind)
     kept = {n: (t.type, t.data.reshape(*t.shape[:-1], -1)) for n, t in checkpoint.tensors.items()}

@@ -136,13 +136,15 @@ class CallParser:
         self._set_name(form.bare_name(name), is_opened)
         yield from self._skip_repeat(name)
         is_strong = any(marker in form.opens for marker in self._markers)
-        if is_strong and (yield from scanner.sees("\n", *form.links, *form.tags.openings)):
+        openings = form.tags.openings
+        tags: TagParser | ElementParser = TagParser(scanner, call, form)
+        if isinstance(form.notation, Elements):
+            openings = (f"{form.notation.prefix}<",)
+            tags = ElementParser(scanner, call, form, form.notation)
+        if is_strong and (yield from scanner.sees("\n", *form.links, *openings)):
             call.announce()
         self._markers += yield from scanner.take_run(*form.links)
         start = scanner.position
-        tags: TagParser | ElementParser = TagParser(scanner, call, form)
-        if isinstance(form.notation, Elements):
-            tags = ElementParser(scanner, call, form, form.notation)
         if (yield from scanner.skip_blanks()) == "{":
             call.announce()
             yield from JsonParser(scanner, call, form.closes).arguments()
@@ -217,8 +219,8 @@ class CallParser:
         if self._call.properties and not self._call.keys:
             signs += ("{",)
         ahead = yield from scanner.until((*opens, form.end_think, *signs), ignore)
-        if ahead in opens:
-            yield from scanner.take_run(*opens, *form.links)
+        if ahead in (*opens, form.end_think):
+            yield from scanner.take_run(*opens, form.end_think, *form.links)
             yield from scanner.skip_blanks()
             ahead = yield from scanner.sees(*signs)
         if ahead in signs:

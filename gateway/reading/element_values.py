@@ -12,7 +12,7 @@ from gateway.tool_formats.schemas import resolved, types_of
 
 _KEY = re.compile(r"[^<>/\n]*")
 _DEEPEST = 64
-_BEFORE_MENTION = ("`", '"', "'", " ")
+_BEFORE_MENTION = ("`", '"', "'", " ", "\n")
 
 
 class ElementParser:
@@ -68,7 +68,7 @@ class ElementParser:
         types = types_of(schema, call.tool)
         properties = own["properties"] if isinstance(own.get("properties"), dict) else {}
         may_nest = not types or bool(types & {"array", "object"})
-        known = properties | ({ITEM: {}} if "array" in types else {})
+        known: Json = properties | ({ITEM: {}} if "array" in types else {})
         first = (yield from self._next_key(known)) if may_nest else ""
         if not first:
             yield from self._text(key, types, is_outermost=depth == 0)
@@ -102,9 +102,9 @@ class ElementParser:
                 raise Unclear
             if (yield from self._ends(value, is_outermost)):
                 break
-            value.has_markers |= marker == prefix
-            is_mention = value.text.endswith((*_BEFORE_MENTION, "\n", ">", "="))
+            is_mention = value.has_markers or value.text.endswith(_BEFORE_MENTION)
             value.has_bare_header |= marker == prefix and not is_mention
+            value.has_markers |= marker == prefix
             value.add((yield from scanner.take(marker)))
         if value.has_bare_header:
             raise Unclear
@@ -133,6 +133,8 @@ class ElementParser:
             end = start
             key = yield from self._next_key(call.properties)
             is_due = key in call.properties and key not in call.keys
+            if closing in value.text and not value.text.count("`") % 2:
+                raise Unclear  # a quoted closing tag may have been meant as one
             is_over = is_due or bool((yield from scanner.sees(*self._form.closes)))
             may_end = is_outermost and is_over and bool(value.text) and not value.has_markers
             may_end &= value.text[-1:] not in _BEFORE_MENTION

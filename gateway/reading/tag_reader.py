@@ -142,7 +142,8 @@ class TagReader(Reader):
         is_first = self._markdown.is_line_blank and not (
             marker in self._form.thinks and after == " "
         )
-        is_last = after in ("", "\n", "<") or self._markdown.last in _SENTENCE_ENDS
+        is_before_tag = after in ("<", self._form.opens[0][0])
+        is_last = after in ("", "\n") or is_before_tag or self._markdown.last in _SENTENCE_ENDS
         return is_first or is_last or "|" in marker
 
     def _answer_tag(self, marker: str) -> Parsing[None]:

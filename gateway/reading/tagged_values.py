@@ -269,7 +269,9 @@ class TagParser:
         call = self._call
         start = self._scanner.position
         header = yield from self._header()
-        if header is None or value.text[-1:] in _QUOTES:
+        is_quoted = value.text[-1:] in _QUOTES
+        if header is None or is_quoted:
+            value.may_hide_keys |= not is_quoted
             return False
         is_bare = value.is_at_line_start or value.text[-1:] != " "
         is_due = header.key in call.properties and header.key not in call.keys

@@ -96,9 +96,9 @@ class CallFormat:
     def is_marked_rightly(self, markers: list[str]) -> bool:
         """Those around all calls together are not judged, but for being doubled."""
         own = [marker for marker in markers if marker in self.head + self.tail]
-        due = {
-            marker for marker in (*self.call_tags, *self.links) if marker in self.head + self.tail
-        }
+        tags = self.call_tags
+        whole = [tag for tag in tags if not any(other[1:].endswith(tag) for other in tags)]
+        due = {marker for marker in (*whole, *self.links) if marker in self.head + self.tail}
         return set(own) == due and len(set(markers)) == len(markers)
 
     def write(self, calls: Sequence[tuple[str, Json]], first_index: int = 0) -> str:

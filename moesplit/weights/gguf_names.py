@@ -73,8 +73,7 @@ def companion_among(names: Iterable[str], model: str, kind: str) -> list[str]:
     def likeness(name: str) -> tuple[float, bool, float]:
         own = PurePath(model).name.lower().removeprefix("no-ple-")
         other = re.sub(f"{kind}-|-{kind}", "", PurePath(name).name.lower())
-        stems = [_TAG.split(each)[0] for each in (own, other)]
-        stem = SequenceMatcher(None, *stems).ratio()
+        stem = SequenceMatcher(None, _TAG.split(own)[0], _TAG.split(other)[0]).ratio()
         return stem, tag_of(own) == tag_of(other), SequenceMatcher(None, model, name).ratio()
 
     return part_names(max(found, key=likeness)) if found else []

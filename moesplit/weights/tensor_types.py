@@ -30,7 +30,7 @@ def dequantize(data: NDArray[np.uint8], kind: str) -> Floats:
     if kind == "F8_E4M3":
         import ml_dtypes  # which is slow to import, and seldom needed
 
-        return data.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return np.asarray(data.view(ml_dtypes.float8_e4m3fn), np.float32)
     if kind in ("Q1_0", "Q2_0"):
         blocks = np.ascontiguousarray(data).reshape(-1, BLOCKS[kind].nbytes)
         bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)

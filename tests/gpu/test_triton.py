@@ -175,7 +175,10 @@ def test_a_whole_model_generates_as_transformers_does(
 
     for turn in range(2 + (prompt_tokens > 5)):
         fresh = ids[len(rows) :]
-        chunk = Chunk(fresh, len(rows), [4, 0, 2], len(fresh), turn, {len(fresh) - 1: turn + 1})
+        writes = {len(fresh) - 1: turn + 1}
+        chunk = Chunk(
+            fresh, len(rows), [4, 0, 2], len(fresh), turn, writes, preceding=ids[: len(rows)]
+        )
         rows += list(runner.step(StepBatch.pack([chunk])).copy())
         ids.append(rows[-1].argmax())
         if turn == 0:

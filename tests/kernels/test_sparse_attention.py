@@ -24,7 +24,7 @@ from tests.support.models.backends import (
     run_columns,
 )
 from tests.support.models.blocks import ISAS, logprob_errors, token_errors
-from tests.support.models.families import INDEXED, VOCABULARY, WITH_INDEXER
+from tests.support.models.families import INDEXED, NEWEST, VOCABULARY, WITH_INDEXER
 from tests.support.models.oracles import oracle_sparse
 from tests.support.models.tiny import make_tiny
 
@@ -116,8 +116,15 @@ def test_the_bits_depend_on_neither_chunks_nor_threads(isa, kv_type, rng):
 def test_native_code_runs_a_model_as_the_plain_ops_do(variant, tiny_model, rng, monkeypatch):
     """Its f16 keys tip a close choice now and then, so the plain ops are held to its choices."""
     path, ids = tiny_model(variant).gguf, rng.integers(0, VOCABULARY, 250).tolist()
-    batch, made, tipped = StepBatch.pack([Chunk(ids, 0, range(8), len(ids))]), [], []
-    native_choice, plain_choice = NativeOps.choose_keys, TorchOps.choose_keys
+    batch = StepBatch.pack([Chunk(ids, 0, range(8), len(ids), 0, {len(ids) - 1: 1})])
+    op = "choose_entries" if variant in NEWEST or variant == "qwen4" else "choose_keys"
+    op = "choose_blocks" if variant == "minimax-m3" else op
+    native_choice, plain_choice, made, tipped = (
+        getattr(NativeOps, op),
+        getattr(TorchOps, op),
+        [],
+        [],
+    )
 
     def remembered(*arguments):
         made.append(native_choice(*arguments))
@@ -131,8 +138,8 @@ def test_native_code_runs_a_model_as_the_plain_ops_do(variant, tiny_model, rng, 
         )
         return torch.cat([chosen[:INDEXED], torch.from_numpy(theirs)])
 
-    monkeypatch.setattr(NativeOps, "choose_keys", remembered)
-    monkeypatch.setattr(TorchOps, "choose_keys", held)
+    monkeypatch.setattr(NativeOps, op, remembered)
+    monkeypatch.setattr(TorchOps, op, held)
     native = make_runner(path, experts := Choices(LocalExperts(path)), ISAS[0])
 
     actual = native.step(batch)

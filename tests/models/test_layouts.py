@@ -11,7 +11,7 @@ from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
 from tests.support.models.backends import file_logits
 from tests.support.models.blocks import ISAS, token_errors
-from tests.support.models.families import HIDDEN, LAYERS, ONE_OF_EACH, VOCABULARY, WITH_INDEXER
+from tests.support.models.families import HIDDEN, IN_NEWER_LLAMA, LAYERS, ONE_OF_EACH, VOCABULARY
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 100).tolist()
 
@@ -214,7 +214,7 @@ def dequantized(path, target):
 @pytest.mark.parametrize(
     ("variant", "edit"),
     [
-        *((variant, None) for variant in ONE_OF_EACH if variant not in WITH_INDEXER),
+        *((variant, None) for variant in ONE_OF_EACH if variant not in IN_NEWER_LLAMA),
         ("deepseek-v3", old_latents),
         ("deepseek-v3", fused_experts),
     ],
@@ -224,6 +224,7 @@ def test_what_llama_cpps_tools_make_of_a_file_is_read_as_well_as_there(
 ):
     # Rows of 256 take K-quants, and the narrower ones fall back to other types.
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8} if variant != "deepseek-v3" else {}
+    heads |= {"linear_num_heads": 8} if variant == "kimi-linear" else {}
     tiny = tiny_model(variant, hidden_size=256, **heads)
     source = edited(tiny, edit, tmp_path) if edit else tiny.gguf
     whole = llama.quantize(source, tmp_path / "whole.gguf", "Q4_K_M")

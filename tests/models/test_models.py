@@ -23,6 +23,7 @@ from tests.support.models.families import (
     IN_NEWER_LLAMA,
     INDEXED,
     LLAMA_CPP_DIFFERS,
+    NEWEST,
     VARIANTS,
     VOCABULARY,
     WITH_INDEXER,
@@ -33,8 +34,10 @@ def random_sequences(rng, *lengths):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in lengths]
 
 
-def test_every_architecture_has_a_variant(tiny_model):
-    assert {Checkpoint(tiny_model(v).gguf).architecture for v in VARIANTS} == set(ARCHITECTURES)
+def test_every_architecture_has_a_variant(tiny_model, kimi_k3):
+    paths = [*(tiny_model(variant).gguf for variant in VARIANTS), kimi_k3]
+
+    assert {Checkpoint(path).architecture for path in paths} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -71,8 +74,30 @@ def test_llama_cpp_reads_the_same_model_from_the_file(variant, tiny_model, reque
     )
     if variant in LLAMA_CPP_DIFFERS:  # if this fails, the docs can drop the difference
         assert np.mean(errors > 0.02) > 0.2, LLAMA_CPP_DIFFERS[variant]
+    elif variant == "minimax-m3":  # it is sparse only with flash attention, which rounds to f16
+        assert np.quantile(errors, 0.95) < 2e-2
     else:
         assert errors.max() < 2e-3
+
+
+@pytest.mark.full
+def test_kimi_k3_agrees_with_llama_cpp(kimi_k3, newer_llama, rng):
+    [ids] = random_sequences(rng, 290)
+
+    theirs = newer_llama.logits(kimi_k3, ids, 250)
+
+    assert logprob_errors(file_logits(kimi_k3, ids, "torch"), theirs).max() < 2e-3
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_kimi_k3_is_the_same_on_every_backend_and_in_any_chunks(isa, kimi_k3, rng):
+    [ids] = random_sequences(rng, 100)
+
+    native = file_logits(kimi_k3, ids, isa)
+
+    assert np.median(logprob_errors(native, file_logits(kimi_k3, ids, "torch"))) < 5e-3
+    runner = make_runner(kimi_k3, LocalExperts(kimi_k3), isa)
+    np.testing.assert_array_equal(all_logits(runner, [ids], [7, 33], rng)[0], native)
 
 
 def test_a_llama_cpp_without_an_indexer_agrees_until_keys_are_left_out(tiny_model, llama, rng):
@@ -112,6 +137,7 @@ def test_a_converted_type_is_as_close_to_transformers_here_as_in_llama_cpp(
         ("qwen35moe", "Q8_0"),
         ("gemma4", "Q8_0"),
         ("glm-5.2", "Q8_0"),
+        *((family, "Q8_0") for family in NEWEST),
     ],
 )
 def test_one_request_has_one_answer(isa, family, kind, tiny_model, rng):

@@ -159,21 +159,23 @@ def test_text_is_given_as_soon_as_it_cannot_be_a_marker():
 @every_format
 def test_the_grammar_allows_a_right_call_after_reasoning_and_nothing_else(name):
     form, right = getattr(tool_formats, name), WRITTEN[name]
-    twice = form.write([("wait", {}), ("wait", {})])
+    _, after_text, _ = form.frame
+    twice = after_text + form.write([("wait", {}), ("wait", {})])
+    mistyped = after_text + form.write([("say", {"text": "a", "count": "x"})])
 
-    assert allows(name, right) and allows(name, THOUGHTS[name] + right)
+    assert allows(name, after_text + right) and allows(name, THOUGHTS[name] + right)
     assert allows(name, twice) == (name != "HARMONY")
     assert not allows(name, twice, parallel_calls=False)
-    assert not allows(name, right, forced_tool="wait")
+    assert not allows(name, after_text + right, forced_tool="wait")
     for wrong in (
         "hello",
         THOUGHTS[name],
-        right.replace("3", '"x"'),
-        form.write([("say", {"text": "a", "count": "x"})]),
-        form.write([("say", {"text": "a"})]),
+        after_text + right.replace("3", '"x"'),
+        mistyped,
+        after_text + form.write([("say", {"text": "a"})]),
     ):
         assert not allows(name, wrong)
-    assert allows(name, form.write([("say", {"text": "a", "count": "x"})]), loose=True)
+    assert allows(name, mistyped, loose=True)
 
 
 @pytest.mark.parametrize(

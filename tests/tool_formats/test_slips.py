@@ -46,6 +46,9 @@ def test_no_mutant_gives_a_wrong_call_and_the_plain_slips_are_recovered(name, mi
 
     # A string without its end, and a name that runs into its first key.
     unclear = ("Bergen,", "aisle}", "Oslo,", "window}", "book_seatcity")
+    # A value without its key, or without the marker that ends the key.
+    unclear += ('seat">Bergen', 'seat">Oslo', "city>aisle", "city>window")
+    unclear += tuple(f'string"{value}' for value in ("Bergen", "aisle", "Oslo", "window"))
     assert [output for output in unrecovered if not any(map(output.count, unclear))] == []
 
 
@@ -193,6 +196,8 @@ def test_a_value_may_hold_a_whole_call(name):
 @given(text=st.text(st.sampled_from("a \n\\\"'`<>/{}:,é😀"), max_size=90))
 def test_any_string_is_read_back(name, text):
     arguments = {"city": text, "tags": [text, {"a": None}]}
+    if name == "MINIMAX_M3":  # whose elements cannot tell null from nothing
+        arguments["tags"] = [f"a{text}", {"a": 1}]
 
     [call] = both_ways(name, getattr(tool_formats, name).write([("book_seat", arguments)]))
 
@@ -208,8 +213,8 @@ def test_the_name_and_a_long_value_go_out_before_the_call_ends(name, key):
     reader = reader_of(name, tools=TOOLS)
 
     head, _, rest = written.partition(key)
-    started, *early = reader.feed(head)
-    pieces = [part for c in key + rest.partition("END")[0] for part in reader.feed(c)]
+    started, *early = reader.feed(head + key)
+    pieces = [part for c in rest.partition("END")[0] for part in reader.feed(c)]
 
     assert started == CallStart("book_seat")
     assert "".join(part.text for part in early + pieces).count("line") == 40

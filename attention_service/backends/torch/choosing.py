@@ -54,7 +54,7 @@ def best_of(parts: Iterable[Tensor], top_k: int) -> Tensor:
 
 def left_out(chosen: Tensor, places: Tensor, positions: Tensor, grouping: Grouping) -> Tensor:
     """[tokens, choosers, places]. Filler comes only where every candidate is chosen anyway."""
-    ids = chosen.unflatten(1, (grouping.choosers, -1)).long()
+    ids = torch.unflatten(chosen, 1, (grouping.choosers, -1)).long()
     groups = places // grouping.size
     is_left = ids.new_ones(*ids.shape[:2], len(places), dtype=torch.bool).scatter(2, ids, False)
     return is_left[:, :, groups] & (groups < _candidates(positions, grouping))[:, None]

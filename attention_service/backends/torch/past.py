@@ -85,7 +85,7 @@ class TorchPastOps:
                 sinks[:, None].expand(len(latest), -1, 1),
             ]
             shares = torch.cat(logits, 2).softmax(2).split([len(ages), len(earlier), 1], 2)
-            return (shares[0] @ latest + shares[1] @ earlier).flatten(1)
+            return torch.flatten(shares[0] @ latest + shares[1] @ earlier, 1)
 
         if entries is None:
             nothing = q.new_zeros(len(q), 0, dtype=torch.bool)

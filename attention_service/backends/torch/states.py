@@ -99,8 +99,11 @@ class History:
         """[tokens, ages, width], with zeros from before a sequence's start."""
         firsts = at.firsts[tokens, None].long()
         sources = torch.arange(len(x), device=x.device)[tokens, None] - ages
-        stored = self.data[at.reads[firsts].long(), (firsts - 1 - sources).clamp(0)]
-        rows = torch.where((sources >= firsts)[..., None], x[sources.clamp(0)], stored)
+        states = at.reads.index_select(0, firsts[:, 0])[:, None]
+        places = states * self.rows + (firsts - 1 - sources).clamp(0)
+        stored = functional.embedding(places, self.data.flatten(0, 1))
+        fresh = functional.embedding(sources.clamp(0), x)
+        rows = torch.where((sources >= firsts)[..., None], fresh, stored)
         return rows.masked_fill((ages > at.positions[tokens, None])[..., None], 0)
 
 

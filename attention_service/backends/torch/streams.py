@@ -31,15 +31,14 @@ class TorchStreamOps:
         return _FUNCTIONS[function](x if factor == 1 else x * factor)
 
     def dots(self, x: Tensor, y: Tensor | None, size: int) -> Tensor:
-        return (x if y is None else x * y).unflatten(1, (x.shape[1] // size, size)).sum(2)
+        return torch.unflatten(x if y is None else x * y, 1, (x.shape[1] // size, size)).sum(2)
 
     def mix(self, x: Tensor, weights: Tensor | None, streams: int) -> Tensor:
-        sources = x.unflatten(1, (streams, x.shape[1] // streams))
+        sources = torch.unflatten(x, 1, (streams, x.shape[1] // streams))
         if weights is None:
             return sources.mean(1)
-        return (weights.unflatten(1, (streams, weights.shape[1] // streams)).mT @ sources).flatten(
-            1
-        )
+        matrices = torch.unflatten(weights, 1, (streams, weights.shape[1] // streams))
+        return (matrices.mT @ sources).flatten(1)
 
     def sinkhorn(
         self, logits: Tensor, streams: int, iterations: int, epsilon: float

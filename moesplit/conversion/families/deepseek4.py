@@ -166,7 +166,8 @@ class DeepseekV4(Family):
         source.skip([f"{old}.choice_bias"])
         shape = self.vocabulary, self.config.size(self.top_k_key)
         table = copied(source, f"{new}.ffn_gate_tid2eid.weight", f"{old}.tid2eid", *shape)
-        yield replace(mapped(table, np.int32), encoded=GGMLQuantizationType.I32)
+        table = mapped(table, lambda ids: ids.astype(np.int32))
+        yield replace(table, encoded=GGMLQuantizationType.I32)
 
     def plan_expert(self, source: Shards, old: str, rows: int, columns: int) -> Planned:
         if not source.holds_bytes(old):

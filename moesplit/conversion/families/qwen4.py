@@ -56,7 +56,7 @@ class Qwen4Exp(Qwen35Moe):
             ],
         }
         if self._ngram_layers:
-            end_ids = np.ravel(config.values.get("ple_eos_token_id")).tolist()
+            end_ids = np.ravel(config.values.get("ple_eos_token_id", [])).tolist()
             keys |= {
                 "ple.layers": [self._ngram_layers[0] - 1],
                 "ple.ngram_size": self._order,

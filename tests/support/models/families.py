@@ -134,7 +134,7 @@ _V4 = _INDEXER | {
     "num_hash_layers": 2,
     "sliding_window": WINDOW,
     "swiglu_limit": 1.5,
-    "index_head_dim": 128,
+    "index_head_dim": 64,  # llama.cpp crashes if it equals head_dim
     "index_topk": INDEXED // 4,
     "rope_theta": 500.0,
     "compress_rope_theta": 2000.0,
@@ -261,14 +261,26 @@ ONE_OF_EACH = [
     *("granitemoe", "mixtral", "qwen2moe", "qwen3moe", "olmoe"),
     *("deepseek-v3", "glm-4.5", "gpt-oss-whole-bounds", "minimax-m2"),
     *("qwen3next", "qwen35moe", "gemma4", "glm-5.2", "deepseek-v3.2"),
+    *NEWEST,
 ]
 
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
 # For the families that are published only with one.
 _TOWERS = {
-    "glm5_next": {"vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN, "projection_intermediate_size": 32}},
-    "minimax_m3_vl": {"vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}, "projector_hidden_size": 32},
+    "glm5_next": {
+        "vision_config": _TOWER
+        | {
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": HIDDEN,
+            "projection_intermediate_size": 32,
+        }
+    },
+    "minimax_m3_vl": {
+        "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+        "projector_hidden_size": 32,
+    },
 }
 
 

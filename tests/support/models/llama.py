@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from moesplit.weights.checkpoint import Checkpoint
+
 PEER_PYTHON = Path(sys.prefix) / "peer/bin/python"  # it has llama-cpp-python
 
 
@@ -35,9 +37,9 @@ class NewerLlama:
     """The llama.cpp inside llama-cpp-python, for what conda-forge's lacks."""
 
     def logits(self, path, ids, prefill):
-        return _logits(
-            [PEER_PYTHON, Path(__file__).with_name("newer_llama.py")], path, ids, prefill
-        )
+        command = [PEER_PYTHON, Path(__file__).with_name("newer_llama.py")]
+        is_dense_without = Checkpoint(path).architecture == "minimax-m3"
+        return _logits(command + ["--flash"] * is_dense_without, path, ids, prefill)
 
 
 class Llama:

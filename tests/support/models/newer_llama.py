@@ -5,14 +5,15 @@ import sys
 import llama_cpp
 import numpy as np
 
-path, prefill = sys.argv[1], int(sys.argv[2])
+*options, path, prefill = sys.argv[1:]
+prefill = int(prefill)
 ids = np.frombuffer(sys.stdin.buffer.read(), np.int32).tolist()
 model = llama_cpp.Llama(
     path,
     **dict.fromkeys(["n_ctx", "n_batch", "n_ubatch"], len(ids)),
     **dict.fromkeys(["n_threads", "n_threads_batch"], 1),
     **dict.fromkeys(["type_k", "type_v"], llama_cpp.GGML_TYPE_F32),
-    flash_attn=False,
+    flash_attn="--flash" in options,
     logits_all=True,
 )
 model.eval(ids[:prefill])

@@ -41,7 +41,7 @@ def _matrix_options(stack: ExpertStack, role: int, top_k: int) -> dict[str, Any]
     matrix = form.matrices[role]
     biases = stack.vectors.biases or (None, None, None)
     scales = stack.vectors.scales or (None, None, None)
-    options = {
+    options: dict[str, object] = {
         "memory": stack.memory,
         "slots": stack.slots,
         "table": table_of(matrix),

@@ -194,7 +194,7 @@ def pool(
     members = ratio << overlaps
     ages = triton.next_power_of_2(members)
     columns = max(16, min(_COLUMNS, _AGES * _COLUMNS // ages))
-    out = values.values.new_empty(tokens, size)
+    out: torch.Tensor = values.values.new_empty(tokens, size)
     _pool[tokens, triton.cdiv(size, columns)](
         *(_past(values), _past(logits or values), biases, out, _indices(at)),
         *(ratio, members, values.history.rows, size, ages, columns),
