@@ -18,15 +18,17 @@ from attention_service.engine.generation import GenerationSettings
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.membership import Membership
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.models import check_model
+from attention_service.models import open_model
 from attention_service.runner.fitting import Fit, fit
 from attention_service.runner.loading import ExpertsWanted, LoadedModel, load
 from attention_service.runner.tactics import TacticalRunner
 from attention_service.sampling.constraints import Grammars
 from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.block_drafts import BlockDrafter
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.disk_prefixes import DiskPrefixes
 from attention_service.scheduling.disk_threads import DiskThreads
+from attention_service.scheduling.drafts import MODEL, NGRAM, SOURCES
 from attention_service.scheduling.pages import PagePool
 from attention_service.scheduling.scheduler import Scheduler
 from attention_service.scheduling.snapshots import max_running
@@ -95,6 +97,7 @@ def _scheduler(
     config: EngineConfig,
     files: list[ModelFile],
     fleet: Fleet,
+    has_block: bool,
     cleanup: ExitStack,
 ) -> Scheduler:
     limits = loaded.limits
@@ -111,7 +114,16 @@ def _scheduler(
         own = b"".join(file.fingerprint() for file in files)
         disk = DiskPrefixes(threads, memory, windows, lambda: own + fleet.fingerprint())
     pages = PagePool(limits.pages, memory.pages.copy)
-    return Scheduler(limits, pages, costs, config.step_time, windows, disk)
+    block = None
+    if has_block:
+        is_forced = config.draft == MODEL
+        draft = loaded.runner.draft
+        block = BlockDrafter(draft, fleet.block_problem, costs, config.draft_tokens, is_forced)
+        log.info("drafting with the model's prediction block")
+    scheduler = Scheduler(limits, pages, costs, config.step_time, windows, disk, block)
+    flag = f"--draft is {config.draft}" if config.draft_tokens else "--draft-tokens is 0"
+    scheduler.drafting.unused = {each: flag for each in SOURCES if not config.drafts_from(each)}
+    return scheduler
 
 
 def _source(architecture: str, experts: FileExperts, fleet: Fleet, engine: Engine) -> SourceService:
@@ -129,8 +141,11 @@ def run(config: AttentionConfig) -> None:
     listen = config.listen.claim()
     server = _grpc_server(listen, security)
 
-    checkpoint = Checkpoint.open_supported(resolve_model(config.model, holds_experts=False))
-    footprint = check_model(checkpoint)
+    path = resolve_model(config.model, holds_experts=False)
+    checkpoint, footprint = open_model(path, config.engine.drafts_from(MODEL))
+    has_block = checkpoint.prediction_layer is not None
+    if config.engine.draft == MODEL and not has_block:
+        log.warning("there are no drafts, since the model has no prediction block")
     pre_tokenizer_of(checkpoint)  # refuses an unknown one before any node starts to load
     sampling = Sampling.defaults(checkpoint, config.sampling)
     device = choose_device(
@@ -159,7 +174,7 @@ def run(config: AttentionConfig) -> None:
             limits.context,
             sampling,
             Grammars(tokenizer),
-            config.engine.draft_tokens,
+            config.engine.draft_tokens * config.engine.drafts_from(NGRAM),
             boundaries=frozenset(tokenizer.control_ids.values() if has_forks else ()),
             max_output_tokens=config.offer.max_output_tokens,
         )
@@ -170,7 +185,7 @@ def run(config: AttentionConfig) -> None:
         kind = file_type(checkpoint, experts.descriptions)
         del checkpoint  # with its list of merges
 
-        scheduler = _scheduler(loaded, sizes.costs, config.engine, files, fleet, cleanup)
+        scheduler = _scheduler(loaded, sizes.costs, config.engine, files, fleet, has_block, cleanup)
         steps = TacticalRunner(
             runner, fleet, limits, sizes.costs, config.engine.overlap, device.is_host
         )

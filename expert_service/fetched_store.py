@@ -87,8 +87,12 @@ def _chosen(manifest: GetManifestResponse, wanted: range | None) -> list[pb.Expe
     held = [layer.layer for layer in manifest.layers]
     if not held or held != sorted(set(held)):
         raise MoesplitError("the source's list of layers is damaged")
-    chosen = [layer for layer in manifest.layers if wanted is None or layer.layer in wanted]
-    if not chosen:
+    chosen = [  # a prediction block goes with the layer before it
+        layer
+        for layer in manifest.layers
+        if wanted is None or layer.layer - layer.predicts in wanted
+    ]
+    if all(layer.predicts for layer in chosen):
         raise MoesplitError(
             f"the source has experts in layers {held[0]}-{held[-1]}; change --layers"
         )

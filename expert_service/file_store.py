@@ -19,12 +19,14 @@ _CHANGED = "has changed since the node opened it; restart the node"
 def _chosen_layers(checkpoint: Checkpoint, wanted: range | None) -> list[int]:
     """Those with experts. `wanted` may also name the model's others."""
     held = checkpoint.moe_layers
-    count = checkpoint.size("block_count")
+    count = max(checkpoint.size("block_count"), held[-1] + 1)
     wanted = wanted or range(count)
     if wanted[-1] >= count:
         raise checkpoint.error(f"has layers 0-{count - 1}, so --layers cannot reach {wanted[-1]}")
     chosen = [layer for layer in held if layer in wanted]
-    if not chosen:
+    if checkpoint.prediction_layer == wanted[-1] + 1:  # it goes with the last layer
+        chosen.append(wanted[-1] + 1)
+    if chosen in ([], [checkpoint.prediction_layer]):
         raise checkpoint.error(f"has experts only in layers {held[0]}-{held[-1]}; change --layers")
     return chosen
 

@@ -96,8 +96,9 @@ class ExpertLoader:
             client.heard_at = now
             client.follows_weight = request.follows_weight
             has_new_wish = request.HasField("wish") and request.wish != client.wish
+            layers = self._store.listed(request.with_prediction)
             if has_new_wish:
-                self._read_wish(client, request.wish)
+                self._read_wish(client, request.wish, layers)
 
             leases = {k: each for k, each in self._leases.items() if each.heard_at > now - LEASE_S}
             leases[request.client_id] = client
@@ -117,7 +118,7 @@ class ExpertLoader:
                 self._choose_experts(asking)
             resident = self.resident & (client.strip == self._strip)
             return pb.PrepareResponse(
-                resident=to_bitmap(resident),
+                resident=to_bitmap(resident[:layers]),
                 resident_bytes=self.resident_bytes,
                 loading=self.loading,
                 draining=self.draining,
@@ -131,7 +132,9 @@ class ExpertLoader:
         with self._changed:
             if not self._ever_asked:
                 self._ever_asked = True
-                self._choose_experts([_Lease(0, tiers=[np.ones_like(self.resident)])])
+                usual = np.ones_like(self.resident)
+                usual[self._store.listed(with_prediction=False) :] = False
+                self._choose_experts([_Lease(0, tiers=[usual])])
 
     def between_loads(self, errand: Callable[[], None]) -> None:
         """Has the loading thread call this soon, in the place of any other that waits."""
@@ -139,13 +142,14 @@ class ExpertLoader:
             self._errand = errand
             self._changed.notify()
 
-    def _read_wish(self, client: _Lease, wish: pb.PrepareRequest.Wish) -> None:
+    def _read_wish(self, client: _Lease, wish: pb.PrepareRequest.Wish, layers: int) -> None:
         strip = wish.strip, wish.strips or 1
         if len(wish.tiers) > _MAX_TIERS or not strip[0] < strip[1] <= MAX_STRIPS:
             raise InvalidRequest(
                 f"a wish takes up to {_MAX_TIERS} tiers, and one of up to {MAX_STRIPS} strips"
             )
-        client.tiers = [from_bitmap(tier, *self.resident.shape) for tier in wish.tiers]
+        tiers = [from_bitmap(tier, layers, self._store.expert_count) for tier in wish.tiers]
+        client.tiers = [np.pad(tier, ((0, len(self.resident) - layers), (0, 0))) for tier in tiers]
         client.wish = wish
         client.strip = strip
 

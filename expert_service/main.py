@@ -38,6 +38,7 @@ from moesplit.sizes import show_size
 from moesplit.v1 import experts_pb2 as pb
 from moesplit.v1.source_pb2_grpc import add_SourceServicer_to_server
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.prediction_block import with_prediction_block
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +91,11 @@ def _open_store(
         assert config.model
         path = resolve_model(config.model, holds_experts=False, layers=config.layers)
         checkpoint = Checkpoint.open_supported(path, lazily=bool(config.layers))
+        try:
+            if not config.layers or checkpoint.layers[-1] in config.layers:
+                checkpoint = with_prediction_block(checkpoint) or checkpoint
+        except MoesplitError as error:
+            log.warning("the prediction block is left out: %s", error)
         cpu = Cpu.start(config.threads)
         return FileStore(checkpoint, cpu, config.layers), cpu
     root = Path(config.disk.cache_dir or cache_folder()).expanduser()

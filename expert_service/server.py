@@ -1,5 +1,6 @@
 """The node's two listeners: grpcio for every RPC, and the thin end for Exchange."""
 
+import copy
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -97,7 +98,13 @@ class ExpertService:
         with reporting(context):
             self._require_health()
             self._description.capacity.weight = self._loader.weight
-            return self._description
+            description = copy.deepcopy(self._description)
+            count = self._store.listed(request.with_prediction)
+            del description.layers[count:]
+            del description.capacity.expert_bytes[count:]
+            if description.HasField("sharing"):
+                del description.sharing.region_offsets[count:]
+            return description
 
     def _prepare(
         self, request: pb.PrepareRequest, context: grpc.ServicerContext
@@ -110,7 +117,8 @@ class ExpertService:
     def _get_load(
         self, request: pb.GetLoadRequest, context: grpc.ServicerContext
     ) -> pb.GetLoadResponse:
-        counts = [self._store.native.token_counts(layer) for layer in self._store.layers]
+        layers = self._store.layers[: self._store.listed(request.with_prediction)]
+        counts = [self._store.native.token_counts(layer) for layer in layers]
         return pb.GetLoadResponse(tokens=np.array(counts, "<u8").tobytes())
 
     def _require_health(self) -> None:

@@ -27,11 +27,16 @@ class ExpertStore(ABC):
         self.descriptions = descriptions
         self.caches = caches
         self.layers = [layer.layer for layer in descriptions]
+        self._usual_layers = sum(not layer.predicts for layer in descriptions)
         self.hidden_size = descriptions[0].hidden_size
         self.expert_count = descriptions[0].expert_count
         self.native = _kernels.Experts(cpu.native, dict(zip(self.layers, caches, strict=True)))
         self.problem: str | None = None  # why its files cannot be believed
         self._last_exchange = 0, -_BUSY_S  # the count, and when it was first seen
+
+    def listed(self, with_prediction: bool) -> int:
+        """How many of its layers a client sees. Earlier releases would refuse the block's."""
+        return len(self.layers) if with_prediction else self._usual_layers
 
     def is_busy(self) -> bool:
         now = time.monotonic()

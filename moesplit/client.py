@@ -206,11 +206,12 @@ class ExpertClient(_Client):
 
     _call: ExchangeCall | None = None
 
-    def describe(self) -> experts_pb2.DescribeResponse:
+    def describe(self, with_prediction: bool = False) -> experts_pb2.DescribeResponse:
+        """`with_prediction` also lists the layer of the model's prediction block, if it is held."""
         stub = experts_pb2_grpc.ExpertsStub(self._channel)
         with channels.translating(self._address):
             return stub.Describe(
-                experts_pb2.DescribeRequest(),
+                experts_pb2.DescribeRequest(with_prediction=with_prediction),
                 timeout=self._timeout_s,
                 metadata=self._security.metadata,
             )

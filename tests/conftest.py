@@ -14,6 +14,7 @@ from moesplit.weights.checkpoint import Checkpoint
 from tests.support.certificates import Certificates
 from tests.support.models.kimi_k3 import make_kimi_k3
 from tests.support.models.llama import PEER_PYTHON, Llama, NewerLlama, find_prefix
+from tests.support.models.prediction import add_block
 from tests.support.models.tiny import make_tiny
 from tests.support.services import Services
 
@@ -61,6 +62,17 @@ def tiny_model(tmp_path_factory):
     @functools.cache
     def make(family="granitemoe", seed=0, kind="F32", **changes):
         return make_tiny(tmp_path_factory.mktemp(family), family, seed, kind, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def with_block(tiny_model, tmp_path_factory):
+    """Makes a tiny model's file with a prediction block."""
+
+    @functools.cache
+    def make(family, kind="F32"):
+        return add_block(tiny_model(family), family, tmp_path_factory.mktemp(family), kind)
 
     return make
 

@@ -27,4 +27,13 @@ def activity_of(engine: Engine, instance_id: str, uptime_s: float) -> pb.Activit
         attention_s=times.whole_s - times.experts_s - times.hop_s,
         kv_pages=_use_of(scheduler.pool),
         states=_use_of(scheduler.states) if scheduler.states.count else None,
+        drafts=[
+            pb.DraftSource(
+                name=source,
+                drafted_tokens=drafted,
+                accepted_tokens=scheduler.drafting.accepted[source],
+                problem=scheduler.drafting.problem(source) or "",
+            )
+            for source, drafted in scheduler.drafting.drafted.items()
+        ],
     )

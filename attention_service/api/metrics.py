@@ -58,8 +58,13 @@ def metrics_of(
     )
     yield metric("requests_running", "Requests that hold KV pages", scheduler.running)
     yield metric("cached_tokens_total", "Prompt tokens found in the cache", scheduler.cached_tokens)
-    yield metric("drafted_tokens_total", "Guessed tokens that were run", totals.drafted_tokens)
-    yield metric("accepted_tokens_total", "Guessed tokens that were right", totals.accepted_tokens)
+    for name, meaning, counts in (
+        ("drafted", "Guessed tokens that were run", scheduler.drafting.drafted),
+        ("accepted", "Guessed tokens that were right", scheduler.drafting.accepted),
+    ):
+        yield metric(f"{name}_tokens_total", meaning, counts.total())
+        by_source = {(source,): count for source, count in counts.items()}
+        yield metric(f"source_{name}_tokens_total", f"{meaning}, by source", by_source, "source")
     yield metric(
         "preemptions_total", "Times that a request gave up its pages", scheduler.preemptions
     )

@@ -239,6 +239,9 @@ class NativeOps:
             q, turned, latents, keys, cache, scale, chosen, _native(grouping)
         )
 
+    def store_keys(self, cache: KvCache, *parts: Heads) -> None:
+        self._graph.store_keys(self.join(*(part.finished(self) for part in parts)), cache)
+
     def choose_keys(
         self, q: Heads, k: Heads, weights: Tensor, cache: KvCache, top_k: int
     ) -> Tensor:
@@ -298,6 +301,12 @@ class NativeOps:
         return self._graph.pool(
             _pair(values), _pair(logits) if logits else None, listed, ratio, overlaps
         )
+
+    def previous_rows(self, rows: Past) -> Tensor:
+        return self._graph.previous_rows(_pair(rows))
+
+    def previous_entries(self, entries: Entries) -> Tensor:
+        return self._graph.previous_entries(entries)
 
     def store_entries(self, x: Tensor, entries: Entries) -> None:
         self._graph.store_entries(x, entries)

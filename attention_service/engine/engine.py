@@ -61,8 +61,6 @@ class StepTimes:
 class Totals:
     computed_tokens: int = 0
     generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
     failures: int = 0
     times: StepTimes = field(default_factory=StepTimes)
 
@@ -338,8 +336,7 @@ class Engine:
         drafted = chunk.start + len(chunk.token_ids) - length
         self.totals.generated_tokens += generated
         if drafted > 0 and generated:
-            self.totals.drafted_tokens += drafted
-            self.totals.accepted_tokens += generated - 1
+            self.scheduler.drafting.score(sequence, drafted, generated - 1)
         for response in responses:
             self._respond(choice, response)
         if generation.outbox.is_overfull:

@@ -19,7 +19,7 @@ _TIMEOUT_S = 0.5
 class ExpertLoadCounter:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._experts = fleet.expert_count // len(fleet.layers)
+        self._experts = fleet.experts_per_layer
         self._lock = threading.Lock()
         self._counts: dict[Node, NDArray[np.uint64]] = {}  # the last that each gave
         self._load = pb.ExpertLoad()

@@ -36,6 +36,10 @@ _QUIET_S = 1.0  # without an exchange, after which a node that nobody can replac
 _FIRST_REMINDER_S = 3.0  # of an outage; at the start, nodes get so long without a warning
 _REMIND_S = 10.0
 _SPEEDS_S = 0.5
+_NO_BLOCK = (
+    "the expert nodes lack the prediction block; they need release 0.2.0 or later, "
+    "and any mtp-*.gguf beside their model"
+)
 _OTHER_SPLIT = "; they hold another attention service's split, so give both one --split and list"
 
 
@@ -59,15 +63,16 @@ class Fleet:
         experts = checkpoint.size("expert_count")
         self.config = config or FleetConfig()
         self.layers = layers
-        self.expert_count = len(layers) * experts
+        self.experts_per_layer = experts
+        self._block = block = checkpoint.prediction_layer
         self.nodes: list[Node] = []  # replaced, never changed
         self.failure: MoesplitError | None = None  # a mistake in the command, found at the start
         self.is_needed = True  # or the nodes are asked to keep nothing. Cleared only before `start`
         self.on_change: Callable[[], None] = lambda: None
         self.split: Split = (
-            SplitByWidth(layers, experts)
+            SplitByWidth(layers, experts, block)
             if self.config.by_width
-            else SplitByExperts(layers, experts, self.config.replicas)
+            else SplitByExperts(layers, experts, self.config.replicas, block)
         )
         self._model = {index: ExpertLayer.find(checkpoint, index).outline() for index in layers}
         self._membership = Membership(sources)
@@ -78,6 +83,7 @@ class Fleet:
         self._settings = NodeSettings(
             client_id=secrets.token_hex(8),
             layers=layers,
+            with_prediction=block is not None,
             experts=experts,
             wire=self.config.wire,
             security=security or Security(),
@@ -95,11 +101,22 @@ class Fleet:
         self._outage_is_logged = False
         self._next_reminder_at = time.monotonic() + _FIRST_REMINDER_S
         self._logged_missing_bytes = 0
+        self._logged_block_problem: str | None = None
 
         routes = Routes(layers, "the expert nodes are not connected yet")
         self.dispatcher = Dispatcher(routes, self._reroute)
         self.send = self.dispatcher.send
         self.spent_ns = self.dispatcher.spent_ns
+
+    @property
+    def expert_count(self) -> int:
+        return (len(self.layers) - bool(self.block_problem())) * self.experts_per_layer
+
+    def block_problem(self) -> str | None:
+        """Why the prediction block, if it is in use, cannot run."""
+        if self._block is None or not (self.is_needed and self.dispatcher.routes.lacks_block):
+            return None
+        return self.dispatcher.routes.problem or _NO_BLOCK
 
     def outage(self) -> str | None:
         """Why some expert has no node."""
@@ -146,7 +163,8 @@ class Fleet:
             if not node.problem and not self.split.is_spare(node)
         ]
         combine = np.all if self.config.by_width else np.any
-        return self.expert_count - (int(combine(held, axis=0).sum()) if held else 0)
+        count = self.expert_count
+        return count - (int(combine(held, axis=0).ravel()[:count].sum()) if held else 0)
 
     def start(self) -> None:
         for name, work in ("membership", self._follow_membership), ("fleet", self._run):
@@ -334,6 +352,13 @@ class Fleet:
 
         if not outage:  # without nodes, nothing can be said of their memory
             self._log_memory()
+            self._log_block()
+
+    def _log_block(self) -> None:
+        problem = self.block_problem()
+        if problem and problem != self._logged_block_problem:
+            log.warning("the model gives no drafts, since %s", problem)
+        self._logged_block_problem = problem
 
     def _log_memory(self) -> None:
         missing_bytes = self.split.missing_bytes

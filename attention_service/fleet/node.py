@@ -45,6 +45,7 @@ class NodeSettings:
 
     client_id: str
     layers: Sequence[int]
+    with_prediction: bool  # the last layer is the prediction block's
     experts: int
     wire: str
     security: Security
@@ -146,7 +147,9 @@ class Node:
     def ask_for_load(self, timeout_s: float) -> "grpc.Future[pb.GetLoadResponse]":
         """For any thread. Raises ValueError once the node is closed."""
         return ExpertsStub(self._channels.current).GetLoad.future(
-            pb.GetLoadRequest(), timeout=timeout_s, metadata=self._settings.security.metadata
+            pb.GetLoadRequest(with_prediction=self._settings.with_prediction),
+            timeout=timeout_s,
+            metadata=self._settings.security.metadata,
         )
 
     def wake(self) -> None:
@@ -210,7 +213,9 @@ class Node:
         settings = self._settings
         try:
             description = ExpertsStub(self._channels.current).Describe(
-                pb.DescribeRequest(), timeout=ANSWER_TIMEOUT_S, metadata=settings.security.metadata
+                pb.DescribeRequest(with_prediction=settings.with_prediction),
+                timeout=ANSWER_TIMEOUT_S,
+                metadata=settings.security.metadata,
             )
         except grpc.RpcError as error:
             raise self._explain(error) from None
@@ -256,6 +261,7 @@ class Node:
 
     def _prepare(self, request: pb.PrepareRequest) -> pb.PrepareResponse:
         request.client_id = self._settings.client_id
+        request.with_prediction = self._settings.with_prediction
         return ExpertsStub(self._channels.current).Prepare(
             request, timeout=ANSWER_TIMEOUT_S, metadata=self._settings.security.metadata
         )

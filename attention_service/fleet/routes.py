@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from attention_service.fleet.link import Link
 from moesplit import _kernels
+from moesplit.errors import Unavailable
 from moesplit.wire.expert_sets import ExpertSet
 
 # From the best claim to an expert's work to the worst.
@@ -55,14 +56,18 @@ class Routes(_kernels.Routes):
         problem: str | None,
         targets: Sequence[Target] = (),
         strips: Sequence[Link] = (),
+        lacks_block: bool = False,
     ) -> None:
         """`problem` says why some expert has no node. `strips` is for a split by width."""
         super().__init__(problem, strips)
+        self.lacks_block = lacks_block or bool(problem)  # the last layer, which only drafts need
         self._layers = layers
         self._targets = targets
 
     def make_table(self, layer: int) -> _kernels.Table:
         """Native code asks once for each layer, when it first gets there."""
+        if self.lacks_block and layer == self._layers[-1]:
+            raise Unavailable("no expert node has the prediction block")
         links = [target.link for target in self._targets]
         weights = [target.weight for target in self._targets]
         return _kernels.Table(links, weights, _choices(self._targets, self._layers.index(layer)))

@@ -92,7 +92,11 @@ def _problems(nodes: Sequence[Node], otherwise: str) -> str:
 class SplitByExperts:
     """Each node keeps some whole experts, and any node of a layer can stand in for another."""
 
-    def __init__(self, layers: Sequence[int], experts: int, replicas: int) -> None:
+    def __init__(
+        self, layers: Sequence[int], experts: int, replicas: int, block: int | None = None
+    ) -> None:
+        """`block` is the layer that only drafts need."""
+        self._is_optional = np.equal(layers, -1 if block is None else block)
         self._unplaced_bytes = 0
         self._unheld_bytes = 0  # also counts what other clients crowd out
         self._crowded_since = 0.0
@@ -184,8 +188,8 @@ class SplitByExperts:
                 )
             )
             covered |= scores[:, 0] > -np.inf
-        if covered.all():
-            return Routes(self._layers, None, targets)
+        if (covered | self._is_optional).all():
+            return Routes(self._layers, None, targets, lacks_block=not covered.all())
         layer = self._layers[int(covered.argmin())]
         cause = _problems(nodes, "check their --layers")
         return Routes(self._layers, f"no expert node has layer {layer}: {cause}")
@@ -194,8 +198,9 @@ class SplitByExperts:
 class SplitByWidth:
     """Each node keeps a strip of every expert. The first exchange fixes the set of names."""
 
-    def __init__(self, layers: Sequence[int], experts: int) -> None:
+    def __init__(self, layers: Sequence[int], experts: int, block: int | None = None) -> None:
         self.missing_bytes = 0
+        self._needed_layers = len(layers) - (block is not None)
         self._layers = layers
         self._experts = experts
         self._names: list[str] = []  # replaced, never changed
@@ -203,7 +208,7 @@ class SplitByWidth:
         self._spares: set[Node] = set()
 
     def check(self, node: Node, description: pb.DescribeResponse) -> None:
-        if len(description.layers) != len(self._layers):
+        if sum(not layer.predicts for layer in description.layers) != self._needed_layers:
             raise MoesplitError(
                 f"the expert node at {node.address} cannot take a strip; for --split width, "
                 "start it without --layers"
@@ -259,7 +264,9 @@ class SplitByWidth:
         strips = [links.get(name) for name in names]
         absent = [name for name, link in zip(names, strips, strict=True) if link is None]
         if names and not absent:
-            return Routes(self._layers, None, strips=[link for link in strips if link])
+            described = in_touch_with([named[name] for name in names]).values()
+            lacks_block = any(len(each.layers) < len(self._layers) for each in described)
+            return Routes(self._layers, None, (), list(filter(None, strips)), lacks_block)
         lack = f"needs the node {absent[0]!r}" if absent else "waits for all its nodes"
         cause = _problems(
             nodes,

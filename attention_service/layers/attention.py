@@ -130,6 +130,14 @@ class Attention:
             heads = ops.select_outputs(heads)
         return Update(self.output.branch(ops, heads), norm=self.output_norm)
 
+    def store_keys(self, ops: Ops, h: Tensor, context: StepContext) -> None:
+        k, v = branches(ops, h, *self.inputs[-2:])
+        angles = None if self.rope is None else context.angles[self.rope]
+        keys = self._heads(k, self.key_norm, angles)
+        ops.store_keys(self.cache, keys, self._heads(v, self.value_norm, None))
+        if self.indexer and self.indexer.pooler:
+            self.indexer.pooler(ops, context, self.indexer.inputs[1](ops, h))
+
     def _heads(self, x: Branch, norm: Norm | None, angles: Tensor | None) -> Heads:
         vector, epsilon = (norm.vector, norm.epsilon) if norm else (None, 0.0)
         return Heads(x.values, self.head_dim, vector, epsilon, angles, self.adjacent_rope, x.bias)

@@ -164,8 +164,7 @@ class CompressedAttention:
         angles = context.angles[self.rope]
         latent_q, key, *members = project(ops, h, *self.inputs)
         latent_q = self.latent_norm(ops, latent_q)
-        recent = Past(ops.rope(self.key_norm(ops, key), angles, self.size, True), self.window)
-        ops.remember(recent)
+        recent = self._remember(ops, key, angles)
         if self.pooler:
             self.pooler(ops, context, *members)
         chosen = self.indexer(ops, h, latent_q, context) if self.indexer else None
@@ -179,3 +178,12 @@ class CompressedAttention:
         if context.outputs_only:
             heads = ops.select_outputs(heads)
         return Update(self.output.branch(ops, self.group_outputs.by_heads(ops, heads)))
+
+    def store_keys(self, ops: Ops, h: Tensor, context: StepContext) -> None:
+        """For a layer that compresses nothing."""
+        self._remember(ops, self.inputs[1](ops, h), context.angles[self.rope])
+
+    def _remember(self, ops: Ops, key: Tensor, angles: Tensor) -> Past:
+        recent = Past(ops.rope(self.key_norm(ops, key), angles, self.size, True), self.window)
+        ops.remember(recent)
+        return recent

@@ -6,7 +6,7 @@ The models' constant factors on the scores are left out, since they change no or
 
 from dataclasses import dataclass, replace
 
-from attention_service.layers.basic import Linear
+from attention_service.layers.basic import Linear, project
 from attention_service.layers.loader import Loader
 from attention_service.layers.pooling import Pooler
 from attention_service.layers.step_context import StepContext
@@ -80,19 +80,27 @@ class Indexer:
 
     def __call__(self, ops: Ops, q: Tensor, parts: list[Tensor], context: StepContext) -> Tensor:
         weights, key, *logits = parts
-        size = self.sizes.size
-        keys = Heads(
-            key, size, self.key_norm.vector, self.key_norm.epsilon, norm_bias=self.key_bias
-        )
+        keys = self._keys(key, context)
         if self.pooler:
             self.pooler(ops, context, keys.finished(ops), *logits)
             return ops.choose_entries(q, weights, self.pooler.entries, self.sizes.top_k)
-        angles = context.angles[0]
-        return ops.choose_keys(
-            Heads(q, size, angles=angles, adjacent=self.adjacent_rope),
-            replace(keys, angles=angles, adjacent=self.adjacent_rope),
-            *(weights, self.cache, self.sizes.top_k),
-        )
+        queries = Heads(q, keys.size, angles=keys.angles, adjacent=keys.adjacent)
+        return ops.choose_keys(queries, keys, weights, self.cache, self.sizes.top_k)
+
+    def store_keys(self, ops: Ops, h: Tensor, context: StepContext) -> None:
+        key, *logits = project(ops, h, *self.inputs[1:])
+        keys = self._keys(key, context)
+        if self.pooler:
+            self.pooler(ops, context, keys.finished(ops), *logits)
+        else:
+            ops.store_keys(self.cache, keys)
+
+    def _keys(self, key: Tensor, context: StepContext) -> Heads:
+        norm = self.key_norm
+        keys = Heads(key, self.sizes.size, norm.vector, norm.epsilon, norm_bias=self.key_bias)
+        if self.pooler:
+            return keys
+        return replace(keys, angles=context.angles[0], adjacent=self.adjacent_rope)
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,18 +125,12 @@ class LatentAttention:
         )
 
     def __call__(self, ops: Ops, h: Tensor, context: StepContext) -> Update:
-        """In a model without RoPE, the rotary parts are like the others."""
-        angles = context.angles[0] if context.angles else None
         queries, keys = self._project(ops, h, context)
-        rotary_q, rotary_k = (
-            Heads(parts[1], self.sizes.rotary, angles=angles, adjacent=True) if parts[1:] else None
-            for parts in (queries, keys)
-        )
         heads = ops.latent_attention(  # [tokens, heads * latent]
             self.key_up.by_heads(ops, queries[0]),
-            rotary_q,
-            Heads(keys[0], self.sizes.latent, self.latent_norm.vector, self.latent_norm.epsilon),
-            rotary_k,
+            self._rotary_part(queries, context),
+            self._latent(keys[0]),
+            self._rotary_part(keys, context),
             *(self.cache, self.scale, context.chosen, self.grouping),
         )
         heads = self.value_up.by_heads(
@@ -146,6 +140,23 @@ class LatentAttention:
             gate = self.gate(ops, ops.select_outputs(h) if context.outputs_only else h)
             heads = ops.activate("glu", gate, heads)
         return Update(self.output.branch(ops, heads))
+
+    def store_keys(self, ops: Ops, h: Tensor, context: StepContext) -> None:
+        keys = project(ops, h, *self.kv_down)
+        rotary = self._rotary_part(keys, context)
+        ops.store_keys(self.cache, self._latent(keys[0]), *([rotary] if rotary else []))
+        if self.indexer:
+            self.indexer.store_keys(ops, h, context)
+
+    def _latent(self, x: Tensor) -> Heads:
+        return Heads(x, self.sizes.latent, self.latent_norm.vector, self.latent_norm.epsilon)
+
+    def _rotary_part(self, parts: list[Tensor], context: StepContext) -> Heads | None:
+        """In a model without RoPE, it is like the other."""
+        if not self.sizes.rotary:
+            return None
+        angles = context.angles[0] if context.angles else None
+        return Heads(parts[1], self.sizes.rotary, angles=angles, adjacent=True)
 
     def _project(
         self, ops: Ops, h: Tensor, context: StepContext

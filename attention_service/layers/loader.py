@@ -28,7 +28,8 @@ class Loader:
         self.epsilon = checkpoint.number(
             f"attention.layer_norm{'' if is_plain else '_rms'}_epsilon"
         )
-        trailing = range(len(checkpoint.layers), checkpoint.size("block_count"))
+        used = len(checkpoint.layers) + (checkpoint.prediction_layer is not None)
+        trailing = range(used, checkpoint.size("block_count"))
         self._unused = {name for name in checkpoint.tensors if _layer_of(name) not in trailing}
         self._scales = {
             name
@@ -38,6 +39,11 @@ class Loader:
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors
+
+    def size(self, name: str) -> int:
+        """How many values a tensor has, or 0 without it."""
+        tensor = self.checkpoint.tensors.get(name)
+        return math.prod(tensor.shape) if tensor else 0
 
     def skip(self, names: Iterable[str]) -> None:
         self._unused.difference_update(names)

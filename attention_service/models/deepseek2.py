@@ -13,8 +13,10 @@ from attention_service.layers.feed_forward import load_feed_forward
 from attention_service.layers.indexer import Indexer
 from attention_service.layers.latent_attention import LatentAttention, LatentSizes
 from attention_service.layers.loader import Loader
+from attention_service.layers.prediction import PredictionBlock
 from attention_service.layers.rope import Rope, yarn_factor
 from attention_service.layers.router import Scoring
+from attention_service.layers.stack import Block
 from moesplit.weights.checkpoint import Checkpoint
 
 # Groups, and how many are kept, by hidden size and expert count.
@@ -98,16 +100,16 @@ def load(loader: Loader) -> Decoder:
     factor = yarn_factor(checkpoint)
     scale = (1 + slope * math.log(max(factor, 1))) ** 2 / math.sqrt(sizes.plain + sizes.rotary)
     adjacent = checkpoint.architecture == "glm-dsa"
-    indexers = {layer: Indexer.load(loader, layer, adjacent) for layer in _indexed_layers(loader)}
-    blocks = [
-        (
-            LatentAttention.load(loader, layer, sizes, scale, indexers.get(layer), bool(indexers)),
+    indexed = _indexed_layers(loader)
+
+    def block(layer: int) -> Block:
+        is_own = layer in indexed or (bool(indexed) and layer == checkpoint.prediction_layer)
+        indexer = Indexer.load(loader, layer, adjacent) if is_own else None
+        return (
+            LatentAttention.load(loader, layer, sizes, scale, indexer, bool(indexed)),
             load_feed_forward(loader, layer, scoring),
         )
-        for layer in loader.checkpoint.layers
-    ]
-    return Decoder.load(
-        loader,
-        blocks,
-        [Rope.read(checkpoint, sizes.rotary, beta_fast=_beta_fast(checkpoint), amplify=not slope)],
-    )
+
+    blocks = list(map(block, checkpoint.layers))
+    rope = Rope.read(checkpoint, sizes.rotary, beta_fast=_beta_fast(checkpoint), amplify=not slope)
+    return Decoder.load(loader, blocks, [rope], prediction=PredictionBlock.load(loader, block))

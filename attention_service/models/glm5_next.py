@@ -8,8 +8,10 @@ from attention_service.layers.indexer import Indexer
 from attention_service.layers.kda import Kda, is_kda
 from attention_service.layers.latent_attention import LatentAttention, LatentSizes
 from attention_service.layers.loader import Loader
+from attention_service.layers.prediction import PredictionBlock
 from attention_service.layers.residuals import Junction
 from attention_service.layers.router import Scoring
+from attention_service.layers.stack import Block
 from attention_service.layers.streams import LastRead, SinkhornStreams, stream_count
 from attention_service.ops import Grouping
 from moesplit.weights.foreign_keys import refusal_of
@@ -50,5 +52,11 @@ def load(loader: Loader) -> Decoder:
         )
         blocks.append((mixer, load_feed_forward(loader, layer, scoring)))
         junctions += SinkhornStreams.load_block(loader, layer)
+
+    def without_streams(layer: int) -> Block:
+        return _attention(loader, layer, True), load_feed_forward(loader, layer, scoring)
+
     streams = stream_count(loader)
-    return Decoder.load(loader, blocks, [], [*junctions, LastRead(streams)], streams=streams)
+    junctions.append(LastRead(streams))
+    prediction = PredictionBlock.load(loader, without_streams, in_states=True)
+    return Decoder.load(loader, blocks, [], junctions, prediction=prediction, streams=streams)

@@ -167,6 +167,9 @@ class Ops(Loading, StreamOps, PastOps, Protocol):
     ) -> Tensor:
         """The same, where all heads share the key (latent, rotary_k) and the value `latent`."""
 
+    def store_keys(self, cache: Weights, *parts: Heads) -> None:
+        """Only what attention or an indexer stores first, in a cache without a window."""
+
     def choose_keys(
         self, q: Heads, k: Heads, weights: Tensor, cache: Weights, top_k: int
     ) -> Tensor:

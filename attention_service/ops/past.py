@@ -25,6 +25,12 @@ class PastOps(Protocol):
     def store_entries(self, x: Tensor, entries: Weights) -> None:
         """The rows of the tokens that end a group."""
 
+    def previous_rows(self, rows: Past) -> Tensor:
+        """For each token, the row of the one before it. A sequence's first gets zeros."""
+
+    def previous_entries(self, entries: Weights) -> Tensor:
+        """The same, where each token has an entry."""
+
     def choose_entries(
         self, q: Tensor, weights: Tensor | None, entries: Weights, top_k: int
     ) -> Tensor:

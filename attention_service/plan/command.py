@@ -18,7 +18,7 @@ from attention_service.memory.sizing import (
     expert_bytes,
     host_bytes,
 )
-from attention_service.models import check_model
+from attention_service.models import check_model, open_model
 from attention_service.plan.estimate import visits_of, wire_bytes
 from attention_service.plan.speeds import show_speeds
 from attention_service.scheduling.snapshots import max_running
@@ -75,14 +75,18 @@ def _ask(
             else security
         )
         with ExpertClient(str(address), timeout_s=5, security=named) as client:
-            description = client.describe()
+            description = client.describe(with_prediction=checkpoint.prediction_layer is not None)
         check_distinct(address, description, nodes)
         check_capacity(address, description)
         check_weights(address, description, model, nodes)
         nodes[address] = description
     descriptions = list(nodes.values())
     members = members_of(descriptions, addresses)
-    if uncovered := set(layers).difference(*(member.layers for member in members)):
+    uncovered = set(layers).difference(*(member.layers for member in members))
+    if uncovered == {checkpoint.prediction_layer}:
+        print("The nodes lack the prediction block, so the model will give no drafts.\n")
+        layers = layers[:-1]
+    elif uncovered:
         raise MoesplitError(f"no expert node has layer {min(uncovered)}: check their --layers")
     return members, expert_bytes_of(descriptions, layers)
 
@@ -288,7 +292,7 @@ def run(config: PlanConfig) -> None:
         raise MoesplitError("--device-experts is a GPU's memory, so give --device-memory too")
     security = config.credentials.load()
     with headers_of(config.model) as path:
-        checkpoint = Checkpoint.open_supported(path)
+        checkpoint, _ = open_model(path, wants_block=config.draft in ("auto", "model"))
         layers = checkpoint.moe_layers
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         beside_nodes = not config.nodes

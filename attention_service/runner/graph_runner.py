@@ -1,9 +1,9 @@
 """The graph runner: captures a step once, cut at every exchange, and replays it in one call."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from attention_service.backends.base import (
 from attention_service.batch import StepBatch
 from attention_service.fleet.fleet import Fleet
 from attention_service.layers.decoder import Decoder
-from attention_service.ops import Experts, Tensor
+from attention_service.ops import Experts, Ops, Tensor
 from attention_service.runner.exchanges import EagerTrips, RecordedTrips, StepExperts
 from moesplit._kernels import Interrupt, StepProgram, run_in_turns
 from moesplit.arrays import Floats
 
 log = logging.getLogger(__name__)
+
+_Pass: TypeAlias = Callable[[Ops, Experts, Tensor], Tensor]  # from the inputs to the logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +52,17 @@ class GraphRunner:
         self.replays = 0  # steps that ran from a graph
         self._interrupt = Interrupt()
         self._graphs: dict[int | None, _Graph] = {}
+        self._draft_graphs: dict[int | None, _Graph] = {}
         self._twin: tuple[Backend, _Graph | None] | None = None
         try:
             for bucket in backend.buckets:
-                self._graphs[bucket] = self._capture(backend, bucket)
+                self._graphs[bucket] = self._capture(model, backend, bucket)
+            for bucket in backend.buckets if model.prediction else ():
+                self._draft_graphs[bucket] = self._capture(model.draft, backend, bucket)
         except CaptureError as error:
             self.drop_graphs(f"they cannot be captured: {error}")
         if backend.rehearsal_tokens:  # last, so that it meets the memory that is really left
-            self._run_padding(backend.padding(backend.rehearsal_tokens))
+            self._run_padding(model, backend.padding(backend.rehearsal_tokens))
         backend.wait()
 
     def step(
@@ -83,8 +88,18 @@ class GraphRunner:
             return graph.logits[:outputs]
         logits = self._run_streamed(batch, embedded, between_layers)
         if logits is None:
-            return self._run_eagerly(batch, embedded, fleet, between_layers)
+            return self._run_eagerly(self._model, batch, embedded, fleet, between_layers)
         return logits
+
+    def draft(self, batch: StepBatch) -> Floats:
+        """As `step`, through the prediction block alone. Each chunk is one token, and an output."""
+        bucket = self._backend.bucket_for(batch) if self._draft_graphs else None
+        embedded, fleet = self._load(batch, bucket)
+        tokens = len(batch.token_ids)
+        if graph := self._draft_graphs.get(bucket):
+            graph.program.run(fleet, tokens, tokens, Interrupt(), lambda: None)
+            return graph.logits[:tokens]
+        return self._run_eagerly(self._model.draft, batch, embedded, fleet, lambda: None)
 
     def can_halve(self, batch: StepBatch) -> bool:
         """Halves must not cost it its graph, or its streaming."""
@@ -133,7 +148,7 @@ class GraphRunner:
     def launch(self, batch: StepBatch) -> Floats:
         """As `step`, with the padding and the launches of its graph, but made one by one."""
         embedded, fleet = self._load(batch, self._backend.bucket_for(batch))
-        return self._run_eagerly(batch, embedded, fleet, lambda: None)
+        return self._run_eagerly(self._model, batch, embedded, fleet, lambda: None)
 
     def interrupt(self) -> None:
         """Has `between_layers` called at the next chance. Any thread may call this."""
@@ -147,17 +162,19 @@ class GraphRunner:
         log.warning("steps run without graphs, and more slowly: %s", reason)
         self.eager_reason = reason
         self._graphs.clear()
+        self._draft_graphs.clear()
 
     def close(self) -> None:
         self._graphs.clear()
+        self._draft_graphs.clear()
         self._twin = None
         if self._device_experts:
             self._device_experts.close()
         del self._model, self._device_experts
         self._backend.close()
 
-    def _forward(self, embedded: Tensor, experts: Experts) -> Floats:
-        return self._backend.to_host("logits", self._model(self._backend.ops, experts, embedded))[0]
+    def _forward(self, run: _Pass, embedded: Tensor, experts: Experts) -> Floats:
+        return self._backend.to_host("logits", run(self._backend.ops, experts, embedded))[0]
 
     def _load(self, batch: StepBatch, bucket: int | None) -> tuple[Tensor, Exchanger]:
         embedded = self._backend.load(batch, self._model.embed(batch), bucket)
@@ -174,7 +191,7 @@ class GraphRunner:
         if experts is None:
             return None
         try:
-            logits = self._forward(embedded, experts)
+            logits = self._forward(self._model, embedded, experts)
             experts.finish()
         except StaleWeights as error:
             log.warning("a step runs again without streaming, since %s", error)
@@ -182,18 +199,18 @@ class GraphRunner:
         return logits[: len(batch.output_rows)]
 
     def _run_eagerly(
-        self, batch: StepBatch, embedded: Tensor, fleet: Exchanger, after_layer: Action
+        self, run: _Pass, batch: StepBatch, embedded: Tensor, fleet: Exchanger, after_layer: Action
     ) -> Floats:
         outputs = len(batch.output_rows)
         trips = EagerTrips(self._backend, fleet, len(batch.token_ids), outputs)
         experts = StepExperts(self._backend, trips, self._device_experts, after_layer)
-        logits = self._forward(embedded, experts)
+        logits = self._forward(run, embedded, experts)
         self._backend.wait()
         return logits[:outputs]
 
-    def _run_padding(self, embedded: Tensor) -> None:
+    def _run_padding(self, run: _Pass, embedded: Tensor) -> None:
         trips = EagerTrips(self._backend, self._fleet, 0, 0)
-        self._forward(embedded, StepExperts(self._backend, trips, self._device_experts))
+        self._forward(run, embedded, StepExperts(self._backend, trips, self._device_experts))
 
     def _stages(
         self,
@@ -214,14 +231,17 @@ class GraphRunner:
     def _second_lane(self) -> tuple[Backend, _Graph | None]:
         if self._twin is None:
             twin = self._backend.twin()
-            self._twin = twin, self._capture(twin, twin.buckets[0]) if twin.buckets else None
+            self._twin = (
+                twin,
+                self._capture(self._model, twin, twin.buckets[0]) if twin.buckets else None,
+            )
         return self._twin
 
-    def _capture(self, backend: Backend, bucket: int) -> _Graph:
+    def _capture(self, run: _Pass, backend: Backend, bucket: int) -> _Graph:
         embedded = backend.padding(bucket)
-        with backend.capture(lambda: self._run_padding(embedded)) as cut:
+        with backend.capture(lambda: self._run_padding(run, embedded)) as cut:
             trips = RecordedTrips(backend, cut)
             experts = StepExperts(backend, trips, self._device_experts)
-            [logits] = backend.to_host("logits", self._model(backend.ops, experts, embedded))
+            [logits] = backend.to_host("logits", run(backend.ops, experts, embedded))
             trips.end_segment()
         return _Graph(trips.program, logits)

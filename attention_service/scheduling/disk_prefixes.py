@@ -135,7 +135,8 @@ class DiskPrefixes:
         """Of the last of so many full pages."""
         if sequence not in self._names:
             memory = self._memory
-            layout = f"{memory.layout} {memory.pages.nbytes} {memory.windows.nbytes}"
+            sizes = [each.nbytes for each in (memory.pages, memory.windows, memory.states)]
+            layout = f"{memory.layout} {sizes}"
             model = _hash(self._weights(), layout.encode())
             self._names[sequence] = [_hash(model.encode(), sequence.salt.encode())]
         names = self._names[sequence]

@@ -1,9 +1,9 @@
 """Guesses a sequence's next tokens from where its last few occurred before."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from attention_service.scheduling.costs import Costs
+NGRAM, MODEL = SOURCES = "ngram", "model"
 
 _SHORTEST_MATCH = 2
 _LONGEST_MATCH = 12
@@ -20,6 +20,7 @@ _CHARACTERS = 0x110000
 class Draft:
     token_ids: Sequence[int] = ()
     chances: Sequence[float] = ()  # that each is right, with all before it
+    source: str = NGRAM
 
 
 class Drafter:
@@ -71,22 +72,34 @@ class Drafter:
             self._matched = length
 
 
-def worthwhile(drafts: Sequence[Draft], room: int, costs: Costs) -> list[int]:
-    """How many tokens of each sequence's draft give the step the most tokens for its cost."""
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    counts: list[int]  # of each sequence's guesses that are run
+    gain: float  # the step's tokens for its cost, over those without drafts
+
+
+def worthwhile(
+    drafts: Sequence[Draft], room: int, cost_of: Callable[[int], float], overhead: float = 0
+) -> Sizes:
+    """How much of each draft gives the step the most tokens for its cost.
+
+    That is `cost_of` its tokens, and with any guess also `overhead`.
+    """
     ranked = sorted(
         ((chance, index) for index, draft in enumerate(drafts) for chance in draft.chances),
         reverse=True,
     )[:room]
     expected = float(len(drafts))
-    best = _LEAST_GAIN * expected / costs.of_decoding(len(drafts))
+    plain = expected / cost_of(len(drafts))
+    best = _LEAST_GAIN
     taken = 0
     for count, (chance, _) in enumerate(ranked, 1):
         expected += chance
-        speed = expected / costs.of_decoding(len(drafts) + count)
-        if speed > best:
-            best = speed
+        gain = expected / (cost_of(len(drafts) + count) + overhead) / plain
+        if gain > best:
+            best = gain
             taken = count
     counts = [0] * len(drafts)
     for _, index in ranked[:taken]:
         counts[index] += 1
-    return counts
+    return Sizes(counts, best if taken else 1.0)

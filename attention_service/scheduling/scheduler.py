@@ -7,10 +7,11 @@ from itertools import count
 from operator import attrgetter
 
 from attention_service.batch import Chunk, Limits
+from attention_service.scheduling.block_drafts import BlockDrafter
 from attention_service.scheduling.costs import Costs, Pacer, work_of
 from attention_service.scheduling.disk_prefixes import DiskPrefixes
 from attention_service.scheduling.disk_threads import Restore
-from attention_service.scheduling.drafts import Draft, worthwhile
+from attention_service.scheduling.drafting import Drafting
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
 from attention_service.scheduling.snapshots import Snapshots, max_running
@@ -58,13 +59,14 @@ class Scheduler:
         step_s: float,
         windows: WindowPool | None = None,
         disk: DiskPrefixes | None = None,
+        block: BlockDrafter | None = None,
     ) -> None:
         """`step_s` is how long a step with prompts should take while other sequences decode."""
         self.pool = pool
         self.windows = windows
         self.disk = disk
+        self.drafting = Drafting(costs, block)
         self._limits = limits
-        self._costs = costs
         self.states = StatePool(limits.states)
         self._snapshots = Snapshots(self.states) if limits.states else None
         self._max_running = max_running(limits)
@@ -114,7 +116,7 @@ class Scheduler:
         room = self._limits.step_tokens - sum(s.pending for s in decoding)
         outputs = self._limits.outputs - len(decoding)
         if not prefilling:
-            return self._with_drafts(decoding, min(room, outputs))
+            return self.drafting.step(decoding, min(room, outputs), self._reach, self.states)
         if decoding:
             work = sum(work_of(s.computed, s.pending) for s in decoding)
             deepest = max(s.computed for s in prefilling)
@@ -166,6 +168,7 @@ class Scheduler:
 
     def observe(self, step: Step, seconds: float) -> None:
         self._pacer.observe((chunk for _, chunk in step), seconds)
+        self.drafting.observe(step, seconds)
 
     def advance(self, sequence: Sequence, chunk: Chunk) -> None:
         """After a chunk has run, and the tokens sampled from it have been appended.
@@ -223,20 +226,13 @@ class Scheduler:
                 step.append((sequence, sequence.chunk(ids, wanted)))
         return step
 
-    def _with_drafts(self, decoding: list[Sequence], room: int) -> Step:
-        drafts = [s.drafter.draft(s.token_ids) if s.drafter else Draft() for s in decoding]
-        sizes = worthwhile(drafts, room, self._costs) if drafts else []
-        step = []
-        for sequence, draft, size in zip(decoding, drafts, sizes, strict=True):
-            if size:
-                length = len(sequence.token_ids)
-                # A guess preempts nobody.
-                reach = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
-                size = min(size, sequence.last_length - length - 1, reach - length)
-                self._cover(sequence, length + size)
-            ids = [*sequence.token_ids[sequence.computed :], *draft.token_ids[:size]]
-            step.append((sequence, sequence.chunk(ids, 1 + size)))
-        return step
+    def _reach(self, sequence: Sequence, guesses: int) -> int:
+        """Takes pages for as many of them as it can. A guess preempts nobody."""
+        length = len(sequence.token_ids)
+        most = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
+        guesses = min(guesses, sequence.last_length - length - 1, most - length)
+        self._cover(sequence, length + guesses)
+        return guesses
 
     def _promised(self) -> int:
         """The pages that running sequences still need for the tokens that they have."""

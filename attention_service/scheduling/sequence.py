@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from attention_service.batch import LOOKBACK, Chunk
-from attention_service.scheduling.drafts import Drafter
+from attention_service.scheduling.drafts import NGRAM, Drafter
 from attention_service.scheduling.pages import Page
 from attention_service.scheduling.states import State
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     token_ids: list[int]  # the prompt, then what has been generated
     last_length: int  # it ends with this many, at the latest
@@ -27,6 +27,7 @@ class Sequence:
     cached: int | None = None  # how many were there when it first ran
     pages: list[Page] = field(default_factory=list)
     page_ids: list[int] = field(default_factory=list)  # the same, ready for a step's table
+    draft_source: str = NGRAM  # of the guesses in the running step
     is_blocked: bool = False  # it keeps its place, but is left out of the steps
     was_dropped: bool = False  # it has lost a step to others' cancellations
     # While it waits: a running sequence with the same start, and how long that start is.

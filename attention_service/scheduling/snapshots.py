@@ -5,6 +5,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from attention_service.batch import Chunk, Limits
+from attention_service.scheduling.drafts import MODEL
 from attention_service.scheduling.pages import Match
 from attention_service.scheduling.sequence import Sequence, Step
 from attention_service.scheduling.states import State, StatePool
@@ -146,7 +147,10 @@ class Snapshots:
         candidates = dict.fromkeys(
             [*_intervals(start, end), *sequence.message_starts], _Reason.WAYPOINT
         )
-        candidates[len(sequence.token_ids)] = _Reason.DRAFT  # for when the first guess is wrong
+        # For when the first guess is wrong. The block can go on only from the latest token's state.
+        length = len(sequence.token_ids)
+        last = end if sequence.draft_source == MODEL else length + 1
+        candidates |= dict.fromkeys(range(length, last), _Reason.DRAFT)
         candidates |= dict.fromkeys(sequence.forks, _Reason.FORK) | {end: _Reason.END}
         return {
             position: reason for position, reason in candidates.items() if start < position <= end

@@ -3,7 +3,7 @@
 import argparse
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -43,6 +43,7 @@ class Model:
     layers: list[Shapes]
     vocabulary: int = _VOCABULARY
     hidden: int = _HIDDEN
+    block: Shapes | None = None  # for multi-token prediction
 
 
 def _attention(queries: int, head: int) -> Shapes:
@@ -143,6 +144,13 @@ MODELS = {
         ],
     ),
 }
+_PREDICTION: Shapes = {
+    "nextn.eh_proj.weight": (_HIDDEN, 2 * _HIDDEN),
+    **{f"nextn.{name}.weight": (_HIDDEN,) for name in ("enorm", "hnorm", "shared_head_norm")},
+}
+MODELS["qwen35moe-mtp"] = replace(
+    MODELS["qwen35moe"], block=MODELS["qwen35moe"].layers[-1] | _PREDICTION
+)
 
 
 def _is_finer(layer: int, layers: int) -> bool:
@@ -157,7 +165,7 @@ def tensor_plan(model: Model) -> Plan:
         "output_norm.weight": ("F32", (model.hidden,)),
         "output.weight": ("Q6_K", (model.vocabulary, model.hidden)),
     }
-    for layer, shapes in enumerate(model.layers):
+    for layer, shapes in enumerate(filter(None, [*model.layers, model.block])):
         is_finer = _is_finer(layer, len(model.layers))
         for name, shape in ({"attn_norm.weight": (model.hidden,)} | shapes).items():
             kind = "Q6_K" if is_finer and name.startswith(_FINER) else "Q4_K"
@@ -175,6 +183,8 @@ def weight_bytes(model: Model) -> int:
 
 def start_file(path: Path, model: Model) -> gguf.GGUFWriter:
     keys = _KEYS | model.keys | {"block_count": len(model.layers), "embedding_length": model.hidden}
+    if model.block:
+        keys |= {"block_count": len(model.layers) + 1, "nextn_predict_layers": 1}
     vocabulary = plain_vocabulary(model.vocabulary, model.pre_tokenizer)
     return write_header(path, model.architecture, keys, tensor_plan(model), vocabulary)
 

@@ -42,6 +42,13 @@ class CacheUse(TypedDict):
     cached: int
 
 
+class DraftSource(TypedDict):
+    name: str
+    drafted_tokens: int
+    accepted_tokens: int
+    problem: str
+
+
 class Activity(TypedDict):
     """Tokens, steps and times are totals, which start again with each new `instance_id`."""
 
@@ -57,6 +64,7 @@ class Activity(TypedDict):
     attention_s: float
     kv_pages: CacheUse
     states: CacheUse | None
+    drafts: list[DraftSource]
 
 
 class ExpertLoad(TypedDict):

@@ -130,6 +130,9 @@ void BindGraph(nb::module_& module) {
       .def("sinkhorn", &Graph::Sinkhorn)
       .def("remember", &Graph::Remember)
       .def("convolve", &Graph::Convolve)
+      .def("store_keys", &Graph::StoreKeys)
+      .def("previous_rows", &Graph::PreviousRows)
+      .def("previous_entries", &Graph::PreviousEntries)
       .def("pool", &Graph::PoolGroups)
       .def("store_entries", &Graph::StoreEntries);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstring>
 #include <memory>
@@ -40,6 +41,14 @@ class Entries {
     for (int at = 0; at < size_; at += kPanelRows) {
       kernels.store_value(values + at, std::min(kPanelRows, size_ - at), 0, row + at);
     }
+  }
+
+  void Read(const int32_t* pages, int index, float* values) const {
+    const Half* row = Row(pages, index);
+    std::transform(row, row + size_, values, [](Half half) {  // which is finite
+      const uint32_t bits = std::bit_cast<uint16_t>(half);
+      return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
+    });
   }
 
   // To a slot of a page that is laid out as values.

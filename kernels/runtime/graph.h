@@ -88,6 +88,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
                        const Tensor& latents, const std::optional<Tensor>& rotary_keys,
                        const KvCache& cache, float scale, const std::optional<Tensor>& chosen = {},
                        Grouping grouping = {});
+  // A token's row is its keys and then its values, or the two parts of its latent key.
+  void StoreKeys(const Tensor& rows, const KvCache& cache);
   Tensor AttendCompressed(const Tensor& queries, const Past& recent,
                           const std::optional<Entries>& entries,
                           const std::optional<Tensor>& chosen, float scale,
@@ -120,6 +122,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Tensor PoolGroups(const Past& values, const std::optional<Past>& logits,
                     std::vector<float> biases, int ratio, bool overlaps);
   void StoreEntries(const Tensor& x, const Entries& entries);
+  Tensor PreviousRows(const Past& past);
+  Tensor PreviousEntries(const Entries& entries);
 
  private:
   struct Buffer {

@@ -82,6 +82,21 @@ Tensor Graph::AttendLatents(const Tensor& queries, const std::optional<Tensor>& 
   return out;
 }
 
+void Graph::StoreKeys(const Tensor& rows, const KvCache& cache) {
+  const int keys = cache.kv_heads() * cache.head_dim();
+  Require(Fits(rows, keys + (cache.latent() ? cache.rotary_dim() : keys)) &&
+              cache.pages() == step_.page_count,
+          "the keys do not fit the cache");
+  RecordRows(rows, rows.width, [=, this, in = rows.data(), width = rows.width](size_t row) {
+    const int position = step_.positions[row];
+    const int page = step_.PagesOf(step_.sequence_of[row])[position / kPageTokens];
+    for (int head = 0; head < cache.kv_heads(); ++head) {
+      const float* key = in + row * width + head * cache.head_dim();
+      cache.Store(cpu_->kernels, page, head, position % kPageTokens, key, key + keys);
+    }
+  });
+}
+
 Tensor Graph::AttendCompressed(const Tensor& queries, const Past& recent,
                                const std::optional<Entries>& entries,
                                const std::optional<Tensor>& chosen, float scale,

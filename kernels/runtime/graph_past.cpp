@@ -82,4 +82,33 @@ void Graph::StoreEntries(const Tensor& x, const Entries& entries) {
   });
 }
 
+Tensor Graph::PreviousRows(const Past& past) {
+  const PastRows rows = RowsOf(past);
+  const int width = rows.history.width;
+  const Tensor y = Empty(width, false);
+  RecordRows(y, width, [=, this, out = y.data()](size_t row) {
+    if (const float* previous = rows.Row(step_, static_cast<int>(row), 1)) {
+      std::copy_n(previous, width, out + row * width);
+    } else {
+      std::fill_n(out + row * width, width, 0.0f);
+    }
+  });
+  return y;
+}
+
+Tensor Graph::PreviousEntries(const Entries& entries) {
+  Require(entries.ratio() == 1 && entries.pages() == step_.page_count,
+          "each token must have an entry");
+  const int width = entries.size();
+  const Tensor y = Empty(width, false);
+  RecordRows(y, width, [=, this, out = y.data()](size_t row) {
+    if (const int position = step_.positions[row]) {
+      entries.Read(step_.PagesOf(step_.sequence_of[row]), position - 1, out + row * width);
+    } else {
+      std::fill_n(out + row * width, width, 0.0f);
+    }
+  });
+  return y;
+}
+
 }  // namespace moesplit

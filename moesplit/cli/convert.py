@@ -16,8 +16,9 @@ def run(config: ConvertConfig) -> None:
     target = Path(config.out).absolute()
     if target.suffix != ".gguf" or not target.parent.is_dir():
         raise MoesplitError(f"OUT must be a .gguf file in a folder that exists, not {config.out!r}")
-    if target.exists():
-        raise MoesplitError(f"{target} exists already; remove it, or choose another name")
+    for path in (target.with_name(prefix + target.name) for prefix in ("", "mtp-", "mmproj-")):
+        if path.exists():
+            raise MoesplitError(f"{path} exists already; remove it, or choose another name")
     folder = locate(source)
     title = Path(source).resolve().name
     if isinstance(folder, HubName):
@@ -27,5 +28,4 @@ def run(config: ConvertConfig) -> None:
         folder = download_checkpoint(Repository.open(folder), config.type, target.parent, False)
     if not folder.is_dir():
         raise MoesplitError(f"{folder} is a file; give the folder of a safetensors checkpoint")
-    convert(folder, target, config.type, title)
-    print(target)
+    print(*convert(folder, target, config.type, title), sep="\n")

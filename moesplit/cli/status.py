@@ -17,6 +17,8 @@ from moesplit.sizes import show_size
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.status_json import state_of, status_from_json, status_json
 
+_SOURCES = {"ngram": "n-grams", "model": "the model"}
+
 
 def _row(node: pb.NodeStatus) -> list[str]:
     row = [node.name or "-", node.address, state_of(node)]
@@ -42,6 +44,15 @@ def _use_of(name: str, use: pb.CacheUse) -> str:
     return f"{name}: {use.used:,} in use and {use.cached:,} kept for prefixes, of {use.capacity:,}."
 
 
+def _drafts(source: pb.DraftSource) -> str:
+    if source.problem:
+        return f"none, since {source.problem}"
+    if not source.drafted_tokens:
+        return "none yet"
+    share = source.accepted_tokens / source.drafted_tokens
+    return f"{share:.0%} of {source.drafted_tokens:,} guesses were right"
+
+
 def _show_work(status: pb.GetStatusResponse) -> None:
     model = status.model
     activity = status.activity
@@ -56,6 +67,10 @@ def _show_work(status: pb.GetStatusResponse) -> None:
     print(_use_of(f"KV pages of {PAGE_TOKENS} tokens", activity.kv_pages))
     if activity.HasField("states"):
         print(_use_of("Recurrent states", activity.states))
+    for source in activity.drafts:
+        print(
+            printable(f"Drafts from {_SOURCES.get(source.name, source.name)}: {_drafts(source)}.")
+        )
 
 
 def _ask_gateway(url: str, config: StatusConfig) -> None:

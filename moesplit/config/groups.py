@@ -63,6 +63,15 @@ def kv_type_flag() -> Any:
     return flag("TYPE", parse.kv_type, "f16, or q8 for half the memory", "f16")
 
 
+def draft_flag() -> Any:
+    return flag(
+        "SOURCE",
+        parse.one_of("auto", "ngram", "model", "off"),
+        "where guesses come from: auto, ngram, model (its prediction block) or off",
+        "auto",
+    )
+
+
 def state_memory_flag() -> Any:
     return flag(
         "SIZE",
@@ -254,12 +263,16 @@ class EngineConfig:
     step_time: float = flag(
         "S", parse.seconds, "seconds that a step may take for prompts while others decode", "0.3"
     )
+    draft: str = draft_flag()
     draft_tokens: int = flag(
         "N",
         parse.whole(0, 64),
         "the most tokens guessed for a request in one step; 0 turns speculation off",
         "15",
     )
+
+    def drafts_from(self, source: str) -> bool:
+        return self.draft in ("auto", source) and self.draft_tokens > 0
 
 
 _FILES_OWN = "for requests that set none; by default the file's"

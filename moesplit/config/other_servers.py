@@ -20,7 +20,7 @@ _OURS = {
     "experts": "--rpc",
     "cache-dir": "--slot-save-path",
     "kv-tokens": "-cram --cache-ram --gpu-memory-utilization",
-    "draft-tokens": "--draft --draft-max --draft-n",
+    "draft-tokens": "--draft-max --draft-n",
     "log-level": "-v -lv --verbose --log-verbosity --log-disable",
     "cors-origins": "--allowed-origins",
 }

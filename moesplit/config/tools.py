@@ -15,6 +15,7 @@ from moesplit.config.groups import (
     api_key_flag,
     context_flag,
     device_experts_flag,
+    draft_flag,
     kv_tokens_flag,
     kv_type_flag,
     model_argument,
@@ -88,6 +89,7 @@ class PlanConfig:
     state_memory: int | None = state_memory_flag()
     device_experts: int | str = device_experts_flag()
     stream_experts: str = stream_experts_flag()
+    draft: str = draft_flag()
     nodes: tuple[tuple[int, float], ...] | None = flag(
         "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
     )

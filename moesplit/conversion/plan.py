@@ -85,6 +85,11 @@ def concatenated(name: str, parts: list[Planned]) -> Planned:
     return Planned(name, (ends[-1], parts[0].shape[1]), read)
 
 
+def side_by_side(name: str, left: Planned, right: Planned) -> Planned:
+    shape = left.shape[0], left.shape[1] + right.shape[1]
+    return Planned(name, shape, lambda *rows: np.hstack([left.read(*rows), right.read(*rows)]))
+
+
 def as_mxfp4(pairs: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """A byte holds values 2j and 2j + 1 of a block in a checkpoint, but j and j + 16 in GGUF."""
     codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)

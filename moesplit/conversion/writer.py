@@ -8,7 +8,8 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -82,32 +83,51 @@ def start_writer(family: Family, folder: Path) -> gguf.GGUFWriter:
     return writer
 
 
-def _prepare(
-    folder: Path, type_name: str, name: str
-) -> tuple[gguf.GGUFWriter, list[tuple[Planned, Type]], int]:
-    """Checks everything, and reads no tensor. The last is the size of them all."""
+@dataclass(frozen=True, slots=True)
+class _File:
+    prefix: str  # before the name of the model's own
+    writer: gguf.GGUFWriter
+    tensors: list[tuple[Planned, Type]]
+    nbytes: int
+
+    @classmethod
+    def of(
+        cls, prefix: str, writer: gguf.GGUFWriter, plan: list[Planned], type_name: str, name: str
+    ) -> "_File":
+        writer.add_name(name)
+        writer.add_file_type(
+            gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"]
+        )
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        tensors = [(tensor, _stored_type(tensor, Type[type_name])) for tensor in plan]
+        total = 0
+        for tensor, kind in tensors:
+            shape = gguf.quant_shape_to_byte_shape(tensor.stored_shape or tensor.shape, kind)
+            writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), kind)
+            total += math.prod(shape)
+        return cls(prefix, writer, tensors, total)
+
+
+def _prepare(folder: Path, type_name: str, name: str) -> list[_File]:
+    """Checks everything, and reads no tensor. The model's own file comes last."""
     config = JsonFile.read(folder / "config.json")
     family = family_of(config)
     source = Shards(folder, config)
-    tensors = [(tensor, _stored_type(tensor, Type[type_name])) for tensor in family.plan(source)]
+    plan = list(family.plan(source))
     if source.unused:
         raise MoesplitError(
             f"{folder} has the tensor {min(source.unused)!r}, which is not supported"
         )
-
+    files = []
+    if block := family.plan_separate_block(source, plan):
+        writer = start_writer(family, folder)
+        family.declare_block(writer)
+        files.append(_File.of("mtp-", writer, block, type_name, name))
     writer = start_writer(family, folder)
     family.write_stored_settings(writer, source)
-    writer.add_name(name)
-    writer.add_file_type(
-        gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"]
-    )
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    total = 0
-    for tensor, kind in tensors:
-        shape = gguf.quant_shape_to_byte_shape(tensor.stored_shape or tensor.shape, kind)
-        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), kind)
-        total += math.prod(shape)
-    return writer, tensors, total
+    if family.has_block:
+        family.declare_block(writer)
+    return [*files, _File.of("", writer, plan, type_name, name)]
 
 
 def _write_header(writer: gguf.GGUFWriter, path: Path) -> BinaryIO:
@@ -122,15 +142,17 @@ def _write_header(writer: gguf.GGUFWriter, path: Path) -> BinaryIO:
 
 def convert_headers(folder: Path, target: Path, type_name: str) -> None:
     """To a sparse file that has zeros for weights."""
-    writer, tensors, total = _prepare(folder, type_name, target.stem)
-    with closing(writer):
+    *_, model = _prepare(folder, type_name, target.stem)
+    with closing(model.writer) as writer:
         file = _write_header(writer, target)
-        file.truncate(file.tell() + total + len(tensors) * writer.data_alignment)
+        file.truncate(file.tell() + model.nbytes + len(model.tensors) * writer.data_alignment)
 
 
-def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
-    """`target` appears whole or not at all."""
-    writer, tensors, total = _prepare(folder, type_name, name)
+def convert(folder: Path, target: Path, type_name: str, name: str) -> list[Path]:
+    """Returns `target` and any files that go beside it. They appear whole or not at all."""
+    files = _prepare(folder, type_name, name)
+    paths = [target.with_name(file.prefix + target.name) for file in files]
+    total = sum(file.nbytes for file in files)
     progress = Progress(
         *Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)
     )
@@ -141,17 +163,16 @@ def convert(folder: Path, target: Path, type_name: str, name: str) -> None:
                 f"{target} needs {show_size(total)}, but {show_size(free)} are free"
             )
         log.info("converting %s to %s", name, type_name)
-        with (
-            whole_or_nothing(target) as path,
-            closing(writer),
-            progress,
-            ThreadPoolExecutor(_THREADS) as pool,
-        ):
+        with ExitStack() as finishing, progress, ThreadPoolExecutor(_THREADS) as pool:
             bar = progress.add_task("Converting", total=total)
-            file = _write_header(writer, path)
-            for tensor, kind in tensors:
-                for data in _encoded_slices(tensor, kind, pool):
-                    progress.advance(bar, file.write(data))
-                writer.write_padding(file, file.tell())
+            for file, path in zip(files[::-1], paths[::-1], strict=True):  # the target ends last
+                draft = finishing.enter_context(whole_or_nothing(path))
+                writer = finishing.enter_context(closing(file.writer))
+                output = _write_header(writer, draft)
+                for tensor, kind in file.tensors:
+                    for data in _encoded_slices(tensor, kind, pool):
+                        progress.advance(bar, output.write(data))
+                    writer.write_padding(output, output.tell())
     except OSError as error:
         raise MoesplitError(f"cannot write {target}: {error.strerror or error}") from None
+    return paths[::-1]

@@ -96,8 +96,8 @@ def choose_files(repository: Repository) -> list[str]:
 
 
 def companions_of(repository: Repository, files: list[str]) -> list[str]:
-    """What the attention service needs besides these."""
-    kinds = ["ple"] * ("no-ple-" in files[0].lower())
+    """What the services use besides these."""
+    kinds = ["mtp", *["ple"] * ("no-ple-" in files[0].lower())]
     return [name for kind in kinds for name in companion_among(repository.sizes, files[0], kind)]
 
 
@@ -135,6 +135,11 @@ def _needed_files(
         for n in layer.names
     }
     parts = [files[0], *(file for file in files[1:] if PurePath(file).name in held)]
+    if checkpoint.layers[-1] in layers:  # the prediction block goes with the last layer
+        block = f"blk.{len(checkpoint.layers)}."
+        held = {t.path.name for name, t in checkpoint.tensors.items() if name.startswith(block)}
+        parts += [file for file in files if PurePath(file).name in held and file not in parts]
+        parts += companion_among(repository.sizes, files[0], "mtp")
     return parts, repository.size(parts)
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moesplit/v1/experts.proto\x12\x0bmoesplit.v1\"\xcd\x01\n\x0f\x45xchangeRequest\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05top_k\x18\x02 \x01(\r\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.moesplit.v1.DType\x12%\n\tsum_dtype\x18\x04 \x01(\x0e\x32\x12.moesplit.v1.DType\x12\x12\n\nexpert_ids\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\x12\r\n\x05strip\x18\x08 \x01(\r\x12\x0e\n\x06strips\x18\t \x01(\r\"_\n\x10\x45xchangeResponse\x12)\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x1a.moesplit.v1.ExchangeError\x12\x12\n\ncompute_ns\x18\x02 \x01(\x06\x12\x0c\n\x04sums\x18\x03 \x01(\x0c\"\xcd\x01\n\rExchangeError\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.moesplit.v1.ExchangeError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"|\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x17\n\x13KIND_LAYER_NOT_HERE\x10\x02\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x03\x12\x13\n\x0fKIND_UNREADABLE\x10\x04\"\xd2\x01\n\x0ePrepareRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12.\n\x04wish\x18\x02 \x01(\x0b\x32 .moesplit.v1.PrepareRequest.Wish\x12\x0f\n\x07release\x18\x03 \x01(\x08\x12\x16\n\x0e\x66ollows_weight\x18\x04 \x01(\x08\x12\x13\n\x06weight\x18\x05 \x01(\x01H\x00\x88\x01\x01\x1a\x34\n\x04Wish\x12\r\n\x05tiers\x18\x01 \x03(\x0c\x12\r\n\x05strip\x18\x02 \x01(\r\x12\x0e\n\x06strips\x18\x03 \x01(\rB\t\n\x07_weight\"\x8d\x01\n\x0fPrepareResponse\x12\x10\n\x08resident\x18\x01 \x01(\x0c\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07loading\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x05 \x01(\x08\x12\x0f\n\x07\x62usy_ns\x18\x06 \x01(\x04\x12\x0e\n\x06weight\x18\x07 \x01(\x01\"\x10\n\x0eGetLoadRequest\"!\n\x0fGetLoadResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\"\x11\n\x0f\x44\x65scribeRequest\"\xbb\x02\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12(\n\x06layers\x18\x03 \x03(\x0b\x32\x18.moesplit.v1.ExpertLayer\x12\x16\n\x0estream_address\x18\x04 \x01(\t\x12\x17\n\x0finstruction_set\x18\x05 \x01(\t\x12\x0f\n\x07threads\x18\x06 \x01(\r\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x15.moesplit.v1.Capacity\x12%\n\x07sharing\x18\t \x01(\x0b\x32\x14.moesplit.v1.Sharing\x12!\n\x05\x63ores\x18\n \x01(\x0b\x32\x12.moesplit.v1.Cores\x12\x0f\n\x07release\x18\x0b \x01(\t\"#\n\x05\x43ores\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\"M\n\x07Sharing\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x16\n\x0eregion_offsets\x18\x04 \x03(\x04\"b\n\x08\x43\x61pacity\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x14\n\x0c\x65xpert_bytes\x18\x03 \x03(\x04\x12\x1a\n\x12weight_is_measured\x18\x04 \x01(\x08\"\xde\x02\n\x0b\x45xpertLayer\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x14\n\x0c\x65xpert_count\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x14\n\x0c\x65xpert_width\x18\x04 \x01(\r\x12+\n\nactivation\x18\x05 \x01(\x0e\x32\x17.moesplit.v1.Activation\x12\x13\n\x0brouter_hash\x18\x06 \x01(\x0c\x12\'\n\x04gate\x18\x07 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12%\n\x02up\x18\x08 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\'\n\x04\x64own\x18\t \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\x0e\n\x06\x62iased\x18\n \x01(\x08\x12\x12\n\ngate_limit\x18\x0b \x01(\x02\x12\x10\n\x08up_limit\x18\x0c \x01(\x02\x12\x0e\n\x06scaled\x18\r \x01(\x08\"/\n\x0c\x45xpertTensor\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x11\n\thead_hash\x18\x02 \x01(\x0c*h\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nD_TYPE_F32\x10\x01\x12\x0e\n\nD_TYPE_F64\x10\x02\x12\x0f\n\x0b\x44_TYPE_BF16\x10\x03\x12\x16\n\x12\x44_TYPE_INT8_BLOCKS\x10\x04*\xc5\x01\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVATION_SWIGLU\x10\x01\x12\x1d\n\x19\x41\x43TIVATION_CLAMPED_SWIGLU\x10\x02\x12\x14\n\x10\x41\x43TIVATION_GEGLU\x10\x03\x12\x1d\n\x19\x41\x43TIVATION_LIMITED_SWIGLU\x10\x04\x12\x13\n\x0f\x41\x43TIVATION_SITU\x10\x05\x12\x1b\n\x17\x41\x43TIVATION_SQUARED_RELU\x10\x06\x32\xab\x02\n\x07\x45xperts\x12G\n\x08\x44\x65scribe\x12\x1c.moesplit.v1.DescribeRequest\x1a\x1d.moesplit.v1.DescribeResponse\x12\x44\n\x07Prepare\x12\x1b.moesplit.v1.PrepareRequest\x1a\x1c.moesplit.v1.PrepareResponse\x12K\n\x08\x45xchange\x12\x1c.moesplit.v1.ExchangeRequest\x1a\x1d.moesplit.v1.ExchangeResponse(\x01\x30\x01\x12\x44\n\x07GetLoad\x12\x1b.moesplit.v1.GetLoadRequest\x1a\x1c.moesplit.v1.GetLoadResponseB\x18Z\x16moesplit/v1;moesplitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19moesplit/v1/experts.proto\x12\x0bmoesplit.v1\"\xcd\x01\n\x0f\x45xchangeRequest\x12\r\n\x05layer\x18\x01 \x01(\r\x12\r\n\x05top_k\x18\x02 \x01(\r\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.moesplit.v1.DType\x12%\n\tsum_dtype\x18\x04 \x01(\x0e\x32\x12.moesplit.v1.DType\x12\x12\n\nexpert_ids\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\x12\r\n\x05strip\x18\x08 \x01(\r\x12\x0e\n\x06strips\x18\t \x01(\r\"_\n\x10\x45xchangeResponse\x12)\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x1a.moesplit.v1.ExchangeError\x12\x12\n\ncompute_ns\x18\x02 \x01(\x06\x12\x0c\n\x04sums\x18\x03 \x01(\x0c\"\xcd\x01\n\rExchangeError\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.moesplit.v1.ExchangeError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"|\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x17\n\x13KIND_LAYER_NOT_HERE\x10\x02\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x03\x12\x13\n\x0fKIND_UNREADABLE\x10\x04\"\xeb\x01\n\x0ePrepareRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12.\n\x04wish\x18\x02 \x01(\x0b\x32 .moesplit.v1.PrepareRequest.Wish\x12\x0f\n\x07release\x18\x03 \x01(\x08\x12\x16\n\x0e\x66ollows_weight\x18\x04 \x01(\x08\x12\x13\n\x06weight\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0fwith_prediction\x18\x06 \x01(\x08\x1a\x34\n\x04Wish\x12\r\n\x05tiers\x18\x01 \x03(\x0c\x12\r\n\x05strip\x18\x02 \x01(\r\x12\x0e\n\x06strips\x18\x03 \x01(\rB\t\n\x07_weight\"\x8d\x01\n\x0fPrepareResponse\x12\x10\n\x08resident\x18\x01 \x01(\x0c\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07loading\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x05 \x01(\x08\x12\x0f\n\x07\x62usy_ns\x18\x06 \x01(\x04\x12\x0e\n\x06weight\x18\x07 \x01(\x01\")\n\x0eGetLoadRequest\x12\x17\n\x0fwith_prediction\x18\x01 \x01(\x08\"!\n\x0fGetLoadResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\"*\n\x0f\x44\x65scribeRequest\x12\x17\n\x0fwith_prediction\x18\x01 \x01(\x08\"\xbb\x02\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12(\n\x06layers\x18\x03 \x03(\x0b\x32\x18.moesplit.v1.ExpertLayer\x12\x16\n\x0estream_address\x18\x04 \x01(\t\x12\x17\n\x0finstruction_set\x18\x05 \x01(\t\x12\x0f\n\x07threads\x18\x06 \x01(\r\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x15.moesplit.v1.Capacity\x12%\n\x07sharing\x18\t \x01(\x0b\x32\x14.moesplit.v1.Sharing\x12!\n\x05\x63ores\x18\n \x01(\x0b\x32\x12.moesplit.v1.Cores\x12\x0f\n\x07release\x18\x0b \x01(\t\"#\n\x05\x43ores\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\"M\n\x07Sharing\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x16\n\x0eregion_offsets\x18\x04 \x03(\x04\"b\n\x08\x43\x61pacity\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x14\n\x0c\x65xpert_bytes\x18\x03 \x03(\x04\x12\x1a\n\x12weight_is_measured\x18\x04 \x01(\x08\"\xf0\x02\n\x0b\x45xpertLayer\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x14\n\x0c\x65xpert_count\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x14\n\x0c\x65xpert_width\x18\x04 \x01(\r\x12+\n\nactivation\x18\x05 \x01(\x0e\x32\x17.moesplit.v1.Activation\x12\x13\n\x0brouter_hash\x18\x06 \x01(\x0c\x12\'\n\x04gate\x18\x07 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12%\n\x02up\x18\x08 \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\'\n\x04\x64own\x18\t \x01(\x0b\x32\x19.moesplit.v1.ExpertTensor\x12\x0e\n\x06\x62iased\x18\n \x01(\x08\x12\x12\n\ngate_limit\x18\x0b \x01(\x02\x12\x10\n\x08up_limit\x18\x0c \x01(\x02\x12\x0e\n\x06scaled\x18\r \x01(\x08\x12\x10\n\x08predicts\x18\x0e \x01(\x08\"/\n\x0c\x45xpertTensor\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x11\n\thead_hash\x18\x02 \x01(\x0c*h\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nD_TYPE_F32\x10\x01\x12\x0e\n\nD_TYPE_F64\x10\x02\x12\x0f\n\x0b\x44_TYPE_BF16\x10\x03\x12\x16\n\x12\x44_TYPE_INT8_BLOCKS\x10\x04*\xc5\x01\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVATION_SWIGLU\x10\x01\x12\x1d\n\x19\x41\x43TIVATION_CLAMPED_SWIGLU\x10\x02\x12\x14\n\x10\x41\x43TIVATION_GEGLU\x10\x03\x12\x1d\n\x19\x41\x43TIVATION_LIMITED_SWIGLU\x10\x04\x12\x13\n\x0f\x41\x43TIVATION_SITU\x10\x05\x12\x1b\n\x17\x41\x43TIVATION_SQUARED_RELU\x10\x06\x32\xab\x02\n\x07\x45xperts\x12G\n\x08\x44\x65scribe\x12\x1c.moesplit.v1.DescribeRequest\x1a\x1d.moesplit.v1.DescribeResponse\x12\x44\n\x07Prepare\x12\x1b.moesplit.v1.PrepareRequest\x1a\x1c.moesplit.v1.PrepareResponse\x12K\n\x08\x45xchange\x12\x1c.moesplit.v1.ExchangeRequest\x1a\x1d.moesplit.v1.ExchangeResponse(\x01\x30\x01\x12\x44\n\x07GetLoad\x12\x1b.moesplit.v1.GetLoadRequest\x1a\x1c.moesplit.v1.GetLoadResponseB\x18Z\x16moesplit/v1;moesplitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesplit.v1.experts_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026moesplit/v1;moesplitv1'
-  _globals['_DTYPE']._serialized_start=1920
-  _globals['_DTYPE']._serialized_end=2024
-  _globals['_ACTIVATION']._serialized_start=2027
-  _globals['_ACTIVATION']._serialized_end=2224
+  _globals['_DTYPE']._serialized_start=2013
+  _globals['_DTYPE']._serialized_end=2117
+  _globals['_ACTIVATION']._serialized_start=2120
+  _globals['_ACTIVATION']._serialized_end=2317
   _globals['_EXCHANGEREQUEST']._serialized_start=43
   _globals['_EXCHANGEREQUEST']._serialized_end=248
   _globals['_EXCHANGERESPONSE']._serialized_start=250
@@ -45,29 +45,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXCHANGEERROR_KIND']._serialized_start=429
   _globals['_EXCHANGEERROR_KIND']._serialized_end=553
   _globals['_PREPAREREQUEST']._serialized_start=556
-  _globals['_PREPAREREQUEST']._serialized_end=766
-  _globals['_PREPAREREQUEST_WISH']._serialized_start=703
-  _globals['_PREPAREREQUEST_WISH']._serialized_end=755
-  _globals['_PREPARERESPONSE']._serialized_start=769
-  _globals['_PREPARERESPONSE']._serialized_end=910
-  _globals['_GETLOADREQUEST']._serialized_start=912
-  _globals['_GETLOADREQUEST']._serialized_end=928
-  _globals['_GETLOADRESPONSE']._serialized_start=930
-  _globals['_GETLOADRESPONSE']._serialized_end=963
-  _globals['_DESCRIBEREQUEST']._serialized_start=965
-  _globals['_DESCRIBEREQUEST']._serialized_end=982
-  _globals['_DESCRIBERESPONSE']._serialized_start=985
-  _globals['_DESCRIBERESPONSE']._serialized_end=1300
-  _globals['_CORES']._serialized_start=1302
-  _globals['_CORES']._serialized_end=1337
-  _globals['_SHARING']._serialized_start=1339
-  _globals['_SHARING']._serialized_end=1416
-  _globals['_CAPACITY']._serialized_start=1418
-  _globals['_CAPACITY']._serialized_end=1516
-  _globals['_EXPERTLAYER']._serialized_start=1519
-  _globals['_EXPERTLAYER']._serialized_end=1869
-  _globals['_EXPERTTENSOR']._serialized_start=1871
-  _globals['_EXPERTTENSOR']._serialized_end=1918
-  _globals['_EXPERTS']._serialized_start=2227
-  _globals['_EXPERTS']._serialized_end=2526
+  _globals['_PREPAREREQUEST']._serialized_end=791
+  _globals['_PREPAREREQUEST_WISH']._serialized_start=728
+  _globals['_PREPAREREQUEST_WISH']._serialized_end=780
+  _globals['_PREPARERESPONSE']._serialized_start=794
+  _globals['_PREPARERESPONSE']._serialized_end=935
+  _globals['_GETLOADREQUEST']._serialized_start=937
+  _globals['_GETLOADREQUEST']._serialized_end=978
+  _globals['_GETLOADRESPONSE']._serialized_start=980
+  _globals['_GETLOADRESPONSE']._serialized_end=1013
+  _globals['_DESCRIBEREQUEST']._serialized_start=1015
+  _globals['_DESCRIBEREQUEST']._serialized_end=1057
+  _globals['_DESCRIBERESPONSE']._serialized_start=1060
+  _globals['_DESCRIBERESPONSE']._serialized_end=1375
+  _globals['_CORES']._serialized_start=1377
+  _globals['_CORES']._serialized_end=1412
+  _globals['_SHARING']._serialized_start=1414
+  _globals['_SHARING']._serialized_end=1491
+  _globals['_CAPACITY']._serialized_start=1493
+  _globals['_CAPACITY']._serialized_end=1591
+  _globals['_EXPERTLAYER']._serialized_start=1594
+  _globals['_EXPERTLAYER']._serialized_end=1962
+  _globals['_EXPERTTENSOR']._serialized_start=1964
+  _globals['_EXPERTTENSOR']._serialized_end=2011
+  _globals['_EXPERTS']._serialized_start=2320
+  _globals['_EXPERTS']._serialized_end=2619
 # @@protoc_insertion_point(module_scope)

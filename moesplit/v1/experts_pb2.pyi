@@ -277,6 +277,7 @@ class PrepareRequest(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     FOLLOWS_WEIGHT_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    WITH_PREDICTION_FIELD_NUMBER: _builtins.int
     client_id: _builtins.str
     """Up to 64 characters, and different for each client. A node takes 64 clients."""
     release: _builtins.bool
@@ -285,6 +286,8 @@ class PrepareRequest(_message.Message):
     """The client places by the response's `weight`. A node changes that only while all its clients do."""
     weight: _builtins.float
     """A new weight, from the node's speed beside the others'. One with a fixed weight ignores it."""
+    with_prediction: _builtins.bool
+    """As in DescribeRequest."""
     @_builtins.property
     def wish(self) -> Global___PrepareRequest.Wish:
         """Unset leaves the client's last wish as it is."""
@@ -297,10 +300,11 @@ class PrepareRequest(_message.Message):
         release: _builtins.bool = ...,
         follows_weight: _builtins.bool = ...,
         weight: _builtins.float | None = ...,
+        with_prediction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "weight", b"weight", "wish", b"wish"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "client_id", b"client_id", "follows_weight", b"follows_weight", "release", b"release", "weight", b"weight", "wish", b"wish"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "client_id", b"client_id", "follows_weight", b"follows_weight", "release", b"release", "weight", b"weight", "wish", b"wish", "with_prediction", b"with_prediction"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
@@ -355,12 +359,17 @@ Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
 class GetLoadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITH_PREDICTION_FIELD_NUMBER: _builtins.int
+    with_prediction: _builtins.bool
+    """As in DescribeRequest."""
     def __init__(
         self,
+        *,
+        with_prediction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_prediction", b"with_prediction"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -392,12 +401,17 @@ Global___GetLoadResponse: _TypeAlias = GetLoadResponse  # noqa: Y015
 class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITH_PREDICTION_FIELD_NUMBER: _builtins.int
+    with_prediction: _builtins.bool
+    """The layers include any that `predicts`, which comes last."""
     def __init__(
         self,
+        *,
+        with_prediction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_prediction", b"with_prediction"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,6 +612,7 @@ class ExpertLayer(_message.Message):
     GATE_LIMIT_FIELD_NUMBER: _builtins.int
     UP_LIMIT_FIELD_NUMBER: _builtins.int
     SCALED_FIELD_NUMBER: _builtins.int
+    PREDICTS_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     expert_count: _builtins.int
     hidden_size: _builtins.int
@@ -613,6 +628,8 @@ class ExpertLayer(_message.Message):
     up_limit: _builtins.float
     scaled: _builtins.bool
     """Each of an expert's three products is multiplied by a factor of its own, before any bias."""
+    predicts: _builtins.bool
+    """It is of the model's block for multi-token prediction, which only drafts need."""
     @_builtins.property
     def gate(self) -> Global___ExpertTensor: ...
     @_builtins.property
@@ -635,10 +652,11 @@ class ExpertLayer(_message.Message):
         gate_limit: _builtins.float = ...,
         up_limit: _builtins.float = ...,
         scaled: _builtins.bool = ...,
+        predicts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["down", b"down", "gate", b"gate", "up", b"up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "biased", b"biased", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "gate_limit", b"gate_limit", "hidden_size", b"hidden_size", "layer", b"layer", "router_hash", b"router_hash", "scaled", b"scaled", "up", b"up", "up_limit", b"up_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "biased", b"biased", "down", b"down", "expert_count", b"expert_count", "expert_width", b"expert_width", "gate", b"gate", "gate_limit", b"gate_limit", "hidden_size", b"hidden_size", "layer", b"layer", "predicts", b"predicts", "router_hash", b"router_hash", "scaled", b"scaled", "up", b"up", "up_limit", b"up_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1277,6 +1277,7 @@ class Activity(_message.Message):
     ATTENTION_S_FIELD_NUMBER: _builtins.int
     KV_PAGES_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """New each time the server starts."""
     uptime_s: _builtins.float
@@ -1300,6 +1301,8 @@ class Activity(_message.Message):
     def states(self) -> Global___CacheUse:
         """Unset unless the model is recurrent."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftSource]: ...
     def __init__(
         self,
         *,
@@ -1315,14 +1318,46 @@ class Activity(_message.Message):
         attention_s: _builtins.float = ...,
         kv_pages: Global___CacheUse | None = ...,
         states: Global___CacheUse | None = ...,
+        drafts: _abc.Iterable[Global___DraftSource] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv_pages", b"kv_pages", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_s", b"attention_s", "computed_tokens", b"computed_tokens", "experts_s", b"experts_s", "generated_tokens", b"generated_tokens", "hop_s", b"hop_s", "instance_id", b"instance_id", "kv_pages", b"kv_pages", "requests", b"requests", "requests_running", b"requests_running", "states", b"states", "steps", b"steps", "uptime_s", b"uptime_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_s", b"attention_s", "computed_tokens", b"computed_tokens", "drafts", b"drafts", "experts_s", b"experts_s", "generated_tokens", b"generated_tokens", "hop_s", b"hop_s", "instance_id", b"instance_id", "kv_pages", b"kv_pages", "requests", b"requests", "requests_running", b"requests_running", "states", b"states", "steps", b"steps", "uptime_s", b"uptime_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Activity: _TypeAlias = Activity  # noqa: Y015
+
+@_typing.final
+class DraftSource(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"ngram" or "model"."""
+    drafted_tokens: _builtins.int
+    """Guessed tokens that were run, and those of them that were right."""
+    accepted_tokens: _builtins.int
+    problem: _builtins.str
+    """Why it gives no drafts."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "name", b"name", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftSource: _TypeAlias = DraftSource  # noqa: Y015
 
 @_typing.final
 class CacheUse(_message.Message):

@@ -1,9 +1,10 @@
 """A GGUF model on disk: its metadata, and its tensors mapped into memory."""
 
+import copy
 import math
 import mmap
 import stat
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -67,11 +68,18 @@ class Checkpoint(Metadata):
         # Its converter counts them only in a file that has them.
         return f"blk.{self.size('block_count') - 1}.nextn.eh_proj.weight" in self.tensors
 
-    def adopt(self, other: "Checkpoint", names: Iterable[str]) -> None:
-        """Takes these tensors from a file that goes with the model."""
-        self.tensors |= {name: other.tensors[name] for name in names}
+    def adopt(self, other: "Checkpoint", names: Mapping[str, str]) -> None:
+        """Takes tensors from a file that goes with the model, by their new names and their old."""
+        self.tensors |= {new: replace(other.tensors[old], name=new) for new, old in names.items()}
         self.files |= other.files
         self.header_bytes |= other.header_bytes
+
+    def copy(self) -> "Checkpoint":
+        """It shares the open files."""
+        twin = copy.copy(self)
+        for name in ("metadata", "tensors", "files", "header_bytes", "_unopened", "_failures"):
+            setattr(twin, name, getattr(self, name).copy())
+        return twin
 
     def _open_part(self, index: int) -> dict[str, Any]:
         self._unopened.discard(index)

@@ -32,4 +32,4 @@ def adopt_ngram_table(checkpoint: Checkpoint) -> None:
     table = Checkpoint(path)
     table.tensor(NGRAM_TABLE, None, None)
     names = [name for name in table.tensors if name.startswith("per_layer_token_embd.")]
-    checkpoint.adopt(table, names)
+    checkpoint.adopt(table, {name: name for name in names})

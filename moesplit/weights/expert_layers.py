@@ -26,6 +26,7 @@ class ExpertLayer:
     scales: tuple[Tensor | None, ...]  # factors on the products of each of the three
     gating: Gating
     weight_scales: Tensor | None  # Gemma's factor on each one's output, which the router applies
+    predicts: bool  # it is the prediction block's
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, index: int) -> "ExpertLayer":
@@ -61,7 +62,18 @@ class ExpertLayer:
         scales = [checkpoint.scale_of(stem, experts) for stem in stems]
         if weight_scales:
             scales[2] = None
-        self = cls(index, router, gate, up, down, biases, tuple(scales), gating, weight_scales)
+        self = cls(
+            index,
+            router,
+            gate,
+            up,
+            down,
+            biases,
+            tuple(scales),
+            gating,
+            weight_scales,
+            index == checkpoint.prediction_layer,
+        )
         for name in checkpoint.tensors:
             is_unknown = name.startswith(prefix) and "_exps." in name and name not in self.names
             if is_unknown and not name.endswith(".input_scale"):
@@ -100,6 +112,7 @@ class ExpertLayer:
             gate_limit=self.gating.limits[0],
             up_limit=self.gating.limits[1],
             biased=bool(self.biases),
+            predicts=self.predicts,
             router_hash=hashlib.sha256(self.router.floats().tobytes()).digest(),
         )
 

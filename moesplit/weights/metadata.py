@@ -22,6 +22,7 @@ class Metadata:
         self._read: set[str] = set()
         self.architecture = self.get("general.architecture", str, "")
         self._said: set[str] = set()
+        self.prediction_layer: int | None = None  # set once its block is to be used
 
     def assume(self, key: str, meaning: str) -> None:
         """Logs, once, what stands in for a key if the file lacks it."""
@@ -49,12 +50,13 @@ class Metadata:
 
     @property
     def moe_layers(self) -> list[int]:
+        """Any prediction block that is used comes last."""
         layers = list(self.layers[self.count("leading_dense_block_count") :])
         if self.architecture == "nemotron_h_moe":  # whose layers have one branch each
             layers = [layer for layer in layers if self.count("feed_forward_length", layer=layer)]
         if not layers:
             raise self.error("has only dense layers; moesplit serves Mixture-of-Experts models")
-        return layers
+        return layers if self.prediction_layer is None else [*layers, self.prediction_layer]
 
     @property
     def top_k(self) -> int:

@@ -32,6 +32,8 @@ def status_json(status: pb.GetStatusResponse) -> dict[str, Any]:
     fields: dict[str, Any] = {"ready": not status.problem} | _fields(status)
     fields["nodes"] = [_fields(node) | {"state": state_of(node)} for node in status.nodes]
     fields["device"] = device_json(status)
+    if fields["activity"]:
+        fields["activity"]["drafts"] = [_fields(source) for source in status.activity.drafts]
     if load := fields["expert_load"]:
         tokens = np.frombuffer(load["tokens"], "<u8")
         load["tokens"] = tokens.reshape(-1, load["experts_per_layer"]).tolist()

@@ -23,8 +23,8 @@ def test_each_accepted_guess_is_a_token_that_needed_no_step(tiny):
     with local_engine(tiny.gguf, draft_tokens=7) as (engine, submit):
         assert outcome_of(submit(request)).usage.completion_tokens == 60
 
-    assert engine.totals.accepted_tokens > 30
-    assert engine.totals.accepted_tokens == 60 - engine.totals.times.steps
+    assert engine.scheduler.drafting.accepted.total() > 30
+    assert engine.scheduler.drafting.accepted.total() == 60 - engine.totals.times.steps
 
 
 def test_a_draining_engine_finishes_its_requests_and_refuses_new_ones(tiny):

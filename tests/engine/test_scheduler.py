@@ -287,7 +287,10 @@ def test_a_draft_continues_the_latest_of_the_longest_matches():
 def test_drafts_stop_where_guesses_fail_and_grow_where_they_hold(rng):
     def sizes(text):
         drafter = Drafter(15)
-        return [worthwhile([drafter.draft(text[:n])], 99, COSTS)[0] for n in range(200, len(text))]
+        return [
+            worthwhile([drafter.draft(text[:n])], 99, COSTS.of_decoding).counts[0]
+            for n in range(200, len(text))
+        ]
 
     noise, file = rng.integers(0, 6, 900).tolist(), rng.integers(0, 5000, 200).tolist()
 
@@ -298,5 +301,5 @@ def test_drafts_stop_where_guesses_fail_and_grow_where_they_hold(rng):
 def test_a_guess_must_be_surer_where_it_wakes_more_experts():
     even = [Draft([1], [0.6])]
 
-    assert worthwhile(even, 9, Costs(sparsity=0.25, expert_share=0.3)) == [1]
-    assert worthwhile(even, 9, Costs(sparsity=0.02, expert_share=0.9)) == [0]
+    assert worthwhile(even, 9, Costs(sparsity=0.25, expert_share=0.3).of_decoding).counts == [1]
+    assert worthwhile(even, 9, Costs(sparsity=0.02, expert_share=0.9).of_decoding).counts == [0]

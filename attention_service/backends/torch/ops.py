@@ -229,6 +229,10 @@ class TorchOps(TorchStreamOps, TorchPastOps):
 
         return self._attend(heads * scale, latents, read, 0, None, chosen, grouping)
 
+    def store_keys(self, cache: Slots | tuple[Slots, ...], *parts: Heads) -> None:
+        for slots, part in zip([cache] if isinstance(cache, Slots) else cache, parts, strict=True):
+            slots.write(self.step.slots, part.finished(self))
+
     def choose_keys(self, q: Heads, k: Heads, weights: Tensor, cache: Slots, top_k: int) -> Tensor:
         cache.write(self.step.slots, k.finished(self))
         return best_of(weighted_scores(self.step, q.finished(self), weights, cache), top_k)

@@ -9,6 +9,7 @@ from attention_service.backends.torch.choosing import best_of, left_out, weighte
 from attention_service.backends.torch.states import History
 from attention_service.backends.torch.step import StepTensors, parts_of
 from attention_service.ops import UNGROUPED, Past
+from moesplit._kernels import PAGE_TOKENS
 
 
 class TorchPastOps:
@@ -58,6 +59,16 @@ class TorchPastOps:
     def store_entries(self, x: Tensor, entries: Slots) -> None:
         is_early = (self.step.positions + 1) % entries.ratio > 0
         entries.write(entries.slots_of(self.step.slots).masked_fill(is_early, entries.count), x)
+
+    def previous_rows(self, rows: Past) -> Tensor:
+        return self._look_back(rows, slice(None), range(1, 2))[:, 0]
+
+    def previous_entries(self, entries: Slots) -> Tensor:
+        step = self.step
+        before = (step.positions - 1).clamp(0)
+        pages = step.page_table.index_select(0, step.table_starts + before // PAGE_TOKENS)
+        rows = entries.read(pages * PAGE_TOKENS + before % PAGE_TOKENS)[0]
+        return rows.masked_fill(step.positions[:, None] == 0, 0)
 
     def choose_entries(
         self, q: Tensor, weights: Tensor | None, entries: Slots, top_k: int

@@ -14,13 +14,27 @@ from moesplit.conversion.plan import (
     linear,
     mapped,
     paired_for_rope,
+    side_by_side,
     stacked,
 )
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
+from moesplit.weights.prediction_block import FAMILIES
 
 _ROLES = ("gate", "up", "down")
 _WRAPPED = "model.language_model"  # where a multimodal checkpoint has its decoder
+BLOCK = "mtp"  # where the prediction block's tensors are put, whatever their names were
+_BLOCK_RENAMES = {
+    r"^mtp\.(layers\.)?0\.": "mtp.",
+    r"^mtp\.fc\.": "mtp.eh_proj.",
+    r"^mtp\.fc_(e|h)(mbedding|idden)\.": r"mtp.\1_proj.",
+    r"^mtp\.pre_fc_norm_(e|h)(mbedding|idden)\.": r"mtp.\1norm.",
+    r"^mtp\.shared_head\.norm\.": "mtp.norm.",
+}
+_LAYER_ARRAYS = (
+    *("feed_forward_length", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
+    *("attention.head_count_kv", "attention.compress_ratios"),
+)
 _OTHER_SENSES = (
     "visual",
     "vision_tower",
@@ -54,6 +68,7 @@ class Family:
     ffn_norm = "ffn_norm"
     adjacent_rope = False  # GGUF pairs rows otherwise than the checkpoint does
     rounds_yarn_bounds = True
+    has_block = False  # for multi-token prediction, in the same file. `plan` finds out
 
     def __init__(self, config: JsonFile) -> None:
         aliased = {
@@ -150,7 +165,55 @@ class Family:
             yield copied(source, "output.weight", "lm_head.weight", *table)
         for layer in range(self.layers):
             yield from self.plan_layer(source, layer, f"blk.{layer}", f"{root}.layers.{layer}")
+        source.rename(partial(re.sub, rf"^{root}\.layers\.{self.layers}\.", f"{BLOCK}."))
+        for pattern, usual in _BLOCK_RENAMES.items():
+            source.rename(partial(re.sub, pattern, usual))
+        if self.keeps_block(source):
+            self.has_block = True
+            yield from self.plan_block(source, f"blk.{self.layers}")
         source.skip(name for name in source.unused if self._is_spare(name))
+
+    def keeps_block(self, source: Shards) -> bool:
+        return self.architecture in FAMILIES and f"{BLOCK}.enorm.weight" in source
+
+    def block_twin(self) -> int:
+        """A layer that is like the prediction block's."""
+        return self.layers - 1
+
+    def plan_block(self, source: Shards, new: str) -> Iterator[Planned]:
+        yield from self.plan_block_input(source, f"{new}.nextn", self.hidden)
+        yield from Family.plan_layer(self, source, self.block_twin(), new, BLOCK)
+        yield norm(source, f"{new}.nextn.shared_head_norm", f"{BLOCK}.norm", self.hidden)
+
+    def plan_block_input(self, source: Shards, new: str, normed: int) -> Iterator[Planned]:
+        """`normed` is how many weights the norm of the model's result has."""
+        hidden = self.hidden
+        name = f"{new}.eh_proj.weight"
+        yield norm(source, f"{new}.enorm", f"{BLOCK}.enorm", hidden)
+        yield norm(source, f"{new}.hnorm", f"{BLOCK}.hnorm", normed)
+        if f"{BLOCK}.eh_proj.weight" in source:
+            yield copied(source, name, f"{BLOCK}.eh_proj.weight", hidden, 2 * hidden)
+        else:
+            parts = [copied(source, "", f"{BLOCK}.{x}_proj.weight", hidden, hidden) for x in "eh"]
+            yield side_by_side(name, *parts)
+
+    def plan_separate_block(self, source: Shards, own: list[Planned]) -> list[Planned]:
+        """For an mtp-*.gguf, if the block must have one. `own` is the model's plan."""
+        return []
+
+    def declare_block(self, writer: GGUFWriter) -> None:
+        """After `write_metadata`."""
+        values = writer.kv_data[0]
+        values[f"{writer.arch}.block_count"].value += 1
+        writer.add_nextn_predict_layers(1)
+        for key in _LAYER_ARRAYS:
+            entry = values.get(f"{writer.arch}.{key}")
+            if entry and isinstance(entry.value, list):
+                entry.value = [*entry.value, self.block_entry(key, entry.value)]
+
+    def block_entry(self, key: str, values: list[Any]) -> Any:
+        """In an array with one for each layer."""
+        return values[self.block_twin()]
 
     def plan_end(self, source: Shards, root: str) -> Iterator[Planned]:
         """What lies between the last layer and the head."""
@@ -163,7 +226,7 @@ class Family:
         yield from self.plan_feed_forward(source, layer, new, old)
 
     def _is_spare(self, name: str) -> bool:
-        """Layers for multi-token prediction, image and sound towers, and tables computed anew."""
+        """Further prediction blocks, image and sound towers, and tables computed anew."""
         match name.split("."):
             case [*_, "inv_freq"] | ["mtp", *_]:
                 return True

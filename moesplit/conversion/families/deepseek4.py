@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 
-from moesplit.conversion.families.base import Family, norm, write_keys
+from moesplit.conversion.families.base import BLOCK, Family, norm, write_keys
 from moesplit.conversion.families.indexed import write_indexer
 from moesplit.conversion.families.streams import (
     STREAM_RENAMES,
@@ -111,6 +111,24 @@ class DeepseekV4(Family):
         yield from super().plan_end(source, root)
         yield from plan_read(source, self.config, "output_hc", f"{root}.hc_head", writes=False)
 
+    def keeps_block(self, source: Shards) -> bool:
+        """llama.cpp reads it only from a file of its own."""
+        return False
+
+    def plan_separate_block(self, source: Shards, own: list[Planned]) -> list[Planned]:
+        if f"{BLOCK}.enorm.weight" not in source:
+            return []
+        new = f"blk.{self.layers}"
+        return [
+            *(tensor for tensor in own if tensor.name in ("token_embd.weight", "output.weight")),
+            *self.plan_end(source, BLOCK),
+            *self.plan_block_input(source, f"{new}.nextn", self.hidden),
+            *self.plan_layer(source, self.layers, new, BLOCK),
+        ]
+
+    def block_entry(self, key: str, values: list[Any]) -> Any:
+        return 0 if key == "attention.compress_ratios" else values[-1]
+
     def plan_token_mixing(
         self, source: Shards, layer: int, new: str, old: str
     ) -> Iterator[Planned]:
@@ -130,7 +148,7 @@ class DeepseekV4(Family):
         yield norm(source, f"{new}.attn_q_a_norm", f"{old}.q_norm", self._rank)
         yield norm(source, f"{new}.attn_kv_a_norm", f"{old}.kv_norm", size)
         yield copied(source, f"{new}.attn_sinks.weight", f"{old}.attn_sink", self.heads)
-        ratio = self._ratios[layer]
+        ratio = self._ratios[layer] if layer < self.layers else 0
         if ratio:
             yield from self._plan_compressor(source, f"{new}.attn", old, size, ratio)
         if ratio == 4:

@@ -59,6 +59,9 @@ class DeepseekV32(DeepseekV3):
     def has_indexer(self, layer: int) -> bool:
         return True
 
+    def block_twin(self) -> int:
+        return max(filter(self.has_indexer, range(self.layers)))
+
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
         write_indexer(writer, self.config)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from gguf import GGUFWriter
 
-from moesplit.conversion.families.base import norm, write_keys
+from moesplit.conversion.families.base import BLOCK, norm, write_keys
 from moesplit.conversion.families.deepseek import Latent
 from moesplit.conversion.families.indexed import has_own_indexer, plan_indexer, write_indexer
 from moesplit.conversion.families.streams import STREAM_RENAMES, plan_block_streams, stream_keys
@@ -135,6 +135,14 @@ class Glm5Next(_KdaHybrid):
             yield from self.plan_pooled_indexer(
                 source, f"{new}.indexer", f"{old}.self_attn.indexer"
             )
+
+    def block_twin(self) -> int:
+        attending = [layer for layer in range(self.layers) if not self.is_recurrent[layer]]
+        return max(layer for layer in attending if has_own_indexer(self.config, layer))
+
+    def plan_block(self, source: Shards, new: str) -> Iterator[Planned]:
+        yield from super().plan_block(source, new)
+        yield from self.plan_pooled_indexer(source, f"{new}.indexer", f"{BLOCK}.self_attn.indexer")
 
     def plan_pooled_indexer(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
         size = self.config.size("index_head_dim", 128)

@@ -1,12 +1,12 @@
 """Nemotron-3, whose layers are each Mamba-2, attention or experts."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from gguf import GGUFWriter
 
-from moesplit.conversion.families.base import Family, norm, write_keys
+from moesplit.conversion.families.base import BLOCK, Family, norm, write_keys
 from moesplit.conversion.plan import Planned, copied, linear, mapped, reshaped, stacked
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
@@ -99,6 +99,19 @@ class NemotronH(Family):
             yield from self.plan_attention(source, f"{new}.attn", f"{old}.mixer")
         else:
             yield from self.plan_experts(source, new, f"{old}.mixer")
+
+    def block_entry(self, key: str, values: list[Any]) -> Any:
+        return max(values)  # it has both attention and experts
+
+    def plan_block(self, source: Shards, new: str) -> Iterator[Planned]:
+        second = f"{BLOCK}.layers.1"
+        yield from self.plan_block_input(source, f"{new}.nextn", self.hidden)
+        yield from self.plan_layer(source, self._kinds.index(_ATTENTION), new, BLOCK)
+        yield norm(source, f"{new}.post_attention_norm", f"{second}.norm", self.hidden)
+        yield from self.plan_experts(source, new, f"{second}.mixer")
+        yield norm(
+            source, f"{new}.nextn.shared_head_norm", f"{second}.final_layernorm", self.hidden
+        )
 
     def _plan_mamba(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
         heads = self._mamba_heads

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
-from moesplit.conversion.families.base import norm, write_keys
+from moesplit.conversion.families.base import BLOCK, norm, write_keys
 from moesplit.conversion.families.qwen_hybrid import Qwen35Moe
 from moesplit.conversion.plan import Planned, concatenated, copied, linear, reshaped, rows_of
 from moesplit.conversion.settings import JsonFile
@@ -87,12 +87,19 @@ class Qwen4Exp(Qwen35Moe):
             yield from linear(
                 source, f"{names[0]}_inject", f"{names[1]}.block_inject_weight", *shape
             )
-        if layer + 1 in self._ngram_layers:
+        if layer + 1 in self._ngram_layers and old != BLOCK:
             yield from self._plan_ngrams(source, f"{new}.ple", f"{old}.ple")
         yield from self.plan_token_mixing(source, layer, new, old)
         if not self.is_recurrent(layer):
             yield from self._plan_indexer(source, f"{new}.indexer", f"{old}.self_attn.indexer")
         yield from self.plan_feed_forward(source, layer, new, old)
+
+    def plan_block(self, source: Shards, new: str) -> Iterator[Planned]:
+        yield from self.plan_block_input(source, f"{new}.nextn", self._streams * self.hidden)
+        yield from self.plan_layer(source, self.block_twin(), new, BLOCK)
+        yield from self.plan_streams(
+            source, f"{new}.nextn.hc_head", f"{BLOCK}.hyper_connection_mixer"
+        )
 
     def plan_streams(self, source: Shards, new: str, old: str) -> Iterator[Planned]:
         width = self._streams * self.hidden

@@ -63,6 +63,9 @@ class _Hybrid(Qwen2Moe):
     def is_recurrent(self, layer: int) -> bool:
         return (layer + 1) % self._interval > 0
 
+    def block_twin(self) -> int:
+        return self._interval - 1
+
     def rotated_dims(self) -> int:
         return int(self.head_dim * self.rope.get("partial_rotary_factor", float))
 
@@ -72,7 +75,7 @@ class _Hybrid(Qwen2Moe):
     def plan(self, source: Shards) -> Iterator[Planned]:
         """The checkpoint's norms multiply by 1 + weight, except the recurrence's own."""
         for tensor in super().plan(source):
-            is_centred = "_norm" in tensor.name and ".ssm_" not in tensor.name
+            is_centred = "norm" in tensor.name and ".ssm_" not in tensor.name
             yield centred(tensor) if is_centred else tensor
 
     def plan_token_mixing(
