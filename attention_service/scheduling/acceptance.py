@@ -2,9 +2,10 @@
 
 from attention_service.scheduling.costs import Costs
 
-_TIMING_MEMORY = 0.95
-_LEAST_SLOPE, _MOST_SLOPE = 0.3, 3.0
-_SLOPE_PRIOR_WEIGHT = 0.1
+_TIMING_MEMORY, _IDLE_MEMORY = 0.97, 0.998
+_LEAST_SLOPE, _MOST_SLOPE = 0.3, 5.0
+_STEPS_PER_EVIDENCE = 30
+_SLOPE_PRIOR_WEIGHT = 0.3
 
 
 class Acceptance:
@@ -40,6 +41,8 @@ class MeasuredCosts:
     def __init__(self, costs: Costs) -> None:
         self.of_pass = 0.0  # of the block. As all costs, relative to a step of one token
         self._costs = costs
+        self._passes = 0  # the first is slow, and counts half
+        self._alike_steps = 0
         self._slope = 1.0
         self._squares = self._products = 0.0  # for least squares
         self._last: tuple[int, float, float] | None = None  # sequences, modelled extra, seconds
@@ -47,20 +50,31 @@ class MeasuredCosts:
     def of_decoding(self, tokens: int) -> float:
         return 1 + self._slope * (self._costs.of_decoding(tokens) - 1)
 
+    @property
+    def needs_contrast(self) -> bool:
+        """Whether steps have been of one size for long, for the little that is known."""
+        return self._alike_steps > _STEPS_PER_EVIDENCE * self._squares + 2
+
     def observe(self, sequences: int, tokens: int, seconds: float, pass_s: float | None) -> None:
         """A step of decoding, and the mean time of the passes that drafted for it."""
         extra = self._costs.of_decoding(tokens) - 1
+        self._alike_steps += 1
         if self._last and self._last[0] == sequences and self._last[1] != extra:
             self._compare(*self._last[1:], extra, seconds)
         self._last = sequences, extra, seconds
-        if pass_s is not None:
+        if pass_s is None:  # it all fades, or one slow spell would end the drafts for good
+            self._alike_steps = 0
+            self.of_pass *= _IDLE_MEMORY
+            self._squares *= _IDLE_MEMORY
+            self._products *= _IDLE_MEMORY
+        else:
+            self._passes += 1
             cost = min(1.0, pass_s / seconds) * self.of_decoding(tokens)
-            self.of_pass += (cost - self.of_pass) * (0.1 if self.of_pass else 1)
-        else:  # or one slow pass would be the last
-            self.of_pass *= 0.999
+            self.of_pass += (cost - self.of_pass) * max(1 - _TIMING_MEMORY, 1 / (1 + self._passes))
 
     def _compare(self, extra: float, seconds: float, next_extra: float, next_s: float) -> None:
         """Their times are as 1 + slope * extra."""
+        self._alike_steps = 0
         ratio = min(max(next_s / seconds, 0.25), 4)
         x = (next_extra - extra) / (1 + self._slope * extra)
         self._squares = _TIMING_MEMORY * self._squares + x * x

@@ -48,7 +48,7 @@ class BlockDrafter:
         """For each sequence, its other draft or one that `guess` is to make, and how much of it."""
         cost_of = self._costs.of_decoding
         best = others, worthwhile(others, room, cost_of)
-        if self.problem():
+        if self.problem() or (self._costs.needs_contrast and not self._is_forced):
             return others, best[1].counts
         self._overall.fade()
         priors = self._overall.rates(_USUAL_RATES)
@@ -58,7 +58,7 @@ class BlockDrafter:
                 Draft((), own[:length], MODEL) if sum(own[:length]) > sum(other.chances) else other
                 for own, other in zip(offers, others, strict=True)
             ]
-            sizes = worthwhile(drafts, room, cost_of, length * self._costs.of_pass)
+            sizes = worthwhile(drafts, room, cost_of, length * self._costs.of_pass, least_gain=1)
             if sizes.gain > best[1].gain:
                 best = drafts, sizes
         drafts, sizes = best
@@ -105,7 +105,7 @@ class BlockDrafter:
 
     def _chances(self, sequence: Sequence, priors: list[float]) -> list[float]:
         if sequence not in self._own:
-            self._own[sequence] = Acceptance(prior_weight=12, memory=0.97)
+            self._own[sequence] = Acceptance(prior_weight=24, memory=0.97)
         acceptance = self._own[sequence]
         acceptance.fade()
         if sequence.pending > 1 or not sequence.computed or sequence.wants_from is not None:

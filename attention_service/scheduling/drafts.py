@@ -79,7 +79,11 @@ class Sizes:
 
 
 def worthwhile(
-    drafts: Sequence[Draft], room: int, cost_of: Callable[[int], float], overhead: float = 0
+    drafts: Sequence[Draft],
+    room: int,
+    cost_of: Callable[[int], float],
+    overhead: float = 0,
+    least_gain: float = _LEAST_GAIN,
 ) -> Sizes:
     """How much of each draft gives the step the most tokens for its cost.
 
@@ -91,7 +95,7 @@ def worthwhile(
     )[:room]
     expected = float(len(drafts))
     plain = expected / cost_of(len(drafts))
-    best = _LEAST_GAIN
+    best = least_gain
     taken = 0
     for count, (chance, _) in enumerate(ranked, 1):
         expected += chance

@@ -14,7 +14,9 @@ from attention_service.memory.sizing import (
 )
 from attention_service.models import check_model
 from attention_service.scheduling.costs import Costs
+from benchmarks.models import newest
 from benchmarks.models.deepseek import write_whole_q4_k_m
+from benchmarks.models.random_models import leave_sparse
 from moesplit import InferenceClient, MoesplitError
 from moesplit.config.groups import CacheConfig
 from moesplit.weights.checkpoint import Checkpoint
@@ -119,6 +121,25 @@ def test_plan_fits_deepseek_v3_in_24_gb_and_shows_the_ways_to_more(tmp_path):
         r"context +([\d,]+) .*\n +([\d,]+) with --kv-type q8", printed
     ).groups()
     assert 32_000 < int(context.replace(",", "")) < int(with_q8.replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "needed"),
+    [  # for a token, in f16: layers, times keys and values, and what an indexer keeps
+        ("qwen4exp", 12 * (2 * 2 * 256 + 128 / 4) * 2),
+        ("glm5-next", 11 * (512 + 128 / 4) * 2),
+        ("deepseek4", (21 * (512 + 128) / 4 + 20 * 512 / 128) * 2),
+    ],
+)
+def test_the_newest_families_keep_little_more_than_they_need(architecture, needed, tmp_path):
+    path = tmp_path / "whole.gguf"
+    leave_sparse(path, newest.start_file(path, architecture, is_whole=True)[0])
+
+    printed = run("plan", path, "--device-memory", "24G", "--context", 128_000).stdout
+
+    assert re.search("context +128,000 tokens", printed)
+    kept = check_model(Checkpoint(path)).cache_bytes(128_000 // 32, 512, "f16")
+    assert 1 <= kept / (128_000 * needed) < 1.1
 
 
 def test_a_gpu_that_holds_too_little_is_compared_with_q8_and_the_host(tiny):

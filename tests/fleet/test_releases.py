@@ -11,6 +11,7 @@ import pytest
 from moesplit import InferenceClient
 from tests.support.fleets import NATIVE, PROMPT, settled
 from tests.support.generating import complete
+from tests.support.services import run
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
@@ -47,6 +48,32 @@ def test_a_mixed_fleet_gives_the_same_bits(old_attention, as_release, server, se
     for service, is_old in (nodes[0], True), (nodes[1], False), (attention, old_attention):
         assert ("/installed" in Path(f"/proc/{service.process.pid}/maps").read_text()) == is_old
     assert "slower round trip" not in attention.log
+
+
+@pytest.mark.parametrize("old_attention", [False, True])
+def test_a_prediction_block_that_one_side_ignores_is_left_out(
+    old_attention, as_release, with_block, services
+):
+    path = with_block("glm-4.5")
+    node = services.expert(path, wrapper=() if old_attention else as_release)
+    attention = services.attention(path, [node], *NATIVE, wrapper=as_release * old_attention)
+
+    with InferenceClient(attention.address) as client:
+        assert len(complete(client, PROMPT, max_tokens=20).ids) == 20
+
+    if not old_attention:
+        attention.wait_for_log("the model gives no drafts")
+
+
+def test_an_old_node_is_refused_for_an_activation_that_it_lacks(as_release, services, tiny_model):
+    """It is shown a file of a family that it knows, with the same experts."""
+    node = services.expert(tiny_model("deepseek-v3").gguf, wrapper=as_release)
+
+    done = run(
+        "attention", tiny_model("glm5-next").gguf, "--listen", ":0", "--experts", node.address
+    )
+
+    assert "cannot compute this model's activation, LIMITED_SWIGLU" in done.stderr
 
 
 def test_an_old_node_takes_the_misses_of_a_cache(as_release, services, tiny):

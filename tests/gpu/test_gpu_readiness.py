@@ -30,6 +30,7 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # fo
 KERNELS = {
     *("_rms_norm", "_add_norm", "_activate", "_soft_cap", "_rope_angles", "_finish_heads"),
     *("_attend", "_attend_latents", "_merge", "_score", "_select", "_convolve", "_recur", "_route"),
+    *("_sinkhorn", "_mix", "_remember", "_pool", "_attend_compressed", "_store_heads"),
 }
 NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: None))
 
@@ -38,7 +39,7 @@ NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: Non
 @pytest.mark.parametrize(
     ("capability", "cases"),
     [
-        (120, ["q8", "v3.2", "qwen3.5", "rows"]),
+        (120, ["q8", "v3.2", "qwen3.5", "rows", "newest"]),
         *(pytest.param(each, ["f16,q8"], marks=pytest.mark.full) for each in SHARED_BYTES),
     ],
 )

@@ -1,13 +1,17 @@
 """The same model as other tools and older converters lay it out."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
 
+from benchmarks.models.random_blocks import random_blocks
 from benchmarks.support.rewrite import rewrite
-from moesplit import InferenceClient
+from moesplit import InferenceClient, MoesplitError
 from moesplit.text.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.companions import NGRAM_TABLE
 from tests.support.generating import complete
 from tests.support.models.backends import file_logits
 from tests.support.models.blocks import ISAS, token_errors
@@ -72,6 +76,32 @@ def early_recurrent_inputs(tiny):
             layer = f"blk.{name.split('.')[2]}"
             tensors[f"{layer}.ssm_in.weight"] = values.numpy()
             tensors |= dict.fromkeys([f"{layer}.attn_qkv.weight", f"{layer}.attn_gate.weight"])
+    return {}, tensors
+
+
+def fused_gates(tiny):
+    tensors = {}
+    for names, into in (
+        (["hc_attn_down", "hc_attn_inject"], "hc_attn_down_inject"),
+        (["hc_ffn_down", "hc_ffn_inject"], "hc_ffn_down_inject"),
+        (["attn_qkv", "attn_gate"], "attn_qkv_gate"),
+        (["ssm_beta", "ssm_alpha"], "ssm_beta_alpha"),
+    ):
+        tensors |= fused(tiny, names, into, 0)[1]
+    return {}, tensors
+
+
+def scaled_matrices(tiny):
+    """Each matrix, and each expert, is divided by the factor in its `.scale`."""
+    rng, tensors = np.random.default_rng(0), {}
+    for name, values in values_of(tiny).items():
+        if re.search(
+            r"(attn_(q|k|v|output|qkv|gate)|_exps|_(up|down)_shexp|ssm_(in|out))\.weight", name
+        ):
+            scales = np.float32(rng.uniform(0.25, 4, len(values) if values.ndim == 3 else 1))
+            tensors[name] = values / scales.reshape(-1, *[1] * (values.ndim - 1))
+            tensors[name.replace(".weight", ".scale")] = scales
+            tensors[name.replace(".weight", ".input_scale")] = scales
     return {}, tensors
 
 
@@ -204,6 +234,42 @@ def test_a_file_from_before_pre_existed_gets_its_familys(tiny_model, tmp_path, c
 
     assert pre_tokenizer_of(Checkpoint(path)) == PRE_TOKENIZERS["qwen2"]
     assert "assuming qwen2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variant", "edit"),
+    [("qwen4exp", fused_gates), *((v, scaled_matrices) for v in ("qwen35moe", "nemotron-nano"))],
+)
+def test_a_layout_of_newer_converters_gives_the_same_logits(variant, edit, tiny_model, tmp_path):
+    tiny = tiny_model(variant)
+
+    assert_matches_transformers(edited(tiny, edit, tmp_path), tiny)
+
+
+def test_an_ngram_table_may_be_a_file_of_its_own(tiny_model, tmp_path):
+    tiny = tiny_model("qwen4exp")
+    others = Checkpoint(tiny.gguf).tensors.keys() - {NGRAM_TABLE}
+    path = rewrite(tiny.gguf, tmp_path / "no-ple-Model-Q4_K_M.gguf", tensors={NGRAM_TABLE: None})
+    with pytest.raises(MoesplitError, match=r"put the model's ple-\*\.gguf file beside it"):
+        file_logits(path, IDS)
+
+    rewrite(tiny.gguf, tmp_path / "ple-Model-Q8_0.gguf", tensors=dict.fromkeys(others))
+
+    assert_matches_transformers(path, tiny)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["Q1_0", "Q2_0", "NVFP4", "F8_E4M3"])
+def test_llama_cpp_reads_the_newest_types_as_we_do(kind, tiny_model, newer_llama, tmp_path, rng):
+    source = tiny_model("qwen3moe", hidden_size=128).gguf
+    names = [name for name in Checkpoint(source).tensors if re.search("(up|gate)_exps", name)]
+    shapes = {name: Checkpoint(source).tensors[name].shape for name in names}
+    blocks = {name: (kind, random_blocks(rng, kind, shape, 0.1)) for name, shape in shapes.items()}
+    path = rewrite(source, tmp_path / "typed.gguf", tensors=blocks)
+
+    theirs = newer_llama.logits(path, IDS, 1)
+
+    assert np.median(token_errors(file_logits(path, IDS), theirs)) < 0.02
 
 
 def dequantized(path, target):

@@ -1,6 +1,7 @@
 """Converting checkpoints. test_models.py checks each family's result."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -157,14 +158,47 @@ def test_slices_shards_and_stacked_experts_give_the_same_tensors(
     assert contents(converted(folder, "Q8_0")) == contents(tiny.gguf)
 
 
-def test_layers_for_multi_token_prediction_are_left_out(tiny_model, tmp_path):
+def test_a_second_prediction_block_is_left_out(tiny_model, tmp_path):
     tiny = tiny_model("glm-4.5")
     folder = shutil.copytree(tiny.folder, tmp_path / "mtp")
-    edit_tensors(
-        folder, lambda t: t.update({f"model.layers.{LAYERS}.eh_proj.weight": torch.ones(2)})
-    )
+    name = f"model.layers.{LAYERS + 1}.enorm.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(2)}))
 
     assert contents(converted(folder)) == contents(tiny.gguf)
+
+
+def test_deepseek_v4s_fp4_experts_and_fp8_matrices_are_read_as_published(tiny_model, tmp_path):
+    packed, plain = (shutil.copytree(tiny_model("deepseek4").folder, tmp_path / n) for n in "ab")
+    fp4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    values = {}
+
+    def narrow(tensors):
+        for name in [name for name in tensors if re.search(r"\.experts\.|wq_b|wo_b", name)]:
+            rows, columns = tensors[name].shape
+            is_expert = ".experts." in name
+            high = 1 if is_expert else 32
+            powers = torch.randint(120, 124, (rows // high, columns // 32), dtype=torch.uint8)
+            scales = 2 ** (powers - 127.0).repeat_interleave(high, 0).repeat_interleave(32, 1)
+            tensors[name.replace(".weight", ".scale")] = powers.view(torch.float8_e8m0fnu)
+            if is_expert:
+                codes = torch.randint(16, (rows, columns))
+                tensors[name] = (
+                    (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+                )
+                values[name] = fp4[codes] * scales
+            else:
+                tensors[name] = (tensors[name] / scales).to(torch.float8_e4m3fn)
+                values[name] = tensors[name].float() * scales
+
+    edit_tensors(packed, narrow)
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})(packed)
+    expected = Checkpoint(converted(plain)).tensors
+
+    for name, tensor in Checkpoint(converted(packed)).tensors.items():
+        assert (tensor.type == "MXFP4") == name.endswith("_exps.weight")
+        if tensor.type != "I32":
+            np.testing.assert_array_equal(tensor.floats(), expected[name].floats())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.triton.ops import TritonOps, has_tensor_memory
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.ops import Branch, Heads, Norm, RouterSpec, Update
+from attention_service.ops import Branch, Grouping, Heads, Norm, Past, RouterSpec, Update
 from benchmarks.gpu.disassembly import compile_launch
 from tests.support.gpu.launches import intercepted
 from tests.support.models.oracles import random_delta
@@ -74,7 +75,47 @@ def run_row_ops(ops, tokens):
     ops.rope_angles(empty(64), 1.0)
 
 
+def run_newest(ops, tokens):
+    """What DeepSeek-V4, GLM-5.3, Qwen3.8, MiniMax-M3 and Nemotron-3 add, at their real sizes."""
+    streams = empty(tokens, 4 * 4096)
+    for weights in ops.sinkhorn(empty(tokens, 24), 4, 20, 1e-6)[::2]:
+        ops.mix(streams, weights, 4)
+    recent = Past(empty(tokens, 512), ops.new_history(127, 512))
+    ops.remember(recent)
+    for ratio, overlaps in ((4, True), (128, False)):
+        width = 512 << overlaps
+        rows = Past(empty(tokens, width), ops.new_history((ratio << overlaps) - 1, width))
+        ops.pool(rows, rows, empty(ratio * width), ratio, overlaps)
+    index = empty(tokens, 64 * 128), empty(tokens, 64), ops.new_entries(128, 4)
+    chosen, q = ops.choose_entries(*index, 512), empty(tokens, 64 * 512)
+    ops.compressed_attention(q, recent, ops.new_entries(512, 4), chosen, 0.1, empty(64))
+    ops.compressed_attention(q, recent, ops.new_entries(512, 128), None, 0.1, empty(64))
+
+    latent, cache = Heads(empty(tokens, 512), 512, empty(512)), ops.new_latent_cache(512, 0, True)
+    ops.latent_attention(q, None, latent, None, cache, 0.1, chosen, Grouping(4))
+    index_heads = Heads(empty(tokens, 512), 128), Heads(empty(tokens, 128), 128)
+    blocks = ops.choose_blocks(*index_heads, ops.new_key_cache(128), 15, 128)
+    for heads, kv_heads, size, choice in (
+        (24, 2, 256, (chosen, Grouping(4))),
+        (64, 4, 128, (blocks, Grouping(128, True, 4))),
+    ):
+        q, k = (Heads(empty(tokens, count * size), size) for count in (heads, kv_heads))
+        ops.attention(
+            q, k, k, ops.new_cache(kv_heads, size, sparse=True), 0.1, 0, None, None, *choice
+        )
+
+    spec, widths = random_delta(np.random.default_rng(0), 64, 64, 128, 128, False)
+    spec = replace(spec, decay_biases=np.zeros(8192, np.float32), decay_bound=-5.0)
+    inputs = [empty(tokens, width) for width in (*widths[:3], 8192, 64)]
+    ops.gated_delta(*inputs, ops.new_recurrence(spec))
+    for activation in ("limited_swiglu", "situ", "squared_relu"):
+        ops.activate(activation, streams, streams, (4.0, 25.0))
+
+
 def run_layer(ops, name, tokens):
+    if name == "newest":
+        run_newest(ops, tokens)
+        return
     if name == "rows":
         run_row_ops(ops, tokens)
         return
@@ -141,7 +182,7 @@ def main(capability, kv_types, *names):
         case = {"kernel": kernel.__name__, "model": name, "cache": kv_type, "tokens": tokens}
         launches.append(case | resources(compile_launch(target, kernel, args, options)))
 
-    for name in names or [*MODELS, "rows"]:
+    for name in names or [*MODELS, "rows", "newest"]:
         for kv_type in kv_types.split(","):
             backend = TorchBackend(
                 TritonOps(torch.device("meta"), Limits(16, kv_type=kv_type, states=2)), 1, None
