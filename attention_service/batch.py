@@ -1,6 +1,6 @@
 """What the scheduler hands to the runner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Protocol
@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from moesplit.arrays import Ints
+from moesplit.arrays import Floats, Ints
 
 Q8_BLOCK = 32  # values that share a scale in a q8 cache
 LOOKBACK = 7  # tokens before a chunk that a model may look at
@@ -65,6 +65,25 @@ class SequenceMemory:
     states: Blocks
 
 
+class PlacedImage(Protocol):
+    """An image within a sequence."""
+
+    @property
+    def positions(self) -> range: ...
+
+    @property
+    def columns(self) -> int:
+        """Of its tokens, which run row by row."""
+
+    @property
+    def is_two_way(self) -> bool:
+        """In layers with a window, its tokens also see its later ones."""
+
+    @property
+    def embeddings(self) -> Floats:
+        """A row for each token. It is there whenever a chunk has any of those."""
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
@@ -79,6 +98,7 @@ class Chunk:
     saves: Mapping[int, int] = field(default_factory=dict)
     window_pages: Sequence[int] = ()  # like `pages`, with 0 for those that it no longer sees
     preceding: Sequence[int] = ()  # the last tokens before it, up to LOOKBACK
+    images: Sequence[PlacedImage] = ()  # of the whole sequence, in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +114,7 @@ class StepBatch:
     state_writes: Ints  # [tokens], -1 where nothing is kept
     window_table: Ints | None = None  # like page_table
     preceding: Sequence[Sequence[int]] = ()  # for each sequence
+    images: Sequence[Sequence[PlacedImage]] = ()  # likewise, or empty if none has any
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk]) -> "StepBatch":
@@ -125,7 +146,28 @@ class StepBatch:
             writes,
             window_table,
             [chunk.preceding for chunk in chunks],
+            [chunk.images for chunk in chunks] if any(chunk.images for chunk in chunks) else (),
         )
+
+    def image_rows(self) -> Iterator[tuple[PlacedImage, slice, slice]]:
+        """For each image that has tokens here: their rows in the step, and in the image."""
+        for images, (first, end) in zip(self.images, pairwise(self.seq_starts), strict=False):
+            shift = int(self.positions[first] - first)
+            for image in images:
+                at = image.positions.start - shift
+                rows = slice(max(first, at), min(end, at + len(image.positions)))
+                if rows.start < rows.stop:
+                    yield image, rows, slice(rows.start - at, rows.stop - at)
+
+    def horizons(self) -> Ints | None:
+        """The last position that each token sees through a window. None if that is its own."""
+        two_way = [rows for image, rows, _ in self.image_rows() if image.is_two_way]
+        if not two_way:
+            return None
+        horizons = self.positions.copy()
+        for rows in two_way:
+            horizons[rows] = horizons[rows.stop - 1]
+        return horizons
 
     def earlier_ids(self, count: int) -> Ints:
         """[tokens, count]: the ids before each token, the nearest first. -1 where there is none."""
@@ -163,4 +205,5 @@ class StepBatch:
             self.state_writes[start:end],
             None if self.window_table is None else self.window_table[first:last],
             [[*self.preceding[first], *passed], *self.preceding[first + 1 : last]],
+            self.images[first:last],
         )

@@ -17,8 +17,9 @@ from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import GenerationSettings
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.membership import Membership
+from attention_service.images.vision import NoVision, Vision, missing_extra
 from attention_service.memory.footprint import ModelFootprint
-from attention_service.models import open_model
+from attention_service.models.opening import OpenModel, open_model
 from attention_service.runner.fitting import Fit, fit
 from attention_service.runner.loading import ExpertsWanted, LoadedModel, load
 from attention_service.runner.tactics import TacticalRunner
@@ -54,6 +55,7 @@ from moesplit.weights.expert_bytes import FileExperts
 from moesplit.weights.expert_layers import ExpertLayer
 from moesplit.weights.fingerprints import remember_contents
 from moesplit.weights.model_file import ModelFile
+from moesplit.weights.projector import KINDS
 from moesplit.wire.request_limits import MAX_REQUEST_BYTES
 
 log = logging.getLogger(__name__)
@@ -126,6 +128,20 @@ def _scheduler(
     return scheduler
 
 
+def _vision(
+    model: OpenModel, device: Device, config: AttentionConfig, cleanup: ExitStack
+) -> Vision | NoVision:
+    if not model.projector:
+        if model.checkpoint.architecture in KINDS:
+            log.info("taking text only, since %s", model.image_problem)
+        return NoVision(model.image_problem)
+    most_tokens = config.offer.image_tokens
+    vision = Vision(model.projector, most_tokens, device.name, config.threads)
+    cleanup.callback(vision.encoder.close)
+    log.info("taking images, with the encoder in %s", model.projector.path)
+    return vision
+
+
 def _source(architecture: str, experts: FileExperts, fleet: Fleet, engine: Engine) -> SourceService:
     return SourceService(
         architecture,
@@ -142,7 +158,9 @@ def run(config: AttentionConfig) -> None:
     server = _grpc_server(listen, security)
 
     path = resolve_model(config.model, holds_experts=False)
-    checkpoint, footprint = open_model(path, config.engine.drafts_from(MODEL))
+    model = open_model(path, config.engine.drafts_from(MODEL), config.offer.mmproj, missing_extra())
+    checkpoint = model.checkpoint
+    footprint = model.footprint
     has_block = checkpoint.prediction_layer is not None
     if config.engine.draft == MODEL and not has_block:
         log.warning("there are no drafts, since the model has no prediction block")
@@ -168,6 +186,7 @@ def run(config: AttentionConfig) -> None:
         fleet.is_needed = loaded.needs_nodes
         limits = loaded.limits
         kv_tokens = limits.pages * PAGE_TOKENS
+        vision = _vision(model, device, config, cleanup)
         has_forks = limits.states or limits.window_pages
         settings = GenerationSettings(
             tokenizer,
@@ -177,13 +196,15 @@ def run(config: AttentionConfig) -> None:
             config.engine.draft_tokens * config.engine.drafts_from(NGRAM),
             boundaries=frozenset(tokenizer.control_ids.values() if has_forks else ()),
             max_output_tokens=config.offer.max_output_tokens,
+            vision=vision,
+            step_tokens=limits.step_tokens,
         )
         architecture = checkpoint.architecture
         layers = [ExpertLayer.find(checkpoint, index) for index in checkpoint.moe_layers]
         experts = FileExperts(layers, checkpoint.files)
         info = model_info(checkpoint, settings, kv_tokens, experts.descriptions, config.offer.alias)
         kind = file_type(checkpoint, experts.descriptions)
-        del checkpoint  # with its list of merges
+        del checkpoint, model  # with its list of merges
 
         scheduler = _scheduler(loaded, sizes.costs, config.engine, files, fleet, has_block, cleanup)
         steps = TacticalRunner(
@@ -205,7 +226,7 @@ def run(config: AttentionConfig) -> None:
         add_InferenceServicer_to_server(service, server.grpc)
         add_SourceServicer_to_server(_source(architecture, experts, fleet, engine), server.grpc)
         probes = Probes(
-            health.problem, partial(metrics_of, engine, steps, fleet, loaded.experts_status)
+            health.problem, partial(metrics_of, engine, steps, fleet, loaded.experts_status, vision)
         )
         cleanup.enter_context(serving_probes(config.operations.metrics_listen, probes))
         cleanup.enter_context(server.running())

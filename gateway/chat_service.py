@@ -1,6 +1,7 @@
 """The Chat service of chat.proto. It is OpenAI's chat in another form, and shares its checks."""
 
 import json
+from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 
@@ -45,9 +46,10 @@ def _message(message: pb.ChatMessage) -> Json:
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
+    images = [{"type": "image", "data": b64encode(image).decode()} for image in message.images]
     return {
         "role": message.role,
-        "content": message.content,
+        "content": [*images, message.content],
         "reasoning_content": message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,

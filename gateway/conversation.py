@@ -11,7 +11,9 @@ from moesplit.errors import InvalidRequest
 Json: TypeAlias = dict[str, Any]
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
-MEDIA_NOTE = "[An attachment was left out, because this model takes text only.]"
+MEDIA_NOTE = "[An attachment was left out, because this model cannot take it.]"
+# An image stands in a message's text as its URL, between two of these, which nobody can guess.
+IMAGE_EDGE = secrets.token_hex(16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # that a tool's message answers
     name: str = ""
-    has_media: bool = False  # for which the content has a note
+    has_media: bool = False  # an image, or another attachment, for which the content has a note
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,15 +103,6 @@ class Conversation:
     opens_answer: bool = True  # the prompt ends with the start of the assistant's turn
 
     def __post_init__(self) -> None:
-        turns = [m for m in self.messages[: -1 if self.continues else None] if m.role != "system"]
-        # Agents put a tool's image in a user message after its result.
-        if (
-            turns
-            and turns[-1].has_media
-            and turns[-1].role == "user"
-            and [m.role for m in turns[-2:-1]] != ["tool"]
-        ):
-            raise InvalidRequest("this model takes text only, not images, audio or files")
         if unknown := (self._named or frozenset()) - {tool.name for tool in self.tools}:
             raise InvalidRequest(f"tool_choice names {min(unknown)!r:.80}, which is not in tools")
         if self.tool_choice == "required" and not self.callable:
@@ -128,10 +121,17 @@ class Conversation:
         return [] if self.tool_choice == "none" else allowed
 
     @property
+    def question(self) -> Message | None:
+        """The last turn, if a person wrote it. Agents put a tool's image after its result."""
+        turns = [m for m in self.messages[: -1 if self.continues else None] if m.role != "system"]
+        roles = [m.role for m in turns[-2:]]
+        return turns[-1] if roles[-1:] == ["user"] and roles[0] != "tool" else None
+
+    @property
     def opening(self) -> str:
         """What stays the same from turn to turn, and tells it from other conversations."""
         return "".join(
-            m.content
+            m.content.replace(IMAGE_EDGE, "")
             for m in takewhile(lambda m: m.role != "assistant", self.messages)
             if m.role == "user"
         )

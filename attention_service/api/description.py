@@ -41,6 +41,8 @@ def model_info(
         kv_tokens=kv_tokens,
         release=RELEASE,
         model_id=hashlib.sha256(b"".join(layer.router_hash for layer in layers)).hexdigest()[:8],
+        takes_images=not settings.vision.problem,
+        image_problem=settings.vision.problem,
         infill=infill_tokens(checkpoint, tokenizer),
     )
 

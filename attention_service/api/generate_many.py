@@ -11,6 +11,7 @@ from attention_service.api.text_budget import SMALL_BYTES, TextBudget
 from attention_service.engine.engine import MAX_REQUESTS, Engine
 from attention_service.engine.generation import Generation, GenerationSettings
 from attention_service.engine.outbox import Outbox, Result
+from attention_service.images.pieces import text_bytes
 from moesplit.errors import InvalidRequest, MoesplitError
 from moesplit.v1 import inference_pb2 as pb
 from moesplit.wire.error_details import to_failure
@@ -23,11 +24,16 @@ _MAX_UNREAD_ENDS = 4 * MAX_REQUESTS
 def prepare(engine: Engine, generation: Generation, budget: TextBudget) -> None:
     """For a request that has its places in the queue. If it fails, it gives them back."""
     try:
-        with budget.holding(generation.request.ByteSize()):
+        with budget.holding(text_bytes(generation.request.prompt, generation.request.ByteSize())):
             generation.prepare()
     except BaseException:
         engine.withdraw(generation)
         raise
+
+
+def _has_images(generations: list[Generation]) -> bool:
+    """Even a small file may take long to decode."""
+    return any(piece.HasField("image") for each in generations for piece in each.request.prompt)
 
 
 class GenerateManyCall:
@@ -88,7 +94,9 @@ class GenerateManyCall:
                 with self._reporting(start.id):
                     reserved.append(self._reserve(start))
         finally:
-            self._dispatch(reserved, is_large=message.ByteSize() > SMALL_BYTES)
+            self._dispatch(
+                reserved, is_large=message.ByteSize() > SMALL_BYTES or _has_images(reserved)
+            )
 
     def _reserve(self, start: pb.GenerateManyRequest.Start) -> Generation:
         with self._change:

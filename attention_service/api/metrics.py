@@ -7,6 +7,7 @@ from prometheus_client.core import Metric
 from attention_service.engine.engine import Engine
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import fleet_metrics
+from attention_service.images.vision import NoVision, Vision
 from attention_service.runner.tactics import TacticalRunner
 from attention_service.scheduling.disk_threads import DiskThreads
 from moesplit.net.metrics_server import metric
@@ -41,7 +42,12 @@ def metrics_of(
     steps: TacticalRunner,
     fleet: Fleet,
     device_experts: Callable[[], pb.DeviceExperts],
+    vision: Vision | NoVision,
 ) -> Iterator[Metric]:
+    if isinstance(vision, Vision):
+        encoder = vision.encoder
+        yield metric("encoded_images_total", "Images that were encoded", encoder.encoded_images)
+        yield metric("encoder_seconds_total", "The time that those took", encoder.seconds)
     totals = engine.totals
     scheduler = engine.scheduler
     pool = engine.scheduler.pool

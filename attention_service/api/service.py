@@ -18,6 +18,7 @@ from attention_service.engine.outbox import Outbox
 from attention_service.fleet.expert_load import ExpertLoadCounter
 from attention_service.fleet.fleet import Fleet
 from attention_service.fleet.report import status_of
+from attention_service.images.pieces import text_bytes, with_image_ids
 from attention_service.runner.loading import LoadedModel
 from moesplit.errors import Cancelled, InvalidRequest, MoesplitError
 from moesplit.net.grpc_server import reporting
@@ -65,6 +66,7 @@ class InferenceService(InferenceServicer):
             type=file_type,
             context_tokens=info.context_tokens,
             kv_type=model.limits.kv_type,
+            takes_images=info.takes_images,
         )
         self._tokenizer = settings.tokenizer
         self._load_counter = ExpertLoadCounter(fleet)
@@ -108,14 +110,15 @@ class InferenceService(InferenceServicer):
                 raise Cancelled(CANCELLED)
 
         with reporting(context):
-            size = request.ByteSize()
+            size = text_bytes(request.pieces, request.ByteSize())
             if size > _MAX_TOKENIZE_BYTES:
                 raise InvalidRequest(f"Tokenize takes at most {_MAX_TOKENIZE_BYTES >> 20} MiB")
             response = pb.TokenizeResponse()
             with self._budget.holding(size):
-                for ids in self._tokenizer.encode_slices(
-                    request.pieces, request.add_bos, check_wanted
-                ):
+                vision = self._settings.vision
+                images = vision.check(request.pieces, check_wanted)
+                pieces = with_image_ids(request.pieces, images, vision)
+                for ids in self._tokenizer.encode_slices(pieces, request.add_bos, check_wanted):
                     response.ids.extend(ids)
             return response
 

@@ -99,6 +99,10 @@ class Device(Protocol):
     """Where a backend will run, once the memory there has decided its limits."""
 
     @property
+    def name(self) -> str:
+        """As torch has it."""
+
+    @property
     def is_host(self) -> bool: ...
 
     def free_bytes(self) -> int | None:

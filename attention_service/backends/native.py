@@ -48,6 +48,8 @@ class NativeBackend:
             *(batch.positions, batch.seq_starts, batch.page_table, batch.output_rows),
             *(batch.state_reads, batch.state_writes, batch.window_table),
         )
+        if (horizons := batch.horizons()) is not None:
+            self._graph.set_horizons(horizons)
         self._embedded_view[: len(embedded)] = embedded
         return self._embedded
 
@@ -95,6 +97,7 @@ class NativeBackend:
 @dataclass(frozen=True, slots=True)
 class NativeDevice:
     threads: int | None
+    name = "cpu"
     is_host = True
 
     def free_bytes(self) -> None:

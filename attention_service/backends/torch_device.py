@@ -94,6 +94,7 @@ def _choose_ops(
 class TorchDevice:
     def __init__(self, name: str, threads: int | None, plain_ops: Sequence[str] = ()) -> None:
         self._target = target = _opened(name)
+        self.name = str(target)
         self.is_host = target.type == "cpu"
         if threads:
             torch.set_num_threads(threads)

@@ -1,6 +1,7 @@
 """One of a request's completions: turns the logits of its chunks into responses."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 
 from attention_service.batch import Chunk
@@ -36,6 +37,10 @@ class Choice:
             tenant=request.tenant,
             message_starts=generation.message_starts,
         )
+        for image in map(copy, generation.images):
+            self.sequence.images.append(image)
+            start, stop = image.positions.start, image.positions.stop
+            self.sequence.token_ids[start:stop] = [image.stand_in] * (stop - start)
         self._stops = list(request.stop)
         self._text = TextStream([] if request.min_tokens else self._stops)
         self._answer: list[int] = []

@@ -222,7 +222,10 @@ class Engine:
         self._accept_waiting()
         self._unblock()
         step = self.scheduler.next_step()
-        if not step:  # all wait for their grammars
+        if self.scheduler.failed_encodings:
+            self._fail_encodings()
+            return
+        if not step:  # all wait for their grammars, their images or the disk
             self._deliver()
             self._run_command(timeout_s=_LEAST_MASK_WAIT_S)
             return
@@ -253,6 +256,16 @@ class Engine:
         self.totals.times = self.totals.times.after(
             seconds, experts_ns - experts_before_ns, hop_ns - hop_before_ns
         )
+
+    def _fail_encodings(self) -> None:
+        while self.scheduler.failed_encodings:
+            sequence, error = self.scheduler.failed_encodings.pop()
+            log.warning("cannot encode an image: %s", error)
+            problem: MoesplitError = Unavailable(f"the encoder failed on an image: {error}")
+            if is_out_of_memory(error):
+                problem = Overloaded("there is no memory to encode an image; lower --image-tokens")
+            if sequence in self._choices:
+                self._fail(self._choices[sequence].generation, problem)
 
     def _mask_deadline(self, started_at: float) -> float:
         now = time.monotonic()

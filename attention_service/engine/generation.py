@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from attention_service.engine.outbox import Outbox
 from attention_service.engine.record import Record
+from attention_service.images.pieces import image_starts, with_image_ids
+from attention_service.images.vision import NoVision, Vision
 from attention_service.sampling.bad_words import BadWords
 from attention_service.sampling.constraints import Grammar, Grammars
 from attention_service.sampling.settings import Sampling
+from attention_service.scheduling.sequence_images import SequenceImage
 from attention_service.scheduling.snapshots import message_starts
 from attention_service.text.prompts import encode_prompt
 from attention_service.text.tokenizer import Tokenizer
@@ -36,6 +39,8 @@ class GenerationSettings:
     # The tokens before which a recurrent state is worth keeping.
     boundaries: frozenset[int] = frozenset()
     max_output_tokens: int | None = None
+    vision: Vision | NoVision = NoVision("it has no encoder")  # noqa: RUF009, as it is frozen
+    step_tokens: int = 0
 
 
 def _check_options(request: pb.GenerateRequest) -> None:
@@ -75,6 +80,7 @@ class Generation:
         self.is_cancelled = False
         self.sampling = settings.sampling
         self.prompt: list[int] = []
+        self.images: list[SequenceImage] = []
         self.message_starts: list[int] = []
         self.grammar: Grammar | None = None
         self.bad_words: BadWords | None = None
@@ -94,13 +100,35 @@ class Generation:
         settings.tokenizer.check_ids(self.request.stop_token_ids)
         if self.request.bad_words:
             self.bad_words = BadWords(self.request.bad_words, self._encode)
-        self.prompt = encode_prompt(
-            self.request.prompt, settings.tokenizer, settings.context_tokens, self._check_wanted
-        )
-        if settings.boundaries:
-            self.message_starts = message_starts(self.prompt, settings.boundaries)
+        self._encode_prompt()
         if self.needs_compiling:
             self.grammar = settings.grammars.compiled(self.request.constraint)
+
+    def _encode_prompt(self) -> None:
+        settings = self.settings
+        tokenizer = settings.tokenizer
+        check = self._check_wanted
+        pieces = self.request.prompt
+        images = settings.vision.check(pieces, check)
+        spelled = with_image_ids(pieces, images, settings.vision)
+        self.prompt = encode_prompt(spelled, tokenizer, settings.context_tokens, check)
+        if images and isinstance(settings.vision, Vision):
+            starts = image_starts(pieces, spelled, tokenizer, len(self.prompt))
+            self.images = list(map(settings.vision.place, images, starts))
+            self._check_images()
+        if settings.boundaries:
+            marks = settings.boundaries - {image.placeholder for image in self.images}
+            self.message_starts = message_starts(self.prompt, marks)
+
+    def _check_images(self) -> None:
+        if self.request.HasField("prompt_logprobs"):
+            raise InvalidRequest("a prompt with images cannot have prompt_logprobs")
+        whole = max(len(image.positions) * image.is_two_way for image in self.images)
+        if whole > self.settings.step_tokens:
+            raise InvalidRequest(
+                f"an image of {whole} tokens must fit into one step; "
+                "the server needs a higher --chunk-tokens, or a lower --image-tokens"
+            )
 
     def _encode(self, text: str) -> list[int]:
         self._check_wanted()

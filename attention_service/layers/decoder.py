@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from attention_service.layers.attention import head_size
 from attention_service.layers.basic import Linear
 from attention_service.layers.embeddings import Inputs
+from attention_service.layers.image_inputs import ImageAngles
 from attention_service.layers.loader import Loader
 from attention_service.layers.prediction import PredictionBlock
 from attention_service.layers.residuals import Junction, Sum
@@ -13,12 +14,21 @@ from attention_service.layers.rope import Rope
 from attention_service.layers.stack import Block, Stack
 from attention_service.layers.step_context import StepContext
 from attention_service.ops import Experts, Ops, Tensor, Weights
+from moesplit.weights.projector import KINDS, QWEN
+
+
+def _load_rope(loader: Loader, rope: Rope) -> tuple[Weights, float, int] | ImageAngles:
+    checkpoint = loader.checkpoint
+    if checkpoint.image_layers and KINDS[checkpoint.architecture] == QWEN:
+        loader.host_inputs.append(angles := ImageAngles(loader, rope))
+        return angles
+    return loader.ops.load_vector(rope.frequencies), rope.magnitude, rope.lag
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
     embed: Inputs
-    ropes: list[tuple[Weights, float, int]]  # frequencies, a magnitude and a lag
+    ropes: list[tuple[Weights, float, int] | ImageAngles]  # or frequencies, a magnitude and a lag
     streams: int
     stack: Stack
     head: Linear
@@ -52,14 +62,12 @@ class Decoder:
             raise checkpoint.unknown_tensor(f"{head}.bias")
         # The head is linear, so dividing its input saves a pass over the logits.
         norm = loader.norm("output_norm", hidden, divisor=logit_divisor) if has_norm else None
+        loaded_ropes = [_load_rope(loader, rope) for rope in ropes]
         return cls(
             Inputs(
                 loader.table("token_embd", vocabulary, hidden, embedding_scale), loader.host_inputs
             ),
-            [
-                (loader.ops.load_vector(rope.frequencies), rope.magnitude, rope.lag)
-                for rope in ropes
-            ],
+            loaded_ropes,
             streams,
             Stack(blocks, junctions or [Sum(residual_scale)] * (halves + 1), norm),
             loader.linear(head, vocabulary, hidden),
@@ -91,4 +99,8 @@ class Decoder:
 
     def _start(self, ops: Ops, x: Tensor) -> tuple[Tensor, StepContext]:
         embedded, inputs = self.embed.split(ops, x)
-        return embedded, StepContext([ops.rope_angles(*rope) for rope in self.ropes], inputs)
+        angles = [
+            inputs[rope] if isinstance(rope, ImageAngles) else ops.rope_angles(*rope)
+            for rope in self.ropes
+        ]
+        return embedded, StepContext(angles, inputs)

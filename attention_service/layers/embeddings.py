@@ -68,6 +68,8 @@ class Inputs:
 
     def __call__(self, batch: StepBatch) -> Floats:
         embedded = self.table(batch.token_ids)
+        for image, in_step, in_image in batch.image_rows():
+            embedded[in_step] = image.embeddings[in_image, : self.table.width]
         if not self.others:
             return embedded
         return np.hstack([embedded, *(other(batch) for other in self.others)])

@@ -35,6 +35,11 @@ class ModelFootprint:
     hidden: int = 0
     streams_width: int = 0  # of all residual streams together
     input_width: int = 0  # of what the host gives for each token
+    encoder_values: int = 0  # in the weights for images
+
+    def encoder_bytes(self, on_gpu: bool) -> int:
+        """With what it works in, which at real sizes is about as much as its weights in bf16."""
+        return 2 * self.encoder_values * (2 if on_gpu else 4)
 
     @property
     def activation_bytes(self) -> int:

@@ -1,8 +1,5 @@
 """The model families, by GGUF architecture."""
 
-import logging
-from pathlib import Path
-
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.loader import Loader
 from attention_service.memory.footprint import ModelFootprint
@@ -26,11 +23,7 @@ from attention_service.models import (
     qwen4exp,
 )
 from attention_service.ops import Loading
-from moesplit.errors import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
-from moesplit.weights.prediction_block import with_prediction_block
-
-log = logging.getLogger(__name__)
 
 _FAMILIES = {
     "deepseek2": deepseek2.load,
@@ -53,6 +46,7 @@ _FAMILIES = {
     "qwen35moe": qwen3next.load,
     "qwen3moe": qwen3moe.load,
     "qwen3next": qwen3next.load,
+    "qwen3vlmoe": qwen3moe.load,
     "qwen4exp": qwen4exp.load,
 }
 
@@ -62,20 +56,6 @@ def load_model(checkpoint: Checkpoint, ops: Loading) -> Decoder:
     model = _FAMILIES[checkpoint.architecture](loader)
     loader.refuse_leftovers()
     return model
-
-
-def open_model(path: Path, wants_block: bool) -> tuple[Checkpoint, ModelFootprint]:
-    """With its prediction block, if that is wanted, there and sound."""
-    checkpoint = Checkpoint.open_supported(path)
-    footprint = check_model(checkpoint)
-    if not wants_block:
-        return checkpoint, footprint
-    try:
-        if with_block := with_prediction_block(checkpoint):
-            return with_block, check_model(with_block)
-    except MoesplitError as error:
-        log.warning("the prediction block is left out: %s", error)
-    return checkpoint, footprint
 
 
 def check_model(checkpoint: Checkpoint) -> ModelFootprint:

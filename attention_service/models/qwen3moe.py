@@ -1,9 +1,11 @@
-"""Qwen3 MoE: queries and keys are normalised head by head."""
+"""Qwen3 MoE and Qwen3-VL MoE: queries and keys are normalised head by head."""
 
 from attention_service.layers.attention import Attention
 from attention_service.layers.decoder import Decoder
 from attention_service.layers.feed_forward import load_feed_forward
+from attention_service.layers.image_inputs import LaterRows, SumWithImages
 from attention_service.layers.loader import Loader
+from attention_service.layers.residuals import Junction, Sum
 from attention_service.layers.router import Scoring
 
 
@@ -16,4 +18,8 @@ def load(loader: Loader) -> Decoder:
         )
         for layer in loader.checkpoint.layers
     ]
-    return Decoder.load(loader, blocks)
+    junctions: list[Junction] = [Sum()] * (2 * len(blocks) + 1)
+    for layer in range(1, min(loader.checkpoint.image_layers, len(blocks) + 1)):
+        loader.host_inputs.append(rows := LaterRows(layer, loader.hidden))
+        junctions[2 * layer] = SumWithImages(rows)
+    return Decoder.load(loader, blocks, junctions=junctions)

@@ -18,7 +18,7 @@ from attention_service.memory.sizing import (
     expert_bytes,
     host_bytes,
 )
-from attention_service.models import check_model, open_model
+from attention_service.models.opening import OpenModel, open_model
 from attention_service.plan.estimate import visits_of, wire_bytes
 from attention_service.plan.speeds import show_speeds
 from attention_service.scheduling.snapshots import max_running
@@ -105,16 +105,20 @@ def _show_device_experts(experts: ExpertMemory) -> None:
         print(f"  buffers   {show_size(experts.buffer_bytes)}, to stream the others for prompts")
 
 
-def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bool) -> Division:
+def _show_attention(model: OpenModel, config: PlanConfig, beside_nodes: bool) -> Division:
     gpu_memory = config.device_memory
     kv_type = config.kv_type
-    footprint = check_model(checkpoint)
+    checkpoint = model.checkpoint
+    footprint = model.footprint
+    encoder_bytes = footprint.encoder_bytes(bool(gpu_memory))
     trained = checkpoint.size("context_length")
     weights = footprint.gpu_weight_bytes if gpu_memory else footprint.weight_bytes
     device_bytes = gpu_memory or host_bytes(weights, expert_bytes(checkpoint) * beside_nodes)
     divider = Divider(
         ExpertSizes.of(checkpoint),
-        DeviceMemory(device_bytes, weights, footprint, not gpu_memory, config.state_memory),
+        DeviceMemory(
+            device_bytes - encoder_bytes, weights, footprint, not gpu_memory, config.state_memory
+        ),
         costs_of(checkpoint, footprint, bool(gpu_memory)),
         trained,
         is_fast=bool(gpu_memory),
@@ -134,7 +138,9 @@ def _show_attention(checkpoint: Checkpoint, config: PlanConfig, beside_nodes: bo
     token_bytes = footprint.token_bytes(kv_type)
     fixed = memory.fixed_bytes(step_tokens)
     device = "a GPU" if gpu_memory else "this host"
-    print(f"Attention, on {device} with {show_size(memory.device_bytes)}")
+    print(f"Attention, on {device} with {show_size(device_bytes)}")
+    if encoder_bytes:
+        print(f"  encoder   {show_size(encoder_bytes)} for images, which --mmproj off saves")
     print(f"  weights   {show_size(weights)}; the embeddings stay in the file")
     print(f"  working   {show_size(fixed - weights)}, for steps of {step_tokens:,} tokens")
     if states := memory.states(step_tokens):
@@ -292,14 +298,15 @@ def run(config: PlanConfig) -> None:
         raise MoesplitError("--device-experts is a GPU's memory, so give --device-memory too")
     security = config.credentials.load()
     with headers_of(config.model) as path:
-        checkpoint, _ = open_model(path, wants_block=config.draft in ("auto", "model"))
+        model = open_model(path, config.draft in ("auto", "model"), config.mmproj)
+        checkpoint = model.checkpoint
         layers = checkpoint.moe_layers
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}
         beside_nodes = not config.nodes
         if config.experts:
             members, sizes = _ask(config.experts, security, checkpoint)
             beside_nodes = Membership(config.experts).names_this_host()
-        division = _show_attention(checkpoint, config, beside_nodes)
+        division = _show_attention(model, config, beside_nodes)
         if division.experts and division.experts.holds_all:
             print("\nThe nodes are asked to keep nothing, and losing one changes nothing.")
             return

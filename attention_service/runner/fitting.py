@@ -79,6 +79,7 @@ def fit(
     is_shared = free_bytes is None
     if free_bytes is None:
         free_bytes = host_bytes(weight_bytes, expert_bytes(checkpoint) if beside_nodes else 0)
+    free_bytes -= footprint.encoder_bytes(on_gpu=not device.is_host)
     divider = Divider(
         ExpertSizes.of(checkpoint),
         DeviceMemory(free_bytes, weight_bytes, footprint, is_shared, config.state_memory),

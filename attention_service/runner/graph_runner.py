@@ -106,6 +106,8 @@ class GraphRunner:
         device = self._device_experts
         if len(batch.token_ids) < 2 or (device and (device.holds_all or device.streams(batch))):
             return False
+        if batch.horizons() is not None:  # the cut might go through an image
+            return False
         has_graph = bool(self._graphs and self._backend.bucket_for(batch))
         return not has_graph or self._second_lane()[1] is not None
 

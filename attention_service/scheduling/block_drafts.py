@@ -8,7 +8,7 @@ from itertools import accumulate
 from operator import mul
 from weakref import WeakKeyDictionary
 
-from attention_service.batch import LOOKBACK, Chunk, StepBatch
+from attention_service.batch import Chunk, StepBatch
 from attention_service.scheduling.acceptance import Acceptance, MeasuredCosts
 from attention_service.scheduling.costs import Costs
 from attention_service.scheduling.drafts import MODEL, Draft, worthwhile
@@ -115,8 +115,8 @@ class BlockDrafter:
 
 
 def _next_chunk(sequence: Sequence, guesses: list[int], spare_states: list[int]) -> Chunk:
-    *before, token = [*sequence.token_ids[-LOOKBACK:], *guesses]
-    chunk = Chunk([token], sequence.computed + len(guesses), sequence.page_ids, 1, preceding=before)
+    *passed, token = [sequence.token_ids[-1], *guesses]
+    chunk = sequence.chunk([token], 1, passed)
     if not sequence.state:
         return chunk
     read = spare_states[len(guesses) % 2 - 1] if guesses else sequence.state.index

@@ -6,7 +6,6 @@ entry ends with the page of those.
 """
 
 import hashlib
-from array import array
 from collections.abc import Callable, Iterator
 
 from attention_service.batch import SequenceMemory
@@ -25,7 +24,7 @@ def _hash(*parts: bytes) -> str:
 
 
 def _extended(name: str, tokens: list[int]) -> str:
-    return _hash(name.encode(), array("I", tokens).tobytes())
+    return _hash(name.encode(), str(tokens).encode())
 
 
 class DiskPrefixes:

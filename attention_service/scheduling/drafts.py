@@ -44,7 +44,10 @@ class Drafter:
             if chance < _LEAST_CHANCE:
                 break
             at = self._source + len(guesses)  # in a short loop, it runs into its own guesses
-            guesses.append(token_ids[at] if at < len(token_ids) else guesses[at - len(token_ids)])
+            guess = token_ids[at] if at < len(token_ids) else guesses[at - len(token_ids)]
+            if guess < 0:  # it stands for an image
+                break
+            guesses.append(guess)
             chances.append(chance)
         return Draft(guesses, chances)
 

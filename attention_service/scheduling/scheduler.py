@@ -14,6 +14,7 @@ from attention_service.scheduling.disk_threads import Restore
 from attention_service.scheduling.drafting import Drafting
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
+from attention_service.scheduling.sequence_images import chunk_end, ready_until
 from attention_service.scheduling.snapshots import Snapshots, max_running
 from attention_service.scheduling.states import StatePool
 from attention_service.scheduling.windows import WindowPool
@@ -75,6 +76,7 @@ class Scheduler:
         self._arrivals = count()
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []
+        self.failed_encodings: list[tuple[Sequence, Exception]] = []  # for the engine to take
         self._restores: dict[Sequence, Restore] = {}
         if windows:
             pool.on_forget = windows.forget
@@ -110,19 +112,20 @@ class Scheduler:
         self._preempt()
         self._admit()
         decoding = self._decoding()
-        prefilling = [s for s in self._running if s.can_run and not s.is_decoding]
+        prefilling = self._prefilling()
         for sequence in decoding:
             self._cover(sequence, len(sequence.token_ids))
         room = self._limits.step_tokens - sum(s.pending for s in decoding)
         outputs = self._limits.outputs - len(decoding)
         if not prefilling:
             return self.drafting.step(decoding, min(room, outputs), self._reach, self.states)
+        most = room
         if decoding:
             work = sum(work_of(s.computed, s.pending) for s in decoding)
             deepest = max(s.computed for s in prefilling)
             room = min(room, self._pacer.prompt_tokens(work, deepest))
         step = [(s, s.chunk(s.token_ids[s.computed :], 1)) for s in decoding]
-        return step + self._prompt_chunks(prefilling, room, outputs)
+        return step + self._prompt_chunks(prefilling, room, most, outputs)
 
     def _preempt(self) -> None:
         """Sends sequences back to wait, until the others have the pages they need."""
@@ -151,6 +154,22 @@ class Scheduler:
         for sequence in decoding:
             sequence.is_behind = False  # it catches up as a prompt would
         return [s for s in decoding if s.is_decoding]
+
+    def _prefilling(self) -> dict[Sequence, int]:
+        """With how many of its tokens each could run."""
+        ready = {}
+        for sequence in self._running:
+            if sequence.can_run and not sequence.is_decoding:
+                start = sequence.computed
+                wanted = min(len(sequence.token_ids), start + 2 * self._limits.step_tokens)
+                try:
+                    end = ready_until(sequence.images, start, wanted)
+                except Exception as error:
+                    self.failed_encodings.append((sequence, error))
+                    continue
+                if end > start:
+                    ready[sequence] = end - start
+        return ready
 
     def drops(self, step: Step) -> bool:
         """Whether to give up a running step, now that some of its sequences have been removed."""
@@ -198,27 +217,31 @@ class Scheduler:
         if self._snapshots:
             self._snapshots.commit(sequence, start)
 
-    def _prompt_chunks(self, prefilling: list[Sequence], room: int, outputs: int) -> Step:
+    def _prompt_chunks(
+        self, prefilling: dict[Sequence, int], room: int, most: int, outputs: int
+    ) -> Step:
         """The oldest prompt is sure of half the room. The rest goes to those nearest their end,
-        or to the end of a prefix that another waits for."""
+        or to the end of a prefix that another waits for. To finish an image, they take `most`."""
         ends = {sequence: len(sequence.token_ids) for sequence in prefilling}
         for leader, common in (s.leader for s in self._waiting if s.leader):
             if leader in ends and leader.computed < common:
                 ends[leader] = min(ends[leader], common)
-        oldest = prefilling[0]
+        oldest = next(iter(prefilling))
         half = (room + 1) // 2
-        sizes = {oldest: min(oldest.pending, half)}
+        sizes = {oldest: min(prefilling[oldest], half)}
         room -= sizes[oldest]
         tokens_left = {s: ends[s] - s.computed - sizes.get(s, 0) for s in prefilling}
         for sequence in sorted(prefilling, key=tokens_left.__getitem__):
             given = sizes.get(sequence, 0)
-            sizes[sequence] = min(sequence.pending, given + room)
+            sizes[sequence] = min(prefilling[sequence], given + room)
             room -= sizes[sequence] - given
         step = []
         for sequence, size in sizes.items():
             start = sequence.computed
-            end = min(start + size, sequence.first_output + outputs)
+            end = min(start + size, start + most, sequence.first_output + outputs)
+            end = chunk_end(sequence.images, start, end, start + most)
             if end > start:
+                most -= end - start
                 wanted = max(0, end - sequence.first_output)
                 outputs -= wanted
                 self._cover(sequence, end)
@@ -376,6 +399,8 @@ class Scheduler:
             self.disk.stop(sequence)
         if self.windows:
             self.windows.stop(sequence)
+        for image in sequence.images:
+            image.release()
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.page_ids = []

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from attention_service.batch import LOOKBACK, Chunk
 from attention_service.scheduling.drafts import NGRAM, Drafter
 from attention_service.scheduling.pages import Page
+from attention_service.scheduling.sequence_images import SequenceImage
 from attention_service.scheduling.states import State
 
 
@@ -21,6 +22,7 @@ class Sequence:
     request: int | None = None  # the same for the choices of one request
     message_starts: list[int] = field(default_factory=list)
     tenant: str = ""
+    images: list[SequenceImage] = field(default_factory=list)
 
     arrival: int = 0
     computed: int = 0  # how many of its tokens are in its pages
@@ -68,16 +70,23 @@ class Sequence:
     def first_output(self) -> int:
         return len(self.token_ids) - 1 if self.wants_from is None else self.wants_from
 
-    def chunk(self, token_ids: list[int], outputs: int) -> Chunk:
-        """The next that it computes."""
+    def chunk(self, token_ids: list[int], outputs: int, passed: list[int] | None = None) -> Chunk:
+        """The next that it computes, or the one that would follow the tokens `passed`."""
+        before = self.token_ids[max(0, self.computed - LOOKBACK) : self.computed] + (passed or [])
         return Chunk(
-            token_ids,
-            self.computed,
+            self._shown(token_ids),
+            self.computed + len(passed or ()),
             self.page_ids,
             outputs,
             window_pages=self.window_ids,
-            preceding=self.token_ids[max(0, self.computed - LOOKBACK) : self.computed],
+            preceding=self._shown(before),
+            images=self.images,
         )
+
+    def _shown(self, token_ids: list[int]) -> list[int]:
+        if not self.images:
+            return token_ids
+        return [self.images[0].placeholder if token < 0 else token for token in token_ids]
 
 
 Step: TypeAlias = list[tuple[Sequence, Chunk]]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from gateway.conversation import MEDIA_NOTE, Json
+from gateway.conversation import IMAGE_EDGE, MEDIA_NOTE, Json
 from gateway.dialects.other_servers import UNSUPPORTED, in_our_words
 from gateway.tool_formats.calls import TOOL_NAME
 from gateway.upstream.answering import Started
@@ -149,12 +149,14 @@ class Options(Body):
 
 
 class ContentPart(Body):
-    """Any without text, such as an image, is an attachment."""
+    """Any that is neither text nor an image is an attachment."""
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
     thinking: str | list[Json] = ""
+    image_url: Any = Field(None, description="A data: URL, or an object with one as its `url`")
+    data: Any = Field(None, description="An image's base64, as MCP has it")
 
     @model_validator(mode="before")
     @classmethod
@@ -168,11 +170,21 @@ class ContentPart(Body):
         return self.thinking or (self.text or "" if self.type in _THOUGHT_TYPES else "")
 
     @property
+    def image(self) -> str:
+        """Its URL, if it is one."""
+        url = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+        if self.type == "image" and isinstance(self.data, str):
+            return f"data:;base64,{self.data}"
+        return url if isinstance(url, str) else ""
+
+    @property
     def words(self) -> str | None:
         if self.type in _THOUGHT_TYPES:
             return ""
         if self.text is not None:
             return self.text
+        if url := self.image:
+            return f"{IMAGE_EDGE}{url}{IMAGE_EDGE}"
         return self.refusal or ("" if self.type.endswith("text") else None)
 
 
@@ -193,9 +205,13 @@ def result_as_content(result: Any) -> Any:
 
 
 def text_of(content: str | Iterable[ContentPart]) -> tuple[str, bool]:
-    """The text, with a note for each attachment, and whether there was any."""
+    """The text, with its images and notes for other attachments, and whether there was any."""
     words = [content] if isinstance(content, str) else [part.words for part in content]
-    return lines_of(words), None in words
+    return lines_of(words), has_attachment(words)
+
+
+def has_attachment(words: Iterable[str | None]) -> bool:
+    return any(each is None or IMAGE_EDGE in each for each in words)
 
 
 def lines_of(words: Iterable[str | None]) -> str:

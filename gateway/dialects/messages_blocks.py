@@ -10,7 +10,15 @@ from pydantic import model_validator
 
 from gateway.conversation import Call, Json, Message, Tool, joined
 from gateway.dialects.client_tools import ANTHROPIC_TOOLS
-from gateway.dialects.common import Body, ContentPart, Items, ToolName, lines_of, text_of
+from gateway.dialects.common import (
+    Body,
+    ContentPart,
+    Items,
+    ToolName,
+    has_attachment,
+    lines_of,
+    text_of,
+)
 from gateway.dialects.toolbox import Toolbox
 
 _NO_CONTENT = (
@@ -32,9 +40,11 @@ class MessagesTool(Body):
     defer_loading: bool = False
 
     @model_validator(mode="after")
-    def _needs_no_images(self) -> Self:
+    def _is_no_screen(self) -> Self:
         if self.input_schema is None and self.type.startswith(_SEEING_TOOLS):
-            raise ValueError(f"a tool of type {self.type:.80} needs images, so it is not supported")
+            raise ValueError(
+                f"a tool of type {self.type:.80} is not supported; give it an input_schema"
+            )
         return self
 
     def to_tool(self) -> Tool | None:
@@ -58,13 +68,15 @@ class ChangedTool(Body):
 
 class Source(Body):
     type: str = ""
+    media_type: str = "image/"
     data: str = ""
+    url: str = ""
     content: str | Items[ContentPart] = ""
 
     @model_validator(mode="after")
     def _without_media(self) -> Self:
-        if self.type != "text":
-            self.data = ""  # an image's megabytes
+        if self.type != "text" and not self.media_type.startswith("image/"):
+            self.data = ""  # a document's megabytes
         return self
 
 
@@ -75,6 +87,13 @@ class Passage(ContentPart):
     tool_name: str = ""
     tool: ChangedTool = ChangedTool()
     content: str | Items[ContentPart] | Json = ""
+
+    @property
+    def image(self) -> str:
+        source = self.source
+        if self.type != "image" or not isinstance(source, Source):
+            return super().image
+        return f"data:;base64,{source.data}" if source.data else source.url
 
     @property
     def words(self) -> str | None:
@@ -102,7 +121,7 @@ class Passage(ContentPart):
 
 def _text_with(content: str | list[Passage] | list["Block"], toolbox: Toolbox) -> tuple[str, bool]:
     words = [content] if isinstance(content, str) else [p.words_with(toolbox) for p in content]
-    return lines_of(words), None in words
+    return lines_of(words), has_attachment(words)
 
 
 class Block(Passage):

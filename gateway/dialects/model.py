@@ -124,7 +124,7 @@ async def apply_template(balancer: Balancer, request: ChatPrompt) -> Detokenized
     conversation = await compute(request.to_conversation)
     conversation = replace(conversation, opens_answer=request.add_generation_prompt)
     prompt = await in_thread((await balancer.session()).template.render, conversation)
-    return {"prompt": "".join(piece.text or piece.markup for piece in prompt.pieces)}
+    return {"prompt": "".join(piece.text or piece.markup or "[image]" for piece in prompt.pieces)}
 
 
 async def _ids_of(session: Session, conversation: Conversation) -> Sequence[int]:

@@ -23,8 +23,8 @@ ARGUMENT_FIELDS = {
 _REFUSED = {
     "compaction": "only its maker can read it; send the conversation that it stands for",
     "compaction_trigger": "ask the model for a summary instead",
-    "computer_call": "it needs images",
-    "computer_call_output": "it needs images",
+    "computer_call": "offer the computer as a function",
+    "computer_call_output": "offer the computer as a function",
 }
 _SEALED = "moesplit.v1."
 

@@ -47,9 +47,9 @@ class PlainTool(_Flattened):
     environment: Any = Field(None, description="Of shell, which is hosted in any but a local one")
 
     @model_validator(mode="after")
-    def _needs_no_images(self) -> Self:
+    def _is_no_screen(self) -> Self:
         if self.type in _SEEING_TYPES:
-            raise ValueError(f"a tool of type {self.type} needs images, so it is not supported")
+            raise ValueError(f"a tool of type {self.type} is not supported; offer it as a function")
         return self
 
     @property

@@ -14,6 +14,7 @@ from gateway.prompting import sandbox
 from gateway.prompting.capabilities import TemplateCapabilities, probe_capabilities
 from gateway.prompting.efforts import nearest_effort
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
+from gateway.prompting.images import with_image_words
 from gateway.prompting.schema_losses import SchemaLosses, SchemaProbe
 from gateway.prompting.tool_turns import in_call_order, with_reminders_in_results
 from gateway.tool_formats import KIMI_K3, MINIMAX_M3, recognise
@@ -35,13 +36,13 @@ class _ControlTokenEscaper:
         self._pattern = pattern
         self._secret = secrets.token_hex(16)
         self._count = 0
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[str | bytes, int] = {}  # spellings, and the files of images
 
     def hide(self, value: Any) -> Any:
         match value:
             case str():
                 parts = enumerate(split_at(self._pattern, value))
-                return "".join(self._word(part) if index % 2 else part for index, part in parts)
+                return "".join(self.word_for(part) if index % 2 else part for index, part in parts)
             case list() | tuple():
                 return type(value)(map(self.hide, value))
             case dict():
@@ -61,14 +62,17 @@ class _ControlTokenEscaper:
         return value
 
     def pieces(self, rendered: str) -> list[pb.Piece]:
-        spellings = list(self._numbers)
+        hidden = [
+            pb.Piece(text=each) if isinstance(each, str) else pb.Piece(image=each)
+            for each in self._numbers
+        ]
         return [
-            pb.Piece(text=spellings[int(part)]) if index % 2 else pb.Piece(markup=part)
+            hidden[int(part)] if index % 2 else pb.Piece(markup=part)
             for index, part in enumerate(re.split(f"{self._secret}([0-9]+)z", rendered))
             if part
         ]
 
-    def _word(self, spelling: str) -> str:
+    def word_for(self, spelling: str | bytes) -> str:
         if self._count == _MAX_SPELLINGS:
             raise InvalidRequest(f"the messages spell more than {_MAX_SPELLINGS} control tokens")
         self._count += 1
@@ -163,7 +167,7 @@ class ChatTemplate:
             )
         check_arguments(call.arguments for each in conversation.messages for call in each.calls)
         escaper = _ControlTokenEscaper(self._suspects)
-        messages = escaper.hide(conversation.messages)
+        messages = escaper.hide(with_image_words(conversation, self._info, escaper.word_for))
         tools = escaper.hide([tool for tool in conversation.tools if tool.is_listed])
         begun = messages.pop().content if conversation.continues else None
         variables = self._with_known_effort(escaper.hide(conversation.variables))

@@ -1,6 +1,6 @@
 """Turns a request's JSON into its dialect's fields. As a script, it does so for the large ones.
 
-Parsing megabytes would hold the gateway's GIL, and most of them are images that it has no use for.
+Parsing megabytes would hold the gateway's GIL.
 """
 
 import math
@@ -79,6 +79,9 @@ def _characters(value: object) -> int:
             return _characters([*value, *value.values()])
         case BaseModel():
             fields = dict(value)
+            fields.pop("image_url", None)
+            if fields.get("type") in ("base64", "image"):
+                fields.pop("data", None)
             prompts = fields.pop("prompt", "")  # each of these has a context of its own
             each = prompts if isinstance(prompts, list) else [prompts]
             return _characters(list(fields.values())) + max(map(_characters, each), default=0)

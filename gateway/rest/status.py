@@ -117,6 +117,7 @@ class ServedModel(TypedDict):
     type: str
     context_tokens: int
     kv_type: str
+    takes_images: bool
 
 
 class ServiceStatus(TypedDict):

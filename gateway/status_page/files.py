@@ -33,7 +33,7 @@ def _policy(content: bytes) -> str:
     ]
     return (
         f"default-src 'none'; script-src 'self'{''.join(hashes)}; style-src 'self'; "
-        "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'; require-trusted-types-for 'script'"
     )
 

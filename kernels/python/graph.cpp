@@ -91,6 +91,8 @@ void BindGraph(nb::module_& module) {
           },
           "positions"_a, "seq_starts"_a, "page_table"_a, "output_rows"_a, "state_reads"_a,
           "state_writes"_a, "window_table"_a = nb::none())
+      .def("set_horizons",
+           [](Graph& self, const Ints& horizons) { self.step().SetHorizons(SpanOf(horizons)); })
       .def(
           "view",
           [](Graph& self, const Tensor& x) {

@@ -17,6 +17,10 @@ int FirstKey(int position, int window) {
   return window > 0 ? std::max(0, position + 1 - window) : 0;
 }
 
+int LastKey(const Step& step, int token, int window) {
+  return window > 0 ? step.horizons[token] : step.positions[token];
+}
+
 // Into how many parts to cut the heads that share keys, so that every thread has work.
 int GroupParts(int group, int tasks, int threads) {
   int parts = 1;
@@ -60,7 +64,7 @@ class Attention::Job {
   // `spare` has room for a span of pages.
   void Attend(const Tile& tile, int group, int index, Half* spare, std::byte* partials) const {
     Span span = {{}, {}, cache_.head_dim(), cache_.rotary_dim(), cache_.padded_dim(), call_.scale};
-    const int last_position = step_.positions[tile.first_token + tile.tokens - 1];
+    const int last_position = LastKey(step_, tile.first_token + tile.tokens - 1, call_.window);
     const int keys = call_.KeyCount(last_position), kv_head = group / parts_;
     const int last_page = (keys - 1) / kPageTokens;
     const bool gathers = call_.Gathers(last_position);
@@ -84,12 +88,12 @@ class Attention::Job {
       return std::clamp(key - index * kSpanTokens, 0, kSpanTokens);
     };
     for (int row = 0; row < Rows(tile); ++row) {
-      const int position = step_.positions[tile.first_token + row / group_heads];
+      const int token = tile.first_token + row / group_heads, position = step_.positions[token];
       const size_t at = QueryIndex(tile, group, row);
-      queries[row] = {call_.queries + at * span.head_dim,
-                      call_.rotary_queries + at * span.rotary_dim,
-                      within(FirstKey(position, call_.window)), within(call_.KeyCount(position)),
-                      At(partials, row)};
+      queries[row] = {
+          call_.queries + at * span.head_dim, call_.rotary_queries + at * span.rotary_dim,
+          within(FirstKey(position, call_.window)),
+          within(call_.KeyCount(LastKey(step_, token, call_.window))), At(partials, row)};
     }
     kernels_.attend(span, queries, Rows(tile));
   }
@@ -184,9 +188,9 @@ int Attention::CutTiles(const Step& step, int tile_tokens, const AttentionCall& 
       const int position = step.positions[first];
       int tokens = std::min(tile_tokens, end - first);
       while (tokens > 1 && call.Gathers(position + tokens - 1)) --tokens;
-      const Tile& tile = tiles_.emplace_back(
-          Tile{sequence, first, tokens, FirstKey(position, call.window) / kSpanTokens,
-               CeilDiv(call.KeyCount(position + tokens - 1), kSpanTokens)});
+      const Tile& tile = tiles_.emplace_back(Tile{
+          sequence, first, tokens, FirstKey(position, call.window) / kSpanTokens,
+          CeilDiv(call.KeyCount(LastKey(step, first + tokens - 1, call.window)), kSpanTokens)});
       spans += tile.Spans();
     }
   }

@@ -72,6 +72,7 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
     state_writes.assign(new_state_writes.begin(), new_state_writes.end());
   }
   positions.assign(new_positions.begin(), new_positions.end());
+  horizons = positions;
   seq_starts.assign(new_seq_starts.begin(), new_seq_starts.end());
   sequence_of.clear();
   for (int sequence = 0; sequence < sequences(); ++sequence) {
@@ -80,6 +81,17 @@ void Step::Load(std::span<const int32_t> new_positions, std::span<const int32_t>
   page_table.assign(new_page_table.begin(), new_page_table.end());
   window_table.assign(new_window_table.begin(), new_window_table.end());
   output_rows.assign(new_output_rows.begin(), new_output_rows.end());
+}
+
+void Step::SetHorizons(std::span<const int32_t> new_horizons) {
+  Require(new_horizons.size() == positions.size(), "each token needs a horizon");
+  for (int token = 0; token < tokens(); ++token) {
+    const bool is_last = token + 1 == seq_starts[sequence_of[token] + 1];
+    const int furthest = is_last ? positions[token] : new_horizons[token + 1];
+    Require(positions[token] <= new_horizons[token] && new_horizons[token] <= furthest,
+            "horizons must rise, and stay within their chunk");
+  }
+  horizons.assign(new_horizons.begin(), new_horizons.end());
 }
 
 }  // namespace moesplit

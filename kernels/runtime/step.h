@@ -15,6 +15,8 @@ struct Step {
             std::span<const int32_t> new_state_reads = {},
             std::span<const int32_t> new_state_writes = {},
             std::span<const int32_t> new_window_table = {});
+  // After Load, which gives each token its own position.
+  void SetHorizons(std::span<const int32_t> new_horizons);
 
   int tokens() const { return static_cast<int>(positions.size()); }
   int sequences() const { return static_cast<int>(seq_starts.size()) - 1; }
@@ -37,6 +39,7 @@ struct Step {
   std::vector<int32_t> state_reads = {}, state_writes = {};
   std::vector<int32_t> sequence_of = {};   // [tokens]
   std::vector<int32_t> window_table = {};  // like page_table; any page will do before the window
+  std::vector<int32_t> horizons = {};      // [tokens], the last position that each sees in a window
 };
 
 }  // namespace moesplit

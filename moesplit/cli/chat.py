@@ -1,10 +1,13 @@
 """`moesplit chat`: a streaming chat in the terminal, through the gateway."""
 
 import json
+import shlex
 import sys
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import httpx
 
@@ -12,8 +15,35 @@ from moesplit.cli.gateway_client import check, gateway_client
 from moesplit.config.tools import ChatConfig
 from moesplit.errors import MoesplitError
 from moesplit.host.process import printable
+from moesplit.wire.request_limits import MAX_IMAGE_BYTES
 
-_HELP = "Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D or /exit leaves."
+_HELP = (
+    "Ctrl-C stops an answer, /image FILE adds an image to the next message, "
+    "/new forgets the conversation, and Ctrl-D or /exit leaves."
+)
+
+Json: TypeAlias = dict[str, Any]
+
+
+def _image_part(name: str) -> Json:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        with suppress(ValueError):
+            path = Path(" ".join(shlex.split(name))).expanduser()
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise MoesplitError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise MoesplitError(f"{path} has more than {MAX_IMAGE_BYTES >> 20} MiB")
+    return {"type": "image_url", "image_url": {"url": f"data:;base64,{b64encode(data).decode()}"}}
+
+
+def _question(text: str, images: list[Json]) -> Json:
+    content = [*images, {"type": "text", "text": text}] if images else text
+    return {"role": "user", "content": content}
 
 
 def _chunks(client: httpx.Client, body: dict[str, object]) -> Iterator[dict[str, Any]]:
@@ -27,7 +57,7 @@ def _chunks(client: httpx.Client, body: dict[str, object]) -> Iterator[dict[str,
                 yield chunk
 
 
-def _answer(client: httpx.Client, config: ChatConfig, messages: list[dict[str, str]]) -> str:
+def _answer(client: httpx.Client, config: ChatConfig, messages: list[Json]) -> str:
     """Prints it as it comes, until it ends or Ctrl-C is pressed."""
     options = {"model": config.model, "temperature": config.temperature, "stream": True}
     answer = ""
@@ -79,18 +109,22 @@ def _lines() -> Iterator[str]:
                 yield line.encode(errors="replace").decode()
 
 
-def _converse(client: httpx.Client, config: ChatConfig, opening: list[dict[str, str]]) -> None:
+def _converse(
+    client: httpx.Client, config: ChatConfig, opening: list[Json], images: list[Json]
+) -> None:
     history = opening
     for line in _lines():
-        if line == "/new":
-            history = opening
-            continue
-        messages = [*history, {"role": "user", "content": line}]
         try:
-            history = [
-                *messages,
-                {"role": "assistant", "content": _answer(client, config, messages)},
-            ]
+            if line == "/new":
+                history = opening
+                images = []
+            elif line.split()[0] == "/image":
+                images = [*images, _image_part(line.removeprefix("/image").strip())]
+            else:
+                messages = [*history, _question(line, images)]
+                images = []
+                answer = _answer(client, config, messages)
+                history = [*messages, {"role": "assistant", "content": answer}]
         except (MoesplitError, httpx.HTTPError) as error:
             if not sys.stdin.isatty():
                 raise
@@ -99,15 +133,16 @@ def _converse(client: httpx.Client, config: ChatConfig, opening: list[dict[str, 
 
 def run(config: ChatConfig) -> None:
     opening = [{"role": "system", "content": config.system}] if config.system else []
+    images = [_image_part(config.image)] if config.image else []
     with gateway_client(config.url, config.access) as client:
         names = [model["id"] for model in check(client.get("/v1/models")).json()["data"]]
         if len(names) > 1 and config.model not in names:
             raise MoesplitError(f"give --model, with one of {', '.join(names)}")
         if config.question:
-            question = {"role": "user", "content": _with_piped_text(config.question)}
+            question = _question(_with_piped_text(config.question), images)
             _answer(client, config, [*opening, question])
             return
         if sys.stdin.isatty():
             name = str(config.model) if len(names) > 1 else names[0]
             print(f"Chatting with {printable(name)}. {_HELP}")
-        _converse(client, config, opening)
+        _converse(client, config, opening, images)

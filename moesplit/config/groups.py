@@ -72,6 +72,10 @@ def draft_flag() -> Any:
     )
 
 
+def mmproj_flag() -> Any:
+    return flag("FILE", str, "the encoder for images, or off; by default one beside the model")
+
+
 def state_memory_flag() -> Any:
     return flag(
         "SIZE",
@@ -145,6 +149,12 @@ class OfferConfig:
     alias: str | None = flag("NAME", parse.name, "the model's name; by default the file's own")
     max_output_tokens: int | None = flag(
         "N", parse.output_tokens, "the most tokens in any answer; by default the context decides"
+    )
+    mmproj: str | None = mmproj_flag()
+    image_tokens: int | None = flag(
+        "N",
+        parse.whole(16, 16384),
+        "the most tokens for an image; by default 4096, or 280 in Gemma",
     )
 
 

@@ -8,6 +8,8 @@ _OURS = {
     "threads": "-t -tb --threads-batch",
     "chunk-tokens": "-b -ub --batch-size --ubatch-size --max-num-batched-tokens",
     "max-output-tokens": "-n --predict --n-predict --max-tokens",
+    "image-tokens": "--image-max-tokens",
+    "mmproj": "-mm --no-mmproj",
     "alias": "-a --served-model-name",
     "temperature": "--temp",
     "repetition-penalty": "--repeat-penalty",

@@ -18,6 +18,7 @@ from moesplit.config.groups import (
     draft_flag,
     kv_tokens_flag,
     kv_type_flag,
+    mmproj_flag,
     model_argument,
     own_experts_flag,
     state_memory_flag,
@@ -50,6 +51,7 @@ class ChatConfig:
         "NAME", parse.name, "if the gateway has several", variable="CHAT_MODEL"
     )
     system: str | None = flag("TEXT", str, "a system message")
+    image: str | None = flag("FILE", str, "an image for the first message")
     temperature: float = flag("T", parse.from_zero, "0 always takes the likeliest token", "0.7")
 
 
@@ -90,6 +92,7 @@ class PlanConfig:
     device_experts: int | str = device_experts_flag()
     stream_experts: str = stream_experts_flag()
     draft: str = draft_flag()
+    mmproj: str | None = mmproj_flag()
     nodes: tuple[tuple[int, float], ...] | None = flag(
         "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
     )

@@ -85,6 +85,13 @@ def concatenated(name: str, parts: list[Planned]) -> Planned:
     return Planned(name, (ends[-1], parts[0].shape[1]), read)
 
 
+def transposed(source: Shards, new: str, old: str, count: int, rows: int, columns: int) -> Planned:
+    """A stack of matrices, which the checkpoint has as [count, columns, rows]."""
+    turned = copied(source, "", old, count, columns, rows)
+    shape = count, rows, columns
+    return Planned(new, shape, lambda m, a, b: turned.read(m, 0, columns).T[a:b], run=rows)
+
+
 def side_by_side(name: str, left: Planned, right: Planned) -> Planned:
     shape = left.shape[0], left.shape[1] + right.shape[1]
     return Planned(name, shape, lambda *rows: np.hstack([left.read(*rows), right.read(*rows)]))

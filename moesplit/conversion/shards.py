@@ -41,7 +41,9 @@ def _entries_of(path: Path) -> dict[str, _Entry]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            found = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+            found = {
+                name: (s.get_dtype(), tuple(s.get_shape() or [1])) for name, s in slices.items()
+            }
         offset = path.stat().st_size
     except (OSError, SafetensorError) as error:
         raise MoesplitError(

@@ -19,6 +19,7 @@ from gguf import GGMLQuantizationType as Type
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from moesplit.conversion.encoders import plan_encoder
 from moesplit.conversion.families import family_of
 from moesplit.conversion.families.base import Family
 from moesplit.conversion.plan import Planned
@@ -36,7 +37,7 @@ _SLICE_VALUES = 1 << 20
 _THREADS = min(8, os.cpu_count() or 1)
 # Small tensors that make choices, or that llama.cpp reads only as F32.
 _EXACT = re.compile(
-    r"(ffn_gate_inp|indexer\.proj|_conv1d(_.)?|_fn|_ape|_inject|norm\w*)\.weight$|\.bias$|\.ssm_[ad]$"
+    r"(ffn_gate_inp|indexer\.proj|_conv1d(_.)?|_fn|_ape|_inject|norm\w*)\.weight$|\.bias$|^v\.p\w+_embd|\.ssm_[ad]$"
 )
 
 
@@ -108,6 +109,17 @@ class _File:
         return cls(prefix, writer, tensors, total)
 
 
+def _encoder_files(family: Family, source: Shards, type_name: str, name: str) -> list[_File]:
+    """It is small, and is not quantised."""
+    try:
+        planned = plan_encoder(family, source)
+    except MoesplitError as error:
+        log.warning("the encoder for images is left out: %s", error)
+        return []
+    kind = type_name if type_name in ("F32", "BF16") else "F16"
+    return [_File.of("mmproj-", *planned, kind, name)] if planned else []
+
+
 def _prepare(folder: Path, type_name: str, name: str) -> list[_File]:
     """Checks everything, and reads no tensor. The model's own file comes last."""
     config = JsonFile.read(folder / "config.json")
@@ -118,7 +130,7 @@ def _prepare(folder: Path, type_name: str, name: str) -> list[_File]:
         raise MoesplitError(
             f"{folder} has the tensor {min(source.unused)!r}, which is not supported"
         )
-    files = []
+    files = _encoder_files(family, source, type_name, name)
     if block := family.plan_separate_block(source, plan):
         writer = start_writer(family, folder)
         family.declare_block(writer)

@@ -97,7 +97,7 @@ def choose_files(repository: Repository) -> list[str]:
 
 def companions_of(repository: Repository, files: list[str]) -> list[str]:
     """What the services use besides these."""
-    kinds = ["mtp", *["ple"] * ("no-ple-" in files[0].lower())]
+    kinds = ["mtp", "mmproj", *["ple"] * ("no-ple-" in files[0].lower())]
     return [name for kind in kinds for name in companion_among(repository.sizes, files[0], kind)]
 
 

@@ -21,6 +21,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "tiktoken.model",
     "chat_template.jinja",
+    "preprocessor_config.json",
 )
 
 

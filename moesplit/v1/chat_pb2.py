@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from moesplit.v1 import inference_pb2 as moesplit_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moesplit/v1/chat.proto\x12\x0bmoesplit.v1\x1a\x1bmoesplit/v1/inference.proto\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x80\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.moesplit.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"\xd6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08messages\x18\x02 \x03(\x0b\x32\x18.moesplit.v1.ChatMessage\x12 \n\x05tools\x18\x03 \x03(\x0b\x32\x11.moesplit.v1.Tool\x12\x13\n\x0btool_choice\x18\x04 \x01(\t\x12\x13\n\x0b\x66orced_tool\x18\x05 \x01(\t\x12\'\n\x08sampling\x18\x06 \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x17\n\nmax_tokens\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x13\n\x0bjson_schema\x18\n \x01(\t\x12\x18\n\x10reasoning_effort\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokens\"\xaf\x01\n\x0c\x43hatResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\treasoning\x18\x02 \x01(\t\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.moesplit.v1.ToolCall\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.moesplit.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.moesplit.v1.Usage2E\n\x04\x43hat\x12=\n\x04\x43hat\x12\x18.moesplit.v1.ChatRequest\x1a\x19.moesplit.v1.ChatResponse0\x01\x42\x18Z\x16moesplit/v1;moesplitv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moesplit/v1/chat.proto\x12\x0bmoesplit.v1\x1a\x1bmoesplit/v1/inference.proto\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x90\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.moesplit.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0e\n\x06images\x18\x06 \x03(\x0c\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"\xd6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x08messages\x18\x02 \x03(\x0b\x32\x18.moesplit.v1.ChatMessage\x12 \n\x05tools\x18\x03 \x03(\x0b\x32\x11.moesplit.v1.Tool\x12\x13\n\x0btool_choice\x18\x04 \x01(\t\x12\x13\n\x0b\x66orced_tool\x18\x05 \x01(\t\x12\'\n\x08sampling\x18\x06 \x01(\x0b\x32\x15.moesplit.v1.Sampling\x12\x17\n\nmax_tokens\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x13\n\x0bjson_schema\x18\n \x01(\t\x12\x18\n\x10reasoning_effort\x18\x0b \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokens\"\xaf\x01\n\x0c\x43hatResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\treasoning\x18\x02 \x01(\t\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.moesplit.v1.ToolCall\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.moesplit.v1.FinishReason\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.moesplit.v1.Usage2E\n\x04\x43hat\x12=\n\x04\x43hat\x12\x18.moesplit.v1.ChatRequest\x1a\x19.moesplit.v1.ChatResponse0\x01\x42\x18Z\x16moesplit/v1;moesplitv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLCALL']._serialized_start=68
   _globals['_TOOLCALL']._serialized_end=123
   _globals['_CHATMESSAGE']._serialized_start=126
-  _globals['_CHATMESSAGE']._serialized_end=254
-  _globals['_TOOL']._serialized_start=256
-  _globals['_TOOL']._serialized_end=317
-  _globals['_CHATREQUEST']._serialized_start=320
-  _globals['_CHATREQUEST']._serialized_end=662
-  _globals['_CHATRESPONSE']._serialized_start=665
-  _globals['_CHATRESPONSE']._serialized_end=840
-  _globals['_CHAT']._serialized_start=842
-  _globals['_CHAT']._serialized_end=911
+  _globals['_CHATMESSAGE']._serialized_end=270
+  _globals['_TOOL']._serialized_start=272
+  _globals['_TOOL']._serialized_end=333
+  _globals['_CHATREQUEST']._serialized_start=336
+  _globals['_CHATREQUEST']._serialized_end=678
+  _globals['_CHATRESPONSE']._serialized_start=681
+  _globals['_CHATRESPONSE']._serialized_end=856
+  _globals['_CHAT']._serialized_start=858
+  _globals['_CHAT']._serialized_end=927
 # @@protoc_insertion_point(module_scope)

@@ -56,12 +56,17 @@ class Piece(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     MARKUP_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Taken literally: the spelling of a control token stays ordinary characters. Put whatever
     users wrote here.
     """
     markup: _builtins.str
     """Text in which control tokens, such as role markers, are recognised."""
+    image: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file, for a server that `takes_images`. It becomes the image's tokens,
+    between the model's markers. At most 20 MiB and 67,108,864 pixels, and 256 in a prompt.
+    """
     @_builtins.property
     def ids(self) -> Global___TokenIds: ...
     def __init__(
@@ -70,12 +75,13 @@ class Piece(_message.Message):
         text: _builtins.str = ...,
         markup: _builtins.str = ...,
         ids: Global___TokenIds | None = ...,
+        image: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "image", b"image", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "image", b"image", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "markup", "ids"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "markup", "ids", "image"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -899,6 +905,8 @@ class GetModelInfoResponse(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     INFILL_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    IMAGE_PROBLEM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """GGUF's name for the model family, such as "granitemoe"."""
@@ -918,6 +926,9 @@ class GetModelInfoResponse(_message.Message):
     """
     model_id: _builtins.str
     """Tells apart models of one name. Their quantisations have the same one."""
+    takes_images: _builtins.bool
+    image_problem: _builtins.str
+    """Why it does not. Empty from 0.1.0."""
     @_builtins.property
     def control_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """The tokens that only `markup` and `ids` can produce."""
@@ -946,10 +957,12 @@ class GetModelInfoResponse(_message.Message):
         release: _builtins.str = ...,
         model_id: _builtins.str = ...,
         infill: Global___InfillTokens | None = ...,
+        takes_images: _builtins.bool = ...,
+        image_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "infill", b"infill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "bos_token", b"bos_token", "chat_template", b"chat_template", "context_tokens", b"context_tokens", "control_tokens", b"control_tokens", "default_sampling", b"default_sampling", "eos_token", b"eos_token", "infill", b"infill", "kv_tokens", b"kv_tokens", "model_id", b"model_id", "name", b"name", "release", b"release", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "bos_token", b"bos_token", "chat_template", b"chat_template", "context_tokens", b"context_tokens", "control_tokens", b"control_tokens", "default_sampling", b"default_sampling", "eos_token", b"eos_token", "image_problem", b"image_problem", "infill", b"infill", "kv_tokens", b"kv_tokens", "model_id", b"model_id", "name", b"name", "release", b"release", "takes_images", b"takes_images", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1094,12 +1107,14 @@ class ServedModel(_message.Message):
     TYPE_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     KV_TYPE_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     type: _builtins.str
     """Of its file, such as "Q4_K_M"."""
     context_tokens: _builtins.int
     kv_type: _builtins.str
+    takes_images: _builtins.bool
     def __init__(
         self,
         *,
@@ -1108,10 +1123,11 @@ class ServedModel(_message.Message):
         type: _builtins.str = ...,
         context_tokens: _builtins.int = ...,
         kv_type: _builtins.str = ...,
+        takes_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_tokens", b"context_tokens", "kv_type", b"kv_type", "name", b"name", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_tokens", b"context_tokens", "kv_type", b"kv_type", "name", b"name", "takes_images", b"takes_images", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

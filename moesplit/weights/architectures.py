@@ -27,6 +27,7 @@ ARCHITECTURES = (
     "qwen35moe",
     "qwen3moe",
     "qwen3next",
+    "qwen3vlmoe",
     "qwen4exp",
 )
 

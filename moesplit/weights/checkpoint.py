@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from moesplit.weights.gguf_names import how_to_join, parts_of
 from moesplit.weights.metadata import ANOTHER_FILE, Metadata
 from moesplit.weights.model_file import ModelFile
 from moesplit.weights.tensors import Tensor
-
-# Ollama's files have the towers for images and sound, and a prediction block, beside the model.
-_OPTIONAL_PARTS = ("v.", "a.", "mm.", "mtp.")
 
 
 def _open(path: Path) -> tuple[ModelFile, mmap.mmap, Header]:
@@ -42,6 +39,9 @@ def _open(path: Path) -> tuple[ModelFile, mmap.mmap, Header]:
 
 
 class Checkpoint(Metadata):
+    # Ollama's files have the towers for images and sound, and a prediction block, beside the model.
+    ignored_parts: ClassVar[tuple[str, ...]] = ("v.", "a.", "mm.", "mtp.")
+
     def __init__(self, path: Path, lazily: bool = False) -> None:
         """`lazily` opens the parts after the first only as `seek` needs them."""
         self.tensors: dict[str, Tensor] = {}
@@ -101,7 +101,7 @@ class Checkpoint(Metadata):
         self.header_bytes[path] = min((each.offset for each in header.tensors), default=file.size)
         types = _kernels.tensor_types()
         for record in header.tensors:
-            if record.name.startswith(_OPTIONAL_PARTS):
+            if record.name.startswith(self.ignored_parts):
                 continue
             if record.type not in types and not (record.type == "I32" and "tid2eid" in record.name):
                 raise MoesplitError(

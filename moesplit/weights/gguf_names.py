@@ -70,10 +70,11 @@ def companion_among(names: Iterable[str], model: str, kind: str) -> list[str]:
         if name.lower().endswith(".gguf") and pattern.match(PurePath(name).name)
     ]
 
-    def likeness(name: str) -> tuple[float, bool, float]:
+    def likeness(name: str) -> tuple[float, bool, bool, float]:
         own = PurePath(model).name.lower().removeprefix("no-ple-")
         other = re.sub(f"{kind}-|-{kind}", "", PurePath(name).name.lower())
         stem = SequenceMatcher(None, _TAG.split(own)[0], _TAG.split(other)[0]).ratio()
-        return stem, tag_of(own) == tag_of(other), SequenceMatcher(None, model, name).ratio()
+        whole = SequenceMatcher(None, model, name).ratio()
+        return stem, tag_of(own) == tag_of(other), "f32" not in other, whole
 
     return part_names(max(found, key=likeness)) if found else []

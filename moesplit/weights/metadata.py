@@ -23,6 +23,7 @@ class Metadata:
         self.architecture = self.get("general.architecture", str, "")
         self._said: set[str] = set()
         self.prediction_layer: int | None = None  # set once its block is to be used
+        self.image_layers = 0  # once images are to be taken: the layers that their rows enter
 
     def assume(self, key: str, meaning: str) -> None:
         """Logs, once, what stands in for a key if the file lacks it."""

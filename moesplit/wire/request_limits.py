@@ -12,6 +12,10 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED = 1024  # stop tokens, bad words or sequence breakers
+MAX_IMAGES = 256
+MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_PIXELS = 64 << 20
+MAX_ASPECT_RATIO = 200
 BIAS_RANGE = (-100, 100)
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, math.inf),

@@ -26,8 +26,8 @@ from moesplit.arrays import Floats
 Capture: TypeAlias = Callable[[Action], AbstractContextManager[Cut]]
 
 # Positions, slots, table starts, output rows, the states to read and write, the window layers'
-# slots and table starts, and the rows at which sequences start.
-_INDEX_ROWS = 9
+# slots and table starts, the rows at which sequences start, and any horizons.
+_INDEX_ROWS = 10
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -76,6 +76,8 @@ class TorchBackend:
         self.rehearsal_tokens = 0 if self._device.type == "cpu" else limits.step_tokens
 
     def bucket_for(self, batch: StepBatch) -> int | None:
+        if batch.horizons() is not None:
+            return None
         return min((size for size in self.buckets if size >= len(batch.token_ids)), default=None)
 
     def padding(self, tokens: int) -> Tensor:
@@ -104,6 +106,9 @@ class TorchBackend:
         rows[6, :tokens] = table[window_starts + page_indices] * PAGE_TOKENS + offsets
         rows[7, :tokens] = window_starts
         rows[8, :tokens] = np.repeat(batch.seq_starts[:-1], lengths)
+        horizons = batch.horizons()
+        if horizons is not None:
+            rows[9, :tokens] = horizons
         host[rows.size : rows.size + table.size] = table
         self._upload_indices(table.size)
 
@@ -114,7 +119,8 @@ class TorchBackend:
             return self._point_at_bucket(bucket)
         edges = pairwise(batch.seq_starts.tolist())
         runs = [(range(a, b), int(batch.positions[b - 1]) + 1) for a, b in edges]
-        return self._point(runs, int(np.cumprod(lengths == 1).sum()), outputs)
+        decoding = int(np.cumprod(lengths == 1).sum())
+        return self._point(runs, decoding, outputs, has_horizons=horizons is not None)
 
     def _blank_indices(self, tokens: int) -> NDArray[np.int32]:
         """For so many tokens of padding, whose slot is beyond the pages."""
@@ -137,7 +143,9 @@ class TorchBackend:
             [(range(row, row + 1), longest) for row in range(bucket)], bucket, bucket
         )
 
-    def _point(self, runs: list[tuple[range, int]], decoding: int, outputs: int) -> Tensor:
+    def _point(
+        self, runs: list[tuple[range, int]], decoding: int, outputs: int, has_horizons: bool = False
+    ) -> Tensor:
         tokens, table_at = runs[-1][0].stop, _INDEX_ROWS * self._row
         rows, table = self._indices[:table_at].view(_INDEX_ROWS, -1), self._indices[table_at:]
         positions, slots, starts, output_rows, reads, writes = rows[:6, :tokens]
@@ -145,6 +153,8 @@ class TorchBackend:
         step = StepTensors(
             positions, slots, starts, table, output_rows[:outputs], states, runs, decoding
         )
+        if has_horizons:
+            step = replace(step, horizons=rows[9, :tokens])
         if self._limits.window_pages:
             windowed = replace(step, slots=rows[6, :tokens], table_starts=rows[7, :tokens])
             step = replace(step, windowed=windowed)

@@ -254,12 +254,15 @@ class TorchOps(TorchStreamOps, TorchPastOps):
     ) -> Tensor:
         """q: [tokens, heads, size]. `read` gives keys and values, [kv_heads, slots, size]."""
         results = []
-        for places, slots, parts in self.step.for_window(window).sequences(cache):
+        step = self.step.for_window(window)
+        horizons = step.positions if step.horizons is None else step.horizons
+        for places, slots, parts in step.sequences(cache):
             keys, values = read(slots)
             for rows in parts:
                 positions = self.step.positions[rows]
-                ages = positions[:, None, None] - places
-                hidden = (ages < 0) | (ages >= window) if window else ages < 0
+                hidden = places > horizons[rows, None, None]
+                if window:
+                    hidden = hidden | (positions[:, None, None] - places >= window)
                 if chosen is not None:
                     hidden = hidden | left_out(chosen[rows], places, positions, grouping)
                 groups = q[rows].unflatten(1, (len(keys), -1))

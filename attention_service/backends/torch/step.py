@@ -29,11 +29,12 @@ class StepTensors:
     runs: list[tuple[range, int]]
     decoding: int  # so many leading runs have one token each
     windowed: "StepTensors | None" = None  # with the window layers' own slots and table_starts
+    horizons: Tensor | None = None  # [tokens], the last position that each sees in a window
 
     def for_window(self, window: int) -> "StepTensors":
         if window and self.windowed:
-            return replace(self.windowed, runs=self.runs)
-        return self
+            return replace(self.windowed, runs=self.runs, horizons=self.horizons)
+        return self if window or self.horizons is None else replace(self, horizons=None)
 
     def sequences(self, cache: Slots) -> Iterator[tuple[Tensor, Tensor, list[slice]]]:
         """For each: the numbers of its vectors, their slots, and its rows in small parts."""

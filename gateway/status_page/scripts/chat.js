@@ -3,10 +3,12 @@
 import { streamChat } from "./api.js";
 import { byId, partsOf, setText, stamp } from "./dom.js";
 import { amount, counted } from "./format.js";
+import { Attachments, pictureOf } from "./images.js";
 import { Markdown } from "./markdown.js";
 import { recall, remember } from "./storage.js";
 
 const AT_END_PX = 40;
+const MOST_SAVED = 2e6; // characters. Browsers keep a few million
 const FULL = "The context is full. Clear the chat, or start the server with a larger --context.";
 const ADVICE = {
   401: "Reload the page, and give the API key again.",
@@ -18,7 +20,8 @@ const ADVICE = {
 
 const chat = partsOf("chat");
 const prompt = byId("prompt");
-let turns = []; // each has its role, content, reasoning and note
+const attachments = new Attachments(chat);
+let turns = []; // each has its role, content, images, reasoning and note
 let served = {}; // the model to ask, and its context
 let running = null; // its AbortController
 
@@ -37,6 +40,7 @@ function addTurn(turn) {
   parts.root.ariaLabel = turn.role;
   if (turn.role === "user") setText(parts.content, turn.content);
   else if (turn.content) answer.append(turn.content);
+  parts.images.append(...(turn.images ?? []).map(pictureOf));
   setText(parts.reasoning, turn.reasoning ?? "");
   parts.thought.hidden = !turn.reasoning;
   showNote(parts, turn);
@@ -54,10 +58,19 @@ function showNote(parts, { note = "", hasFailed }) {
 /** Many templates insist that turns alternate, so a question without an answer is left out. */
 function history() {
   const isAnswered = (turn, index) => (turn.role === "user" ? turns[index + 1] : turn)?.content;
-  return turns.filter(isAnswered).map(({ role, content }) => ({ role, content }));
+  return turns.filter(isAnswered).map(messageOf);
 }
 
-const save = () => remember("chat", JSON.stringify(turns));
+function messageOf({ role, content, images = [] }) {
+  const pictures = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: images.length ? [...pictures, { type: "text", text: content }] : content };
+}
+
+function save() {
+  const whole = JSON.stringify(turns);
+  const withoutImages = () => JSON.stringify(turns.map((turn) => ({ ...turn, images: [] })));
+  remember("chat", whole.length < MOST_SAVED ? whole : withoutImages());
+}
 
 function adviceFor({ code, status, message }) {
   if (code === "context_length_exceeded") return `Failed: this does not fit. ${FULL}`;
@@ -98,9 +111,9 @@ async function receive(turn, parts, messages, signal) {
   return notes.join(" · ");
 }
 
-async function ask(content) {
-  const question = { role: "user", content };
-  const messages = [...history(), question];
+async function ask(content, images) {
+  const question = { role: "user", content, images };
+  const messages = [...history(), messageOf(question)];
   const turn = { role: "assistant", content: "", reasoning: "" };
   addTurn(question);
   const parts = addTurn(turn);
@@ -113,6 +126,7 @@ async function ask(content) {
     if (!running.signal.aborted) {
       Object.assign(turn, { note: adviceFor(error), hasFailed: true });
       prompt.value ||= turn.content ? "" : content; // for another try
+      if (!turn.content) images.forEach((url) => attachments.add(url));
     }
   }
   following(() => showNote(parts, turn));
@@ -123,14 +137,17 @@ async function ask(content) {
 
 export function chatWith({ model, status }) {
   served = { model, context: status?.model?.context_tokens };
+  chat.attach.hidden = !status?.model?.takes_images;
 }
 
 chat.form.onsubmit = (event) => {
   event.preventDefault();
   const content = prompt.value.trim();
-  if (running || !content) return;
+  const images = attachments.urls;
+  if (running || !(content || images.length)) return;
   prompt.value = "";
-  ask(content);
+  attachments.clear();
+  ask(content, images);
 };
 prompt.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -147,6 +164,7 @@ chat.stop.onclick = (event) => {
 chat.clear.onclick = () => {
   running?.abort();
   turns = [];
+  attachments.clear();
   save();
   chat.log.replaceChildren();
 };

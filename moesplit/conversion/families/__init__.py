@@ -45,6 +45,8 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe,
     "qwen3_moe": qwen.Qwen3Moe,
     "qwen3_next": qwen_hybrid.Qwen3Next,
+    "qwen3_vl_moe": qwen.Qwen3VlMoe,
+    "qwen3_vl_moe_text": qwen.Qwen3VlMoe,
     "qwen4_exp": qwen4.Qwen4Exp,
     "qwen4_exp_text": qwen4.Qwen4Exp,
     "qwen4_moe": qwen4.Qwen4Moe,

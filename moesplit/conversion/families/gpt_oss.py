@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
 from moesplit.conversion.families.base import Family
-from moesplit.conversion.plan import Planned, as_mxfp4, copied, linear
+from moesplit.conversion.plan import Planned, as_mxfp4, copied, linear, transposed
 from moesplit.conversion.shards import Shards
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
@@ -75,8 +75,7 @@ def _weights(source: Shards, name: str, experts: int, rows: int, columns: int) -
     shape = (experts, rows, columns)
     blocks = columns // 32
     if f"{name}_blocks" not in source:
-        turned = copied(source, "", name, experts, columns, rows)
-        return Planned("", shape, lambda e, a, b: turned.read(e, 0, columns).T[a:b], run=rows)
+        return transposed(source, "", name, *shape)
     source.claim(f"{name}_blocks", (experts, rows, blocks, 16), as_bytes=True)
     source.claim(f"{name}_scales", (experts, rows, blocks), as_bytes=True)
 

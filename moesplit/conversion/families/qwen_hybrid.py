@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGUFWriter
 
 from moesplit.conversion.families.base import centred, norm
-from moesplit.conversion.families.qwen import ALL_SPARSE, Qwen2Moe
+from moesplit.conversion.families.qwen import ALL_SPARSE, Qwen2Moe, write_sections
 from moesplit.conversion.plan import Order, Planned, columns_of, copied, mapped, rows_of
 from moesplit.conversion.settings import JsonFile
 from moesplit.conversion.shards import Shards
@@ -143,10 +143,7 @@ class Qwen35Moe(_Hybrid):
 
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
-        sections = self.rope.get("mrope_section", list, [11, 11, 10])
-        if len(sections) > 4 or not all(type(n) is int and 0 <= n < 1 << 31 for n in sections):
-            raise self.config.error("needs up to four counts for 'mrope_section'")
-        writer.add_rope_dimension_sections([*sections, 0, 0, 0, 0][:4])
+        write_sections(writer, self.rope, [11, 11, 10])
 
     def head_order(self) -> Order:
         """A key head's value heads are neighbours in the checkpoint, but take turns in GGUF."""

@@ -12,7 +12,8 @@ from attention_service.backends.native import NativeBackend
 from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.torch.ops import TorchOps
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.models import load_model, open_model
+from attention_service.models import load_model
+from attention_service.models.opening import open_model
 from attention_service.runner.graph_runner import GraphRunner
 from expert_service.file_store import FileStore
 from moesplit import _kernels
@@ -79,7 +80,7 @@ class LocalExperts:
     """A node's store without its process, which is quicker to start."""
 
     def __init__(self, path):
-        self._store = FileStore(open_model(path, wants_block=True)[0], Cpu.start(1), None)
+        self._store = FileStore(open_model(path).checkpoint, Cpu.start(1), None)
         for cache in self._store.caches:
             cache.load(range(self._store.expert_count))
 
@@ -116,7 +117,8 @@ def file_logits(path, ids, name=ISAS[0]):
 
 
 def make_runner(path, fleet, name, limits=None, **options):
-    checkpoint, footprint = open_model(path, wants_block=True)
+    model = open_model(path)
+    checkpoint, footprint = model.checkpoint, model.footprint
     limits = limits or Limits(pages=48, step_tokens=256)
     if footprint.state_bytes:
         limits = replace(limits, states=limits.states or 16)

@@ -228,6 +228,7 @@ VARIANTS = {
         _GLM5 | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     ),
     "deepseek-v3.2": ("deepseek_v32", _V3 | _INDEXER),
+    "qwen3vlmoe": ("qwen3_vl_moe", _QWEN | _rope(mrope_section=[6, 5, 5]) | {"head_dim": 32}),
     "qwen4exp": ("qwen4_exp_text", _QWEN4),
     "qwen4": ("qwen4_moe_text", _QWEN4 | {"indexer_head_dim": 64, "ple_layer_ids": None}),
     "kimi-linear": ("kimi_linear", _KIMI | {"q_lora_rank": None}),
@@ -267,7 +268,23 @@ ONE_OF_EACH = [
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
 # For the families that are published only with one.
+_QWEN_TOWER = _TOWER | {
+    "depth": 3,
+    "num_heads": 2,
+    "out_hidden_size": HIDDEN,
+    "num_position_embeddings": 36,
+}
+_GEMMA_TOWER = _TOWER | {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "position_embedding_size": 400,
+    "standardize": True,
+    "use_clipped_linears": True,
+}
 _TOWERS = {
+    "qwen3_vl_moe": {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}},
     "glm5_next": {
         "vision_config": _TOWER
         | {
@@ -284,9 +301,18 @@ _TOWERS = {
 }
 
 
-def config_of(variant, **changes):
+def config_of(variant, marker_ids=None, **changes):
+    """With the ids that mark an image, it has an encoder."""
     kind, settings = VARIANTS[variant]
     settings = _COMMON | copy.deepcopy(settings) | changes
     if kind in _TOWERS:
         settings = {"text_config": settings} | _TOWERS[kind]
+    elif variant == "gemma4" and marker_ids:
+        text = settings | {"use_bidirectional_attention": "vision", "pad_token_id": 0}
+        settings = {"text_config": text, "vision_config": _GEMMA_TOWER}
+    elif marker_ids:
+        settings = {"text_config": settings, "vision_config": _QWEN_TOWER}
+    if marker_ids:
+        kind = kind.removesuffix("_text")
+        settings |= {"image_token_id": marker_ids[1], "vision_start_token_id": marker_ids[0]}
     return transformers.AutoConfig.for_model(kind, **settings)

@@ -41,6 +41,11 @@ class NewerLlama:
         is_dense_without = Checkpoint(path).architecture == "minimax-m3"
         return _logits(command + ["--flash"] * is_dense_without, path, ids, prefill)
 
+    def embeddings(self, path, image, columns):
+        script = Path(__file__).with_name("newer_llama_images.py")
+        out = _run(PEER_PYTHON, script, path, *image.size, columns, input=image.tobytes())
+        return np.frombuffer(out, np.float32).reshape(-1, columns)
+
     def block_logits(self, path, ids):
         return _logits(
             [PEER_PYTHON, Path(__file__).with_name("newer_llama_block.py")], path, ids, 0

@@ -59,6 +59,7 @@ def _block(variant, tensors, config):
         own |= {"e_proj": matrix(HIDDEN), "h_proj": matrix(HIDDEN)}
         own = {f"mtp.0.{name}": values for name, values in own.items()}
     elif variant.startswith("qwen"):
+        config = config.get("text_config", config)
         full = next(kind for kind in config["layer_types"] if kind != "linear_attention")
         block = _shuffled(tensors, _layer(config["layer_types"].index(full)), "mtp.layers.0.")
         own = {"pre_fc_norm_embedding": norm()}

@@ -10,6 +10,7 @@ import transformers
 
 from moesplit.cli import convert
 from moesplit.config.tools import ConvertConfig
+from moesplit.weights.projector import KINDS, MARKERS
 from tests.support.models.families import config_of
 
 CONTROLS = ["<|end_of_text|>", "<|role|>", "<|body|>"]
@@ -73,6 +74,10 @@ def _randomize(name, values):
         values.uniform_(-1.5, -1.0)
     elif name.endswith("tid2eid"):
         values.copy_(torch.rand(len(values), 16).argsort(1)[:, : values.shape[1]])
+    elif name.endswith(("put_min", "put_max")):
+        values.fill_(1.5 if name.endswith("max") else -2)
+    elif name.endswith("patch_embed.proj.weight"):
+        values.normal_(0, 0.03)
     elif name.endswith("bias"):
         values.normal_(0, 0.3)
     elif name.endswith("sinks"):
@@ -94,7 +99,9 @@ def _adjust(variant, name, values):
     if variant.startswith("gpt-oss") and name.endswith("_proj"):  # to reach the clamps
         values *= 4 if "gate_up" in name else 1 / 16
     elif variant.startswith(("qwen3next", "qwen35", "qwen4", "minimax-m3")) and "norm" in name:
-        values -= 0 if "linear_attn" in name else 1  # the others multiply by 1 + weight
+        values -= (
+            0 if "linear_attn" in name or "visual" in name else 1
+        )  # the others multiply by 1 + weight
     elif variant == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
         values *= len(values) ** -0.25  # since nothing else scales its attention scores
     elif name.endswith("post_feedforward_layernorm.weight"):
@@ -104,8 +111,13 @@ def _adjust(variant, name, values):
         values *= len(values) ** 0.5
 
 
-def make_tiny(folder, variant, seed=0, kind="F32", **changes):
+def make_tiny(folder, variant, seed=0, kind="F32", sees=False, **changes):
     torch.manual_seed(seed)
+    tokenizer = _sentencepiece() if variant == "mixtral" else _tokenizer()
+    if sees:
+        markers = list(MARKERS[KINDS[variant]])
+        tokenizer.add_tokens(markers, special_tokens=True)
+        changes["marker_ids"] = tokenizer.convert_tokens_to_ids(markers)
     config = config_of(variant, **changes)
     is_wrapped = "vision_config" in config.sub_configs
     maker = (
@@ -115,13 +127,14 @@ def make_tiny(folder, variant, seed=0, kind="F32", **changes):
     )
     model = maker.from_config(config).eval()
     buffers = [
-        (n, b) for n, b in model.named_buffers() if n.endswith(("bias", "layer_scalar", "tid2eid"))
+        (n, b)
+        for n, b in model.named_buffers()
+        if n.endswith(("bias", "layer_scalar", "tid2eid", "std_scale", "put_min", "put_max"))
     ]
     with torch.no_grad():
         for name, values in [*model.named_parameters(), *buffers]:
             _randomize(name, values)
             _adjust(variant, name, values)
-    tokenizer = _sentencepiece() if variant == "mixtral" else _tokenizer()
     checkpoint, target = folder / f"tiny-{variant}", folder / "model.gguf"
     model.save_pretrained(checkpoint)
     tokenizer.save_pretrained(checkpoint)

@@ -31,6 +31,7 @@ def _attend(
     out: tl.tensor,
     log_sums: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     table_starts: tl.tensor,
     page_table: tl.tensor,
     first_token: tl.tensor,
@@ -54,7 +55,10 @@ def _attend(
     first = first_token + tl.program_id(0) * TOKENS
     count = tl.minimum(TOKENS, end_token - first)
     start = tl.load(positions + first)
-    low, end, share = key_range(start, count, window, splits, TOP_K, GROUPING)
+    reach = count
+    if horizons is not None:
+        reach = tl.load(horizons + first + count - 1) + 1 - start
+    low, end, share = key_range(start, reach, window, splits, TOP_K, GROUPING)
     low += split * share
     if low >= end:
         return
@@ -73,6 +77,9 @@ def _attend(
     if chosen is not None:
         position = tl.minimum(position, end - 1)
         chosen += (first.to(tl.int64) * GROUPING.choosers + kv_head % GROUPING.choosers) * TOP_K
+    horizon = position
+    if horizons is not None:
+        horizon = tl.load(horizons + first + row // HEADS, real, 0)
     pages = page_table + tl.load(table_starts + first)
 
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
@@ -92,7 +99,8 @@ def _attend(
         value = read_cache(values, value_scales, places, SIZE, 0, COLUMNS)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         age = position[:, None] - key_position[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        is_seen = (key_position[None, :] <= horizon[:, None]) & (age < window)
+        scores = tl.where(is_seen, scores, float("-inf"))
         weights, kept, top, total = softmax_step(scores, top, total)
         summed = tl.dot(weights.to(DOT), value, summed * kept, input_precision="ieee")
 
@@ -123,7 +131,12 @@ class GroupedAttention(SplitAttention):
         _attend[triton.cdiv(len(run), tile.tokens), self.tiles_per_token(tile), splits](
             *(self.q, keys.data, keys.scales, values.data, values.scales),
             *(self.sinks, gate, self.chosen, out, log_sums),
-            *(self.step.positions, self.step.table_starts, self.step.page_table),
+            *(
+                self.step.positions,
+                self.step.horizons,
+                self.step.table_starts,
+                self.step.page_table,
+            ),
             *(run.start, run.stop, self.window, float(self.scale)),
             TOP_K=self.top_k,
             GROUPING=self.grouping,

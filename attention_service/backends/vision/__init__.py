@@ -1,0 +1,1 @@
+"""The encoders for images, in plain torch."""

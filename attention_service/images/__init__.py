@@ -1,0 +1,1 @@
+"""From the bytes of images to their rows in a prompt."""
