@@ -11,6 +11,7 @@ import gguf
 
 from benchmarks.models.random_models import Plan, fill_randomly, plain_vocabulary, write_header
 from moesplit.sizes import show_size
+from moesplit.weights.projector import MARKERS, QWEN
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -186,6 +187,7 @@ def start_file(path: Path, model: Model) -> gguf.GGUFWriter:
     if model.block:
         keys |= {"block_count": len(model.layers) + 1, "nextn_predict_layers": 1}
     vocabulary = plain_vocabulary(model.vocabulary, model.pre_tokenizer)
+    vocabulary[0][-3:] = MARKERS[QWEN]
     return write_header(path, model.architecture, keys, tensor_plan(model), vocabulary)
 
 

@@ -15,7 +15,8 @@ from gateway.prompting.template import ChatTemplate
 from moesplit import InvalidRequest
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.gateway.formats import read, source_of
-from tests.support.gateway.scripted import info_for
+from tests.support.gateway.look_alikes import LOOK_ALIKES
+from tests.support.gateway.scripted import info_for, text_of
 from tests.support.gateway.templates import FORMATS, prompt_of
 from tests.support.models.tiny import CONTROLS, TEMPLATE
 
@@ -32,6 +33,7 @@ def test_a_prompt_is_exactly_what_transformers_renders(source, thinking):
     turns = [("system", "rules"), ("user", "a <b> é"), ("assistant", "c"), ("user", " d\n")]
     has_tools = ChatTemplate(info_for(source))._capabilities.keeps_tools
     variables = {"enable_thinking": thinking, "thinking": thinking}
+    variables["thinking_mode"] = "enabled" if thinking else "disabled"
 
     actual = prompt_of(
         source, [Message(*turn) for turn in turns], tools=[TOOL] * has_tools, variables=variables
@@ -106,6 +108,8 @@ def test_they_also_do_where_a_template_knows_nothing_of_them(plain):
 def test_a_call_that_a_template_writes_is_read_back(name, shared):
     nested = {"a": [1.5, None, {"b:c": 'é "d",\n}'}], "e": {}}
     arguments = {"term": "7", "u": nested, "v": [True, "x"], "w": False, "x": None, "y": -2}
+    if name == "MiniMax-M3":  # whose elements have no types of their own
+        arguments = {"term": "7", "u": {"a": [1.5, {"b": 'é "d",\n}'}]}, "v": [True, "x"]}
     source, call = (
         source_of(name, shared),
         Call("lookup", json.dumps(arguments, ensure_ascii=False)),
@@ -122,6 +126,27 @@ def test_a_call_that_a_template_writes_is_read_back(name, shared):
     assert form == getattr(tool_formats, FORMATS[name])
     parts = read(FORMATS[name], [written.partition("<|call|>")[0]], tools=[TOOL])
     assert [part for part in parts if isinstance(part, Call)] == [call]
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "shown", "stage"),
+    [
+        ("Kimi-K3", {"reasoning_effort": "low"}, "at effort low", "thinking"),
+        ("Kimi-K3", {"reasoning_effort": "xhigh"}, "at effort (high|max)", "thinking"),
+        ("Kimi-K3", {"thinking": False}, "response", "answering"),
+        ("MiniMax-M3", {"enable_thinking": True}, "<mm:think>", "thinking"),
+        ("MiniMax-M3", {"enable_thinking": False}, "</mm:think>", "answering"),
+        ("MiniMax-M3", {}, "assistant]$", "free"),
+    ],
+)
+def test_the_usual_switches_of_reasoning_reach_a_template_that_has_its_own(
+    name, variables, shown, stage
+):
+    conversation = Conversation([Message("user", "a")], variables=variables)
+
+    prompt = ChatTemplate(info_for(LOOK_ALIKES[name])).render(conversation)
+
+    assert re.search(shown, text_of(prompt.pieces)) and prompt.stage == stage
 
 
 fragments = st.lists(

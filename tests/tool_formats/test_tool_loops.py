@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 
+from gateway import tool_formats
 from moesplit.text.special_tokens import any_of
-from tests.support.gateway.formats import ARGS, CONTROLS, SCHEMA, THOUGHTS, WRITTEN, source_of
+from tests.support.gateway.formats import ARGS, CONTROLS, SCHEMA, THOUGHTS, WRITTEN, k3, source_of
 from tests.support.gateway.scripted import info_for, scripted
 from tests.support.services import Services
 
@@ -16,6 +17,9 @@ FAMILIES = {
     "QWEN_CODER": "Qwen3.5-4B",
     "GLM_4_7": "GLM-5.2",
     "DEEPSEEK_V3_2": "DSML",
+    "DEEPSEEK_V4": "DeepSeek-V4",
+    "MINIMAX_M3": "MiniMax-M3",
+    "KIMI_K3": "Kimi-K3",
 }
 ASK = {"role": "user", "content": "hi"}
 
@@ -23,7 +27,9 @@ ASK = {"role": "user", "content": "hi"}
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, shared):
     name = request.param
-    output = (THOUGHTS[name] if name == "GEMMA" else "hm</think>") + "On it." + WRITTEN[name]
+    thought = THOUGHTS[name] if name == "GEMMA" else f"hm{getattr(tool_formats, name).end_think}"
+    text = k3("[response|On it./response|") if name == "KIMI_K3" else "On it."
+    output = thought + text + WRITTEN[name]
     parts = any_of(CONTROLS).split(output)
     script = [
         token for i, part in enumerate(parts) for token in ([part.encode()] if i % 2 else part)

@@ -25,6 +25,7 @@ from gateway.reading.names import ToolNames
 from gateway.reading.reader import ReaderSettings
 from gateway.tool_formats.grammars import grammar_for
 from moesplit.text.special_tokens import any_of
+from tests.support.gateway.look_alikes import LOOK_ALIKES
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -56,24 +57,6 @@ GEMMA_CONTROLS = [
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
     *("<|tool_response>", "<tool_response|>", "<|turn>", "<turn|>"),
 ]
-# Calls in DeepSeek-V3.2's form, which comes without a template.
-DSML_TEMPLATE = """{{ tools | tojson }}
-{% for m in messages %}
-[{{ m.role }}]{{ m.content }}
-{% if m.tool_calls %}
-<@function_calls>
-{% for call in m.tool_calls %}
-<@invoke name="{{ call.function.name }}">
-{% for key, value in call.function.arguments | items %}
-<@parameter name="{{ key }}" string="{{ (value is string) | tojson }}">
-{{- value if value is string else value | tojson }}</@parameter>
-{% endfor %}
-</@invoke>
-{% endfor %}
-</@function_calls>
-{% endif %}
-{% endfor %}
-[assistant]<think>{{ '' if thinking else '</think>' }}""".replace("@", DSML)
 
 # As the models write them.
 WRITTEN = {
@@ -127,7 +110,7 @@ THOUGHTS["HARMONY"] = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant
 
 def source_of(template, shared):
     path = shared / "templates" / f"{template}.jinja"
-    return DSML_TEMPLATE if template == "DSML" else path.read_text()
+    return LOOK_ALIKES.get(template) or path.read_text()
 
 
 def reader_of(name, stage="free", tools=TOOLS, allowed=None, **options):
