@@ -24,7 +24,7 @@ from attention_service.backends.stand_ins import HostExperts
 from attention_service.backends.torch.backend import TorchBackend
 from attention_service.backends.triton.ops import TritonOps
 from attention_service.batch import Chunk, Limits, StepBatch
-from attention_service.models import load_model
+from attention_service.models import check_model, load_model
 from attention_service.runner.graph_runner import GraphRunner
 from benchmarks.models.families import FAMILIES, write_family
 from moesplit.weights.checkpoint import Checkpoint
@@ -97,7 +97,7 @@ def count_layer(path: Path, tokens: int = 1) -> LayerCounts:
     chunks = [Chunk([0], 5, [row], 1, 2 * row, {0: 2 * row + 1}) for row in range(tokens)]
     with log.listening():
         ops = TritonOps(torch.device("meta"), limits)
-        backend = Backend(ops, checkpoint.size("embedding_length"), log.capture)
+        backend = Backend(ops, check_model(checkpoint).input_width, log.capture)
         backend.buckets = [tokens]
         runner = GraphRunner(load_model(checkpoint, ops), backend, Experts())
         log.events.clear()

@@ -10,8 +10,9 @@ import gguf
 import numpy as np
 
 from benchmarks.models.random_blocks import drawn_blocks, random_blocks
-from benchmarks.support.rewrite import WIDE_ARRAYS
+from benchmarks.support.rewrite import TYPE_IDS, WIDE_ARRAYS
 from moesplit.text.byte_level import token_text
+from moesplit.weights.tensor_types import bytes_of
 
 Plan: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's type and shape
 Vocabulary: TypeAlias = tuple[list[str], list[str], str]  # tokens, merges and the pre-tokenizer
@@ -37,9 +38,8 @@ def write_header(
     writer.add_token_list(tokens)
     writer.add_token_merges(merges)
     for name, (type_name, shape) in plan.items():
-        quantization = gguf.GGMLQuantizationType[type_name]
-        sizes = gguf.quant_shape_to_byte_shape(shape, quantization)
-        writer.add_tensor_info(name, sizes, np.dtype(np.uint8), math.prod(sizes), quantization)
+        size = bytes_of(type_name, math.prod(shape))
+        writer.add_tensor_info(name, shape, np.dtype(np.int8), size, TYPE_IDS[type_name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -268,10 +268,11 @@ class TagParser:
     def _ends_at_header(self, value: TaggedValue) -> Parsing[bool]:
         call = self._call
         start = self._scanner.position
+        is_own = bool((yield from self._scanner.sees(self._tags.openings[0])))
         header = yield from self._header()
         is_quoted = value.text[-1:] in _QUOTES
         if header is None or is_quoted:
-            value.may_hide_keys |= not is_quoted
+            value.may_hide_keys |= is_own and not is_quoted
             return False
         is_bare = value.is_at_line_start or value.text[-1:] != " "
         is_due = header.key in call.properties and header.key not in call.keys

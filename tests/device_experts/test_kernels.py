@@ -72,7 +72,8 @@ def test_the_plain_ops_take_every_type(kind, tmp_path, rng):
 @pytest.mark.parametrize("kernel", ["matvec", "grouped"])
 @pytest.mark.parametrize("kind", [k if k in ONE_OF_EACH_LAYOUT else long(k) for k in TYPES])
 def test_the_kernels_take_every_type(kind, kernel, tmp_path, rng):
-    hidden, width = {1: (75, 40), 32: (160, 96), 256: (512, 256)}[block_size(kind)]
+    size = block_size(kind)
+    hidden, width = {1: (75, 40), 32: (160, 96)}.get(size, (2 * size, size))
     file = write_experts(tmp_path / "model.gguf", [[kind] * 3], hidden, width, experts=3)
 
     assert_cached_sums(file, "triton", TOKENS[kernel], rng)

@@ -9,6 +9,9 @@ import torch
 from attention_service import models
 from attention_service.backends.torch.ops import TorchOps
 from benchmarks.models.families import FAMILIES, write_family
+from moesplit.weights.checkpoint import Checkpoint
+from tests.support.models.families import NEWEST
+from tests.support.models.kimi_k3 import write_kimi_k3
 
 launches = pytest.importorskip("benchmarks.gpu.launches", reason="needs Triton")
 
@@ -35,10 +38,14 @@ def test_each_family_has_the_counts_in_the_docs_and_launches_no_torch_op(name, t
     assert not [launch for launch in counts.launches if launch.startswith("aten")]
 
 
-def test_every_family_is_counted():
-    counted = {models._FAMILIES[family.architecture] for family in FAMILIES.values()}
+def test_every_other_family_also_has_two_copies_and_one_wait(tiny_model, tmp_path):
+    paths = [*(tiny_model(variant).gguf for variant in NEWEST), write_kimi_k3(tmp_path / "k3.gguf")]
 
-    assert counted == set(models._FAMILIES.values())
+    counts = list(map(launches.count_layer, paths))
+
+    assert {(each.copies, each.waits) for each in counts} == {(2, 1)}
+    counted = [each.architecture for each in (*FAMILIES.values(), *map(Checkpoint, paths))]
+    assert set(map(models._FAMILIES.get, counted)) == set(models._FAMILIES.values())
 
 
 def test_torch_ops_count_but_views_and_allocations_do_not():

@@ -35,7 +35,7 @@ def loaded(rng, kind, *shape):
 
 
 def ragged_columns(kind):
-    return {1: 75, 32: 160, 256: 768}[block_size(kind)]
+    return {1: 75, 32: 160}.get(block_size(kind), 3 * block_size(kind))
 
 
 def on_device(array):

@@ -33,7 +33,7 @@ def test_every_type_has_a_layout_of_the_native_size():
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("slab_panels", [1, 7])
 def test_a_matrix_keeps_the_values_of_the_file(kind, slab_panels, rng, monkeypatch):
-    columns = {1: 37, 32: 96, 256: 512}[block_size(kind)]
+    columns = {1: 37, 32: 96}.get(block_size(kind), 2 * block_size(kind))
     monkeypatch.setattr(panels, "_LOADED_VALUES", slab_panels * 32 * columns)
     monkeypatch.setattr(panels, "_DECODED_VALUES", slab_panels * 32 * columns)
     data, values = random_weights(rng, kind, 3, 70, columns)

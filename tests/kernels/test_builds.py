@@ -82,7 +82,8 @@ def check_experts(command, isa, rng):
     """Every type, with every size of tile."""
     counts, script, expected = [*range(1, 8), 20], [], []
     for kind in TYPES:
-        hidden, width = {1: (37, 45), 32: (96, 288), 256: (768, 256)}[block_size(kind)]
+        size = block_size(kind)
+        hidden, width = {1: (37, 45), 32: (96, 288)}.get(size, (3 * size, size))
         shapes = [(2, width, hidden)] * 2 + [(2, hidden, width)]
         data, values = zip(*(random_weights(rng, kind, *shape) for shape in shapes), strict=True)
         x, weights = rng.standard_normal((20, hidden), np.float32), rng.random((20, 2), np.float32)

@@ -39,7 +39,8 @@ def matmul(x, *parts, isa=ISAS[0], threads=2):
 
 
 def ragged_columns(kind):
-    return {1: [37], 32: [32, 1408, 2880], 256: [256, 1280]}[block_size(kind)]
+    size = block_size(kind)
+    return {1: [37], 32: [32, 1408, 2880]}.get(size, [size, 5 * size])
 
 
 @every_kernel

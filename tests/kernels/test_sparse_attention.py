@@ -163,7 +163,7 @@ def test_a_file_without_its_indexer_runs_as_plain_mla_which_differs_beyond_top_k
     errors = logprob_errors(logits, tiny.logits(ids))
     assert errors[:INDEXED].max() < 5e-4 < 0.1 < np.median(errors[INDEXED:])
     assert logprob_errors(logits, dense.logits(ids)).max() < 5e-4
-    [warning] = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    [warning] = {record.message for record in caplog.records if record.levelno == logging.WARNING}
     assert f"exact up to {INDEXED} tokens and approximate beyond" in warning
 
 

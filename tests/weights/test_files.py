@@ -99,7 +99,7 @@ def test_what_is_wrong_with_a_newer_familys_file_is_named(
         ({"general.architecture": "clip"}, {}, "projector, not a model; name the model's file"),
         ({"general.type": "adapter"}, {}, "is an adapter"),
         ({}, {"blk.0.ffn_gate.0.weight": ONE}, "old Mixtral file.* download a newer"),
-        ({}, {"blk.1.ffn_up_exps.scale": ONE}, "'blk.1.ffn_up_exps.scale'.* standard quantisation"),
+        ({}, {"blk.1.attn_norm.scale": ONE}, "'blk.1.attn_norm.scale'.* standard quantisation"),
         ({}, {"blk.3.attn_norm.weight": ONE}, "'blk.3.attn_norm.weight'"),
         ({"llama.attention.temperature_scale": 0.1}, {}, "sets llama.attention.temperature_scale"),
         ({"llama.attention.head_count": [6, 6]}, {}, "no entry for layer 2"),

@@ -16,6 +16,7 @@ from moesplit.host import system
 from moesplit.hub import calls
 from moesplit.hub.resolve import resolve_model
 from moesplit.weights.checkpoint import Checkpoint
+from moesplit.weights.companions import find_companion
 from moesplit.weights.expert_layers import ExpertLayer
 from tests.support.models.hub import NAME, running_hub
 
@@ -58,8 +59,8 @@ def hub(tmp_path, monkeypatch, caplog):
 def test_just_the_named_quantisation_is_downloaded(quant, files, hub, caplog):
     path = resolve_model(f"{NAME}:{quant}")
 
-    assert hub.fetched == files
-    assert path.read_text() == files[0] and len(list(path.parent.iterdir())) == len(files)
+    assert hub.fetched == [*files, "mmproj-F16.gguf"]
+    assert path.read_text() == files[0] and find_companion(path, "mmproj").name == "mmproj-F16.gguf"
     assert (
         -1
         < caplog.text.find("of disk")
@@ -79,6 +80,16 @@ def test_without_a_clear_choice_the_quantisations_are_listed(suffix, problem, hu
 
     assert all(f" {q} (" in str(error.value) for q in ["Q4_K_M", "UD-Q4_K_XL", "f16", "BF16"])
     assert "mmproj" not in str(error.value) and not hub.fetched
+
+
+def test_one_of_each_kind_of_companion_comes_along_and_is_found_again(hub):
+    wanted = {"mtp": "mtp-M-Q4_K_M.gguf", "ple": "ple-M-Q8_0.gguf"}
+    hub.files = dict.fromkeys([*Q4_PARTS, *wanted.values(), "mtp-M-BF16.gguf"], b"x")
+
+    path = resolve_model(f"{NAME}:Q4_K_M")
+
+    assert sorted(hub.fetched) == sorted([*Q4_PARTS, *wanted.values()])
+    assert {kind: find_companion(path, kind).name for kind in wanted} == wanted
 
 
 def test_a_download_serves_without_the_hub_once_it_is_whole(hub, monkeypatch):

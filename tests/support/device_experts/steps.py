@@ -17,6 +17,8 @@ from tests.support.models.blocks import token_errors
 
 
 class Steps:
+    prediction = None
+
     def __init__(self, file, experts, nodes, device):
         self._file = file
         self._rng = np.random.default_rng(0)
