@@ -121,7 +121,7 @@ def _scheduler(
         is_forced = config.draft == MODEL
         draft = loaded.runner.draft
         block = BlockDrafter(draft, fleet.block_problem, costs, config.draft_tokens, is_forced)
-        log.info("drafting with the model's prediction block")
+        log.info("drafting with the model's prediction block, wherever the nodes hold it")
     scheduler = Scheduler(limits, pages, costs, config.step_time, windows, disk, block)
     flag = f"--draft is {config.draft}" if config.draft_tokens else "--draft-tokens is 0"
     scheduler.drafting.unused = {each: flag for each in SOURCES if not config.drafts_from(each)}
@@ -158,7 +158,9 @@ def run(config: AttentionConfig) -> None:
     server = _grpc_server(listen, security)
 
     path = resolve_model(config.model, holds_experts=False)
-    model = open_model(path, config.engine.drafts_from(MODEL), config.offer.mmproj, missing_extra())
+    offer = config.offer
+    wants_block = config.engine.drafts_from(MODEL)
+    model = open_model(path, wants_block, offer.mmproj, missing_extra(), offer.image_tokens)
     checkpoint = model.checkpoint
     footprint = model.footprint
     has_block = checkpoint.prediction_layer is not None

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from gateway.conversation import Call, Conversation, Json, Text, Thought
 from gateway.dialects.chat_input import ChatRequest
-from gateway.errors import InvalidField
+from gateway.errors import InvalidField, status_of
+from gateway.metrics import GENERATIONS
 from gateway.offloading import compute, costing
 from gateway.request_log import ID_HEADER, recording
 from gateway.rest.access import Access
@@ -114,7 +115,7 @@ class ChatService(ChatServicer):
             self.calls += 1
             try:
                 await context.send_initial_metadata([(ID_HEADER, record.id)])
-                running = await self._start(request, metadata)
+                running = await self._counted_start(request, metadata)
                 async with aclosing(running.started.arrivals):
                     yield pb.ChatResponse()
                     async for update in running.updates:
@@ -126,6 +127,16 @@ class ChatService(ChatServicer):
                 await context.abort(STATUS_CODES[error.code], str(error), tuple(to_trailers(error)))
             finally:
                 self.calls -= 1
+
+    async def _counted_start(self, request: pb.ChatRequest, metadata: Mapping[str, str]) -> Answer:
+        """Under the status that it would have had over HTTP."""
+        try:
+            running = await self._start(request, metadata)
+        except MoesplitError as error:
+            GENERATIONS.labels(status_of(error)).inc()
+            raise
+        GENERATIONS.labels(200).inc()
+        return running
 
     async def _start(self, request: pb.ChatRequest, metadata: Mapping[str, str]) -> Answer:
         if not self._access.admits(metadata):

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _LINE = re.compile(r"((?P<name>[\w.@-]{1,64})( *[:=] +| +))?(?P<key>\S+)")
 _JOINED = re.compile(r"[^\W\d][\w.@-]{0,63}[:=,][^=]")  # a name and a key, or else one key
+_SHORTEST = 12  # so that a name, a heading or a remark is not taken for a key
 _QUOTES = "\"'“‘"  # noqa: RUF001
 
 
@@ -22,6 +23,11 @@ def _in_file(path: Path) -> Iterator[tuple[str, str]]:
         if not match or match["key"][0] in _QUOTES or (not match["name"] and _JOINED.match(line)):
             raise MoesplitError(
                 f"{path}, line {number}: write KEY, or NAME KEY with a space between, and no quotes"
+            )
+        if len(match["key"]) < _SHORTEST:
+            raise MoesplitError(
+                f"{path}, line {number}: a key has at least {_SHORTEST} characters, "
+                "and comes after any name"
             )
         yield match["name"] or f"line-{number}", match["key"]
 

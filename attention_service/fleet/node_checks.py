@@ -7,6 +7,7 @@ from moesplit.errors import MoesplitError
 from moesplit.net.address import Address
 from moesplit.v1 import experts_pb2 as pb
 
+_BLOCK_ADVICE = ". That layer is the prediction block, which may come from an mtp-*.gguf"
 _MODEL_FIELDS = (
     "expert_count",
     "hidden_size",
@@ -61,7 +62,7 @@ def check_weights(
                 raise MoesplitError(
                     f"the expert node at {address} has other weights than this service: its "
                     f"{field.replace('_', ' ')} differs in layer {layer.layer}; "
-                    "start both on the same model"
+                    f"start both on the same model{_BLOCK_ADVICE * layer.predicts}"
                 )
     held = {layer.layer: layer for layer in node.layers}
     for other, description in others.items():
@@ -69,5 +70,5 @@ def check_weights(
             if held.get(layer.layer, layer) != layer:
                 raise MoesplitError(
                     f"the expert nodes at {address} and {other} have other weights in layer "
-                    f"{layer.layer}; give all nodes the same file"
+                    f"{layer.layer}; give all nodes the same file{_BLOCK_ADVICE * layer.predicts}"
                 )

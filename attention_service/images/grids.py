@@ -42,6 +42,6 @@ class Scaling:
             growth = math.sqrt(self.least_tokens * side**2 / area)
             rows, columns = (math.ceil(each * growth / side) for each in (height, width))
         if rows and columns:
-            return rows, columns
+            return min(rows, self.most_tokens), min(columns, self.most_tokens)
         length = min(max(height, width) // min(height, width), self.most_tokens)  # of a strip
         return (1, length) if columns else (length, 1)

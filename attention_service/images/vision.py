@@ -70,17 +70,22 @@ class Vision:
         self._grids: dict[int, tuple[int, int]] = {}  # of those that have been decoded before
 
     def check(self, pieces: Sequence[pb.Piece], check_wanted: Callable[[], None]) -> list[Image]:
-        """Raises InvalidRequest. `check_wanted` is called often, and may raise to stop the work."""
-        files = [piece.image for piece in pieces if piece.HasField("image")]
+        """Raises InvalidRequest, or turns an optional piece into text.
+
+        `check_wanted` is called often, and may raise to stop the work.
+        """
+        files = [piece for piece in pieces if piece.HasField("image")]
         if len(files) > MAX_IMAGES:
             raise InvalidRequest(f"a prompt can have at most {MAX_IMAGES} images")
         images = []
-        for number, data in enumerate(files, 1):
+        for number, piece in enumerate(files, 1):
             check_wanted()
             try:
-                images.append(self._checked(data))
+                images.append(self._checked(piece.image))
             except InvalidRequest as error:
-                raise InvalidRequest(f"image {number} of {len(files)} {error}") from None
+                if not piece.is_optional:
+                    raise InvalidRequest(f"image {number} of {len(files)} {error}") from None
+                piece.text = f"[An image is left out here, since it {error}.]"
         return images
 
     def ids_of(self, image: Image) -> list[int]:

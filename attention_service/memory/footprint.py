@@ -36,10 +36,11 @@ class ModelFootprint:
     streams_width: int = 0  # of all residual streams together
     input_width: int = 0  # of what the host gives for each token
     encoder_values: int = 0  # in the weights for images
+    encoder_work_bytes: int = 0  # for the largest image
+    least_step: int = 0  # the tokens of an image that one step must hold
 
     def encoder_bytes(self, on_gpu: bool) -> int:
-        """With what it works in, which at real sizes is about as much as its weights in bf16."""
-        return 2 * self.encoder_values * (2 if on_gpu else 4)
+        return self.encoder_values * (2 if on_gpu else 4) + self.encoder_work_bytes
 
     @property
     def activation_bytes(self) -> int:

@@ -61,10 +61,9 @@ class DeviceMemory:
 
     def step_tokens(self, wanted: int) -> int:
         """Fewer if their activations would take over a quarter of what the weights leave."""
-        if self.streamed_tokens:
-            return self.streamed_tokens
         fitting = (self.device_bytes - self.weight_bytes) // 4 // self.activation_bytes
-        return min(wanted, max(512, fitting // 512 * 512))
+        tokens = self.streamed_tokens or min(wanted, max(512, fitting // 512 * 512))
+        return max(tokens, self.footprint.least_step)
 
     def fixed_bytes(self, step_tokens: int) -> int:
         # A GPU's allocator also rounds every tensor up.

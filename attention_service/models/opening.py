@@ -4,14 +4,17 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from attention_service.images.grids import Scaling
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.models import check_model
 from moesplit.errors import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.prediction_block import with_prediction_block
-from moesplit.weights.projector import OFF, Projector, open_projector
+from moesplit.weights.projector import GEMMA, OFF, Projector, open_projector
 
 log = logging.getLogger(__name__)
+
+_WORK_BYTES = 80  # at the encoder's peak, for each patch and each value of its width
 
 
 @dataclass(slots=True)
@@ -23,7 +26,11 @@ class OpenModel:
 
 
 def open_model(
-    path: Path, wants_block: bool = True, mmproj: str | None = None, encoder_problem: str = ""
+    path: Path,
+    wants_block: bool = True,
+    mmproj: str | None = None,
+    encoder_problem: str = "",
+    image_tokens: int | None = None,
 ) -> OpenModel:
     """A part that is found unasked, and turns out damaged, is left out."""
     checkpoint = Checkpoint.open_supported(path)
@@ -34,7 +41,7 @@ def open_model(
     except MoesplitError as error:
         log.warning("the prediction block is left out: %s", error)
     try:
-        return _with_encoder(model.checkpoint, mmproj, encoder_problem)
+        return _with_encoder(model.checkpoint, mmproj, encoder_problem, image_tokens)
     except MoesplitError as error:
         if mmproj and mmproj != OFF:
             raise
@@ -42,7 +49,9 @@ def open_model(
         return model
 
 
-def _with_encoder(blind: Checkpoint, mmproj: str | None, problem: str) -> OpenModel:
+def _with_encoder(
+    blind: Checkpoint, mmproj: str | None, problem: str, image_tokens: int | None
+) -> OpenModel:
     projector = open_projector(blind, mmproj)
     if problem:
         raise MoesplitError(problem)
@@ -50,4 +59,7 @@ def _with_encoder(blind: Checkpoint, mmproj: str | None, problem: str) -> OpenMo
     checkpoint.image_layers = 1 + len(projector.deepstack)
     footprint = check_model(checkpoint)
     footprint.encoder_values = projector.values
+    tokens = Scaling.of(projector, image_tokens).most_tokens
+    footprint.encoder_work_bytes = tokens * projector.merge**2 * projector.width * _WORK_BYTES
+    footprint.least_step = tokens * (projector.kind == GEMMA)
     return OpenModel(checkpoint, footprint, projector)

@@ -298,7 +298,9 @@ def run(config: PlanConfig) -> None:
         raise MoesplitError("--device-experts is a GPU's memory, so give --device-memory too")
     security = config.credentials.load()
     with headers_of(config.model) as path:
-        model = open_model(path, config.draft in ("auto", "model"), config.mmproj)
+        model = open_model(
+            path, config.draft in ("auto", "model"), config.mmproj, image_tokens=config.image_tokens
+        )
         checkpoint = model.checkpoint
         layers = checkpoint.moe_layers
         sizes = {layer: ExpertLayer.find(checkpoint, layer).expert_bytes for layer in layers}

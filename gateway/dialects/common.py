@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from gateway.conversation import IMAGE_EDGE, MEDIA_NOTE, Json
-from gateway.dialects.other_servers import UNSUPPORTED, in_our_words
+from gateway.dialects.other_servers import OF_SOME_ROUTES, UNSUPPORTED, in_our_words
 from gateway.tool_formats.calls import TOOL_NAME
 from gateway.upstream.answering import Started
 from moesplit.v1 import inference_pb2 as pb
@@ -111,7 +111,8 @@ class Options(Body):
     @model_validator(mode="before")
     @classmethod
     def _from_other_servers(cls, body: Any) -> Any:
-        return in_our_words(refuse_unsupported(body, cls.unsupported))
+        lacking = {k: v for k, v in OF_SOME_ROUTES.items() if k not in cls.model_fields}
+        return refuse_unsupported(in_our_words(refuse_unsupported(body, cls.unsupported)), lacking)
 
     def to_proto(
         self, max_tokens: int | None, stops: Iterable[str] = (), **rest: Any
@@ -181,10 +182,10 @@ class ContentPart(Body):
     def words(self) -> str | None:
         if self.type in _THOUGHT_TYPES:
             return ""
+        if url := self.image:
+            return f"{self.text or ''}{IMAGE_EDGE}{url}{IMAGE_EDGE}"
         if self.text is not None:
             return self.text
-        if url := self.image:
-            return f"{IMAGE_EDGE}{url}{IMAGE_EDGE}"
         return self.refusal or ("" if self.type.endswith("text") else None)
 
 

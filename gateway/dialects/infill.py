@@ -42,7 +42,7 @@ class InfillRequest(Options):
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         name: harmless for name, harmless in Options.unsupported.items() if name not in _OWN_FIELDS
-    } | {"grammar": ("",), "json_schema": (), "n_cmpl": (1,)}
+    }
 
 
 class Infilled(TypedDict, total=False):

@@ -17,7 +17,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["grammar_lazy", "post_sampling_probs", "return_tokens"], (False,)),
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], (False,)),
-    **dict.fromkeys(["skip_special_tokens", "include_reasoning"], (True,)),
+    **dict.fromkeys(["skip_special_tokens", "include_reasoning", "parse_tool_calls"], (True,)),
+    **dict.fromkeys(["guided_whitespace_pattern", "mm_processor_kwargs"], ("", {})),
     **dict.fromkeys(["lora", "image_data", "grammar_triggers", "response_fields"], ([],)),
     **dict.fromkeys(["allowed_token_ids", "logits_processors", "documents"], ([],)),
     **dict.fromkeys(["logprob_token_ids", "banned_tokens", "banned_strings"], ([],)),
@@ -32,6 +33,22 @@ _USUAL_ORDER = (
     *("top_p", "min_p", "xtc", "infill", "temperature"),
 )
 _USUAL_LETTERS = "edskfypmxit"
+# Each one's letter, and the values that it has when `samplers` leaves it out.
+_WITHOUT: dict[str, tuple[str, Json]] = {
+    "penalties": ("e", {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}),
+    "dry": ("d", {"dry_multiplier": 0}),
+    "top_k": ("k", {"top_k": 0}),
+    "top_p": ("p", {"top_p": 1}),
+    "min_p": ("m", {"min_p": 0}),
+}
+_RANDOM_SEEDS = (-1, "-1", 2**32 - 1)
+# Which only some routes take.
+OF_SOME_ROUTES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["json_schema", "guided_regex", "guided_choice"], ()),
+    "grammar": ("",),
+    "response_format": ({"type": "text"},),
+    "n": (1,),
+}
 _NAMES = {
     "repeat_penalty": "repetition_penalty",
     "n_predict": "max_tokens",
@@ -54,6 +71,14 @@ def _check_samplers(samplers: Any) -> None:
     rest = iter(usual)
     if not (isinstance(samplers, str | list) and all(each in rest for each in samplers)):
         raise ValueError("samplers cannot be put in another order; leave it out")
+
+
+def _left_out(samplers: str | list[str]) -> Json:
+    off: Json = {}
+    for name, (letter, values) in _WITHOUT.items():
+        if samplers and (letter if isinstance(samplers, str) else name) not in samplers:
+            off |= values
+    return off
 
 
 def _unpacked(outputs: Any) -> Json:
@@ -87,8 +112,11 @@ def in_our_words(body: Any) -> Any:
     if "repeat_penalty" in given:
         renamed["repeat_last_n"] = _REPEAT_LAST_N
     fields = renamed | _unpacked(given.get("structured_outputs", {})) | given
-    if fields.get("seed") == -1:
+    fields |= _left_out(given.get("samplers", []))
+    if fields.get("seed") in _RANDOM_SEEDS:
         del fields["seed"]
+    if isinstance(fields.get("logit_bias"), dict):
+        fields["logit_bias"] = list(map(list, fields["logit_bias"].items()))
     if isinstance(fields.get("logit_bias"), list):
         fields["logit_bias"] = _bias_from_pairs(fields["logit_bias"])
     if isinstance(fields.get("json_schema"), str):

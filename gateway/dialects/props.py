@@ -41,7 +41,7 @@ async def props(balancer: Balancer) -> Props:
         "default_generation_settings": {"n_ctx": info.context_tokens, "params": params},
         "model_alias": info.name,
         "model_path": info.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": info.takes_images, "audio": False},
         "chat_template": session.template.source,
         "bos_token": info.bos_token,
         "eos_token": info.eos_token,

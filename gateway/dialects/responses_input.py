@@ -30,6 +30,7 @@ _MOST_CALLS_IN_A_TURN = 256
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "conversation": ("",),
     "background": (False,),
+    "n_predict": (-1,),
     "prompt": (),
     "moderation": (),
 }

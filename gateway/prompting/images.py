@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from gateway.conversation import IMAGE_EDGE, MEDIA_NOTE, Conversation, Message
@@ -17,12 +17,21 @@ _NOT_FETCHED = (
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
-def _decoded(text: str) -> bytes:
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    data: bytes
+    is_optional: bool  # a note replaces it if it cannot be read
+
+
+def _decoded(text: str, is_optional: bool) -> ImageFile:
     letters = unquote(text).translate(_URL_SAFE)
     try:
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
+        data = base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
     except ValueError:
-        raise InvalidRequest("an image's data is not valid base64") from None
+        if not is_optional:
+            raise InvalidRequest("an image's data is not valid base64") from None
+        data = b""
+    return ImageFile(data, is_optional)
 
 
 def _refusal(info: pb.GetModelInfoResponse) -> InvalidRequest:
@@ -33,7 +42,7 @@ def _refusal(info: pb.GetModelInfoResponse) -> InvalidRequest:
 
 
 def with_image_words(
-    conversation: Conversation, info: pb.GetModelInfoResponse, word_for: Callable[[bytes], str]
+    conversation: Conversation, info: pb.GetModelInfoResponse, word_for: Callable[[ImageFile], str]
 ) -> list[Message]:
     """Only the question is refused for its attachments, so that a conversation can go on."""
     question = conversation.question
@@ -46,7 +55,7 @@ def with_image_words(
         for url, after in zip(rest[::2], rest[1::2], strict=False):
             start = _DATA_URL.match(url)
             if start and info.takes_images:  # which needs no lines of its own
-                word = word_for(_decoded(url[start.end() :]))
+                word = word_for(_decoded(url[start.end() :], not is_question))
                 text = text.removesuffix("\n") + word + after.removeprefix("\n")
             elif is_question:
                 raise InvalidRequest(_NOT_FETCHED)

@@ -14,7 +14,7 @@ from gateway.prompting import sandbox
 from gateway.prompting.capabilities import TemplateCapabilities, probe_capabilities
 from gateway.prompting.efforts import nearest_effort
 from gateway.prompting.fitting import arguments_of, fit, fit_tool, with_text_before_calls
-from gateway.prompting.images import with_image_words
+from gateway.prompting.images import ImageFile, with_image_words
 from gateway.prompting.schema_losses import SchemaLosses, SchemaProbe
 from gateway.prompting.tool_turns import in_call_order, with_reminders_in_results
 from gateway.tool_formats import KIMI_K3, MINIMAX_M3, recognise
@@ -36,7 +36,7 @@ class _ControlTokenEscaper:
         self._pattern = pattern
         self._secret = secrets.token_hex(16)
         self._count = 0
-        self._numbers: dict[str | bytes, int] = {}  # spellings, and the files of images
+        self._numbers: dict[str | ImageFile, int] = {}
 
     def hide(self, value: Any) -> Any:
         match value:
@@ -63,7 +63,9 @@ class _ControlTokenEscaper:
 
     def pieces(self, rendered: str) -> list[pb.Piece]:
         hidden = [
-            pb.Piece(text=each) if isinstance(each, str) else pb.Piece(image=each)
+            pb.Piece(text=each)
+            if isinstance(each, str)
+            else pb.Piece(image=each.data, is_optional=each.is_optional)
             for each in self._numbers
         ]
         return [
@@ -72,7 +74,7 @@ class _ControlTokenEscaper:
             if part
         ]
 
-    def word_for(self, spelling: str | bytes) -> str:
+    def word_for(self, spelling: str | ImageFile) -> str:
         if self._count == _MAX_SPELLINGS:
             raise InvalidRequest(f"the messages spell more than {_MAX_SPELLINGS} control tokens")
         self._count += 1

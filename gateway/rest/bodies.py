@@ -31,6 +31,9 @@ _HELD = ConnectionLimiter(2 * MAX_CONNECTIONS, MAX_HELD_BYTES)
 _PARSER = WorkerPool(Path(parsing.__file__), 1)
 _LARGE_BODIES = ThreadPoolExecutor(1, "parser")
 _CLOSE = {"Connection": "close"}
+_TOO_LARGE = (
+    f"a request can have at most {MAX_BODY_BYTES >> 20} MiB, the images of all its turns included"
+)
 _NO_ROOM = f"other requests' bodies take the {MAX_HELD_BYTES >> 20} MiB for them; try again soon"
 
 
@@ -111,7 +114,7 @@ class Upload:
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > MAX_BODY_BYTES:
-            raise HTTPException(413, f"a request can have at most {MAX_BODY_BYTES >> 20} MiB")
+            raise HTTPException(413, _TOO_LARGE)
 
     def _charge(self, nbytes: int) -> None:
         """It can evict only uploads that are not whole yet."""

@@ -118,6 +118,8 @@ def _converse(
             if line == "/new":
                 history = opening
                 images = []
+            elif line == "/image":
+                raise MoesplitError("name a file after /image")
             elif line.split()[0] == "/image":
                 images = [*images, _image_part(line.removeprefix("/image").strip())]
             else:

@@ -41,4 +41,6 @@ def gateway_client(url: str, access: GatewayAccess) -> Iterator[httpx.Client]:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
         remedy = "give --https-ca" if is_untrusted else "start `moesplit serve`, or give --url"
+        if isinstance(error, httpx.RemoteProtocolError | httpx.ReadError) and "http://" in url:
+            remedy = "if it serves HTTPS, give --url with https://"
         raise MoesplitError(f"cannot reach {url}: {error}; {remedy}") from None

@@ -1,6 +1,7 @@
 """`moesplit status`."""
 
 import json
+from typing import Any
 
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.cli.device_summary import describe_device, describe_device_experts
@@ -82,9 +83,15 @@ def _ask_gateway(url: str, config: StatusConfig) -> None:
             raise MoesplitError(f"{url} is not a gateway of moesplit") from None
     if config.json:
         print(json.dumps(reply, indent=2))
-        return
+    else:
+        _show_gateway(reply)
+    if not any(service["status"] for service in services):
+        raise Unavailable("none of the gateway's attention services answers")
+
+
+def _show_gateway(reply: dict[str, Any]) -> None:
     print(printable(f"The gateway is of release {reply.get('release', FIRST_RELEASE)}."))
-    for service in services:
+    for service in reply["attention_services"]:
         print(printable(f"\n{service['address']}"))
         if service["status"]:
             _show(status_from_json(service["status"]))

@@ -17,6 +17,7 @@ CONFIG_VARIABLE = "MOESPLIT_CONFIG"
 class ConfigFile:
     path: Path | None
     values: Mapping[str, str]  # as they would be typed
+    booleans: Set[str] = frozenset()  # the names of those that were true or false
 
 
 NO_FILE = ConfigFile(None, {})
@@ -43,6 +44,7 @@ def read_config(path: Path, command: str, names: Set[str]) -> ConfigFile:
         hint = "text needs straight quotes, and single ones if it has a backslash"
         raise MoesplitError(f"{path} is not TOML: {error}; {hint}") from None
     values: dict[str, str] = {}
+    booleans = set()
     for key, value in table.items():
         name = key.replace("_", "-").removeprefix("--")
         if isinstance(value, dict):
@@ -53,4 +55,6 @@ def read_config(path: Path, command: str, names: Set[str]) -> ConfigFile:
         if name in values:
             raise MoesplitError(f"{path} has {name} twice")
         values[name] = _as_typed(value)
-    return ConfigFile(path, values)
+        if isinstance(value, bool):
+            booleans.add(name)
+    return ConfigFile(path, values, booleans)

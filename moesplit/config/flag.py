@@ -58,6 +58,10 @@ class Flag:
                 name = self.option.removeprefix("--")
                 source = f"{file.path}: {name}"
                 text = file.values.get(name, self.default)
+                if self.metavar and name in file.booleans:
+                    raise MoesplitError(
+                        f"{source}: is no switch; give {self.metavar}, or leave it out"
+                    )
         if text is None and self.required:
             raise MoesplitError(f"{self.option} {self.metavar} is required")
         try:

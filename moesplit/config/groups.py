@@ -76,6 +76,11 @@ def mmproj_flag() -> Any:
     return flag("FILE", str, "the encoder for images, or off; by default one beside the model")
 
 
+def image_tokens_flag() -> Any:
+    text = "the most tokens for an image; by default 4096, or 280 in Gemma"
+    return flag("N", parse.whole(16, 16384), text)
+
+
 def state_memory_flag() -> Any:
     return flag(
         "SIZE",
@@ -151,11 +156,7 @@ class OfferConfig:
         "N", parse.output_tokens, "the most tokens in any answer; by default the context decides"
     )
     mmproj: str | None = mmproj_flag()
-    image_tokens: int | None = flag(
-        "N",
-        parse.whole(16, 16384),
-        "the most tokens for an image; by default 4096, or 280 in Gemma",
-    )
+    image_tokens: int | None = image_tokens_flag()
 
 
 @dataclass(frozen=True, kw_only=True)

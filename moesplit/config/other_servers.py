@@ -36,6 +36,10 @@ _OTHERWISE = {
         "-fa --flash-attn --jinja -cb --cont-batching --metrics --numa --no-mmap -kvu --kv-unified "
         "--enable-prefix-caching --tool-call-parser --reasoning-parser --reasoning-format -rtr"
     ),
+    "set that in each request": "-s --seed --chat-template-kwargs --grammar --json-schema",
+    "leave it out, since moesplit has nothing like it": (
+        "--mlock --no-webui --reasoning-budget -tp --tensor-parallel-size -ts --tensor-split"
+    ),
     "moesplit has no embeddings, LoRA or separate draft model": (
         "--embedding --embeddings --reranking --lora --lora-scaled -md --model-draft"
     ),

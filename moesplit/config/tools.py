@@ -16,6 +16,7 @@ from moesplit.config.groups import (
     context_flag,
     device_experts_flag,
     draft_flag,
+    image_tokens_flag,
     kv_tokens_flag,
     kv_type_flag,
     mmproj_flag,
@@ -93,6 +94,7 @@ class PlanConfig:
     stream_experts: str = stream_experts_flag()
     draft: str = draft_flag()
     mmproj: str | None = mmproj_flag()
+    image_tokens: int | None = image_tokens_flag()
     nodes: tuple[tuple[int, float], ...] | None = flag(
         "SIZE,…", parse.sized_nodes, "nodes to imagine, by memory and weight, such as 64G,3x128G:2"
     )

@@ -33,8 +33,8 @@ def converted_folder(path: Path) -> Path:
     """A changed checkpoint gets a new name, and so is converted again in place of the old one."""
     stem, current = folder_target(path)
     converted(current, CACHED_TYPE, path.name, lambda: path)
-    for older in current.parent.glob(f"{glob.escape(stem)}-*"):
-        if older.stem != current.stem:
+    for older in current.parent.glob(f"*{glob.escape(stem)}-*"):  # with the files beside it
+        if not older.stem.endswith(current.stem):
             older.unlink(missing_ok=True)
     return current
 

@@ -57,6 +57,7 @@ class Piece(_message.Message):
     MARKUP_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    IS_OPTIONAL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Taken literally: the spelling of a control token stays ordinary characters. Put whatever
     users wrote here.
@@ -67,6 +68,8 @@ class Piece(_message.Message):
     """A PNG, JPEG, WebP or GIF file, for a server that `takes_images`. It becomes the image's tokens,
     between the model's markers. At most 20 MiB and 67,108,864 pixels, and 256 in a prompt.
     """
+    is_optional: _builtins.bool
+    """An image that cannot be read becomes a short note, rather than failing the request."""
     @_builtins.property
     def ids(self) -> Global___TokenIds: ...
     def __init__(
@@ -76,10 +79,11 @@ class Piece(_message.Message):
         markup: _builtins.str = ...,
         ids: Global___TokenIds | None = ...,
         image: _builtins.bytes = ...,
+        is_optional: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "image", b"image", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "image", b"image", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "image", b"image", "is_optional", b"is_optional", "kind", b"kind", "markup", b"markup", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "markup", "ids", "image"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -1,9 +1,12 @@
 """Files that lie beside a model and complete it."""
 
+import logging
 from pathlib import Path
 
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.gguf_names import companion_among, tag_of
+
+log = logging.getLogger(__name__)
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
 
@@ -15,7 +18,7 @@ def find_companion(model: Path, kind: str) -> Path | None:
         paths = [*folder.glob("*"), *folder.glob(f"{kind}/*"), *folder.glob(f"{kind.upper()}/*")]
         if names := companion_among(map(str, paths), str(model), kind):
             return Path(names[0])
-    return None
+    return find_companion(model.parent / model.readlink(), kind) if model.is_symlink() else None
 
 
 def lacks_ngram_table(checkpoint: Checkpoint) -> bool:
@@ -31,5 +34,12 @@ def adopt_ngram_table(checkpoint: Checkpoint) -> None:
         raise checkpoint.error("lacks its n-gram table; put the model's ple-*.gguf file beside it")
     table = Checkpoint(path)
     table.tensor(NGRAM_TABLE, None, None)
+    for key, value in table.metadata.items():
+        is_telling = ".ple." in key or key.endswith(".embedding_length")
+        if is_telling and checkpoint.metadata.get(key, value) != value:
+            raise table.error(
+                f"belongs to another model than {checkpoint.path.name}: {key} differs"
+            )
+    log.info("taking the n-gram table from %s", path)
     names = [name for name in table.tensors if name.startswith("per_layer_token_embd.")]
     checkpoint.adopt(table, {name: name for name in names})

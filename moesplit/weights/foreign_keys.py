@@ -66,7 +66,7 @@ _SOMETIMES_READ: dict[str, tuple[object, ...]] = {
 # Keys that a family may leave unread: the tensors say the same, or text does not depend on them.
 _DESCRIPTIVE = re.compile(
     r"vocab_size|context_length|(expert_(shared_)?)?feed_forward_length|expert_shared_count"
-    r"|expert_group_used_count|full_attention_interval|n_deepstack_layers"
+    r"|expert_group_used_count|full_attention_interval|n_deepstack_layers|embedding_length_out"
     r"|attention\.(head_count_kv|q_lora_rank|(key|value)_length.*|indexer\..*|layer_norm_epsilon)"
     r"|rope\.(scaling\..*|dimension_sections|mrope_.*|freq_base_swa|scale_linear)|mrope_sections"
     r"|(vision|audio)[._].*|.*_token_id"

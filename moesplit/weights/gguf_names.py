@@ -61,20 +61,41 @@ def models_among(names: Iterable[str]) -> dict[str, list[str]]:
     return models
 
 
+def _stem(name: str) -> str:
+    """What a file's name says of its model, in letters and digits."""
+    whole = _PART.sub(r"\1\3", PurePath(name).name)[: -len(".gguf")]
+    bare = re.sub(r"^(no-ple|ple|mtp)-|mmproj", "", whole, flags=re.IGNORECASE)
+    return re.sub(r"[\W_]", "", _TAG.split(bare)[0]).lower()
+
+
+def _kinship(name: str, model: str) -> int:
+    """0 if its name is another model's."""
+    own, other = _stem(model), _stem(name)
+    if own == other:
+        return 3
+    if other in ("", "model"):
+        return 1
+    return 2 * (own in other or other in own)
+
+
 def companion_among(names: Iterable[str], model: str, kind: str) -> list[str]:
-    """The files of the ple-, mtp- or mmproj file whose name is most like the model's, if any."""
+    """The files of the ple-, mtp- or mmproj file whose name is most like the model's, if any.
+
+    Among the files of several models, one with another's name is never taken.
+    """
     pattern = re.compile(r"[^.].*mmproj|mmproj" if kind == "mmproj" else f"{kind}-", re.IGNORECASE)
+    files = [name for name in sorted(names) if name.lower().endswith(".gguf")]
+    is_alone = len({_stem(name) for name in files if _is_model(PurePath(name).name)}) < 2
     found = [
         name
-        for name in sorted(names)
-        if name.lower().endswith(".gguf") and pattern.match(PurePath(name).name)
+        for name in files
+        if pattern.match(PurePath(name).name) and (is_alone or _kinship(name, model))
     ]
 
-    def likeness(name: str) -> tuple[float, bool, bool, float]:
-        own = PurePath(model).name.lower().removeprefix("no-ple-")
-        other = re.sub(f"{kind}-|-{kind}", "", PurePath(name).name.lower())
-        stem = SequenceMatcher(None, _TAG.split(own)[0], _TAG.split(other)[0]).ratio()
+    def likeness(name: str) -> tuple[int, bool, bool, float]:
+        tag = (tag_of(PurePath(name).name) or "").lower()
+        is_same_type = tag == (tag_of(PurePath(model).name) or "").lower()
         whole = SequenceMatcher(None, model, name).ratio()
-        return stem, tag_of(own) == tag_of(other), "f32" not in other, whole
+        return _kinship(name, model), is_same_type, tag != "f32", whole
 
     return part_names(max(found, key=likeness)) if found else []

@@ -46,7 +46,12 @@ def _adopt(checkpoint: Checkpoint, other: Checkpoint, layer: int) -> None:
     is_alike = other.architecture == checkpoint.architecture and all(
         other.count(key) == checkpoint.count(key) for key in ("embedding_length", "expert_count")
     )
-    if not is_alike or f"{prefix}nextn.eh_proj.weight" not in other.tensors:
+    ours, theirs = (each.metadata.get("tokenizer.ggml.tokens") for each in (checkpoint, other))
+    if (
+        not is_alike
+        or theirs not in (None, ours)
+        or f"{prefix}nextn.eh_proj.weight" not in other.tensors
+    ):
         raise other.error(f"belongs to another model than {checkpoint.path.name}")
     names = {
         f"{prefix}nextn.{new}": old for old, new in _LAST_STEPS.items() if old in other.tensors

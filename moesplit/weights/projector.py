@@ -44,6 +44,8 @@ class Projector(Checkpoint):
         self.merge = self.size("vision.projector.scale_factor", 3) if self.kind == GEMMA else 2
         # The blocks whose results also enter the model, after its first layers.
         self.deepstack = [n for n in self.blocks if f"v.deepstack.{n}.fc1.weight" in self.tensors]
+        if self.deepstack and model.architecture != "qwen3vlmoe":
+            raise self.error(f"is Qwen3-VL's, and belongs to another model than {model.path.name}")
         self.tensor("v.patch_embd.weight", self.width, 3, self.patch, self.patch)
         self.tensor(f"v.blk.{self.blocks[-1]}.ffn_down.weight", self.width, None)
 

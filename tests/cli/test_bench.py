@@ -86,6 +86,7 @@ def test_a_mistyped_model_leaves_an_earlier_report_alone(tmp_path):
     assert report.read_text() == "earlier"
 
 
+@pytest.mark.full
 def test_a_failed_start_leaves_a_report_that_says_so(tiny, tmp_path):
     path = tmp_path / "report.json"
 

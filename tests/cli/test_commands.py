@@ -37,7 +37,7 @@ def is_gone(process):
         return True
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, long(signal.SIGTERM), signal.SIGKILL])
 @pytest.mark.parametrize("when", ["starting", "serving"])
 def test_stopping_serve_leaves_no_process_and_no_socket(stop, when, services, tiny):
     sockets = services.folder / "t"
@@ -56,6 +56,7 @@ def test_stopping_serve_leaves_no_process_and_no_socket(stop, when, services, ti
     assert not list(sockets.iterdir())
 
 
+@pytest.mark.full
 def test_serve_restarts_a_service_that_dies_but_not_for_ever(services, tiny):
     serve, address = services.serve(tiny.gguf, "--threads", 1, "--device", "cpu")
 
@@ -86,6 +87,7 @@ def test_serve_restarts_a_service_that_dies_but_not_for_ever(services, tiny):
     assert "the expert service was killed, perhaps for lack of memory, and has been" in serve.log
 
 
+@pytest.mark.full
 def test_a_restarted_attention_service_waits_for_its_list_to_be_mended(services, tiny, tmp_path):
     listing = tmp_path / "nodes"
     listing.write_text(node := services.expert(tiny.gguf).address)
@@ -135,6 +137,7 @@ def test_the_instruction_set_can_be_chosen_and_is_logged(services, tiny):
     assert serve.log.count("portable kernels on 3 threads") == 2
 
 
+@pytest.mark.full
 def test_bench_times_the_cases_that_fit(tiny):
     flags = "--rounds", 2, "--cases", "short,batch8,long"
     with Address("127.0.0.1").listen() as taken:  # as the images set one port for every service
@@ -146,6 +149,7 @@ def test_bench_times_the_cases_that_fit(tiny):
     )
 
 
+@pytest.mark.full
 def test_a_port_in_use_is_named(services, tiny):
     node = services.expert(tiny.gguf)
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
@@ -165,6 +169,7 @@ def test_a_port_in_use_is_named(services, tiny):
     assert_refused(run("expert", tiny.gguf, "--listen", node.address), "already in use")
 
 
+@pytest.mark.full
 def test_a_nodes_port_is_not_taken_for_an_attention_services(services, tiny):
     node = services.expert(tiny.gguf).address
     url = f"{services.gateway(node).address}/health"

@@ -74,18 +74,27 @@ def test_the_files_for_systemd_are_valid(command):
     assert configured(command, path).log.log_level == "info"
 
 
+def test_only_a_switch_is_true_or_false(tmp_path):
+    (path := tmp_path / "serve.toml").write_text('model = "m"\napi-key = false')
+
+    with pytest.raises(MoesplitError, match="api-key: is no switch"):
+        configured("serve", path)
+
+
 @as_saved
 def test_key_and_token_files_are_read_however_they_were_saved(save, tmp_path):
     keys, tokens = tmp_path / "keys", tmp_path / "tokens"
-    keys.write_bytes(save("ann one#1\n# gone two\nbo:\tYWI=  # laptop\nann = three\nZm91cg==\n"))
+    lines = "ann @one#1\n# gone @two\nbo:\t@YWI=  # laptop\nann = @three\n@Zm91cg==\n"
+    keys.write_bytes(save(lines.replace("@", "long/enough/")))
     tokens.write_bytes(save("new\nold\n"))
 
     named = Keys("x,y", str(keys))
     security = Security(token_file=str(tokens))
 
-    given = b"one#1", b"two", b"YWI=", b"three", b"y", b"ann", b""
+    given = [b"long/enough/" + end for end in (b"one#1", b"two", b"YWI=", b"three")]
+    given += b"y", b"ann", b""
     assert list(map(named.name_of, given)) == ["ann", None, "bo", "ann", "key-2", None, None]
-    assert named.name_of(b"Zm91cg==").startswith("line-")
+    assert named.name_of(b"long/enough/Zm91cg==").startswith("line-")
     assert security.metadata == (("authorization", "Bearer new"),)
     assert [security.accepts(f"Bearer {t}") for t in ("new", "old", "")] == [True, True, False]
 
@@ -96,9 +105,11 @@ def test_key_and_token_files_are_read_however_they_were_saved(save, tmp_path):
         ("# none\n", "is empty"),
         ("ann=secret", "line 1: write KEY, or NAME KEY"),
         ("ann 'secret'", "no quotes"),
-        ("a b\nann lee secret", "line 2"),
+        ("a secret-secret\nann lee secret", "line 2"),
+        ("carol  # revoked", "at least 12 characters"),
+        ("secret-secret laptop", "after any name"),
         ("ann sec\u200bret", "U+200B"),
-        ("ann secret\nbo secret", "ann and bo have one key"),
+        ("ann secret-secret\nbo secret-secret", "ann and bo have one key"),
     ],
 )
 def test_an_unclear_key_file_is_refused_without_showing_a_key(text, message, tmp_path):

@@ -34,7 +34,7 @@ CHAT = {"messages": [{"role": "user", "content": "private words"}], "seed": 1, "
 def team(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     pems = Certificates(folder, "127.0.0.1")
-    (folder / "keys").write_bytes(b"\xef\xbb\xbfann first \r\nbo second\r\n")
+    (folder / "keys").write_bytes(b"\xef\xbb\xbfann first-long-key \r\nbo second-long-key\r\n")
     settings = {
         "model": str(tiny.gguf),
         "port": 0,
@@ -58,7 +58,7 @@ def team(tiny, tmp_path_factory):
         yield SimpleNamespace(service=service, url=url, chat=chat, folder=folder, ca=pems.ca)
 
 
-def call(team, path, body=None, key="first", **headers):
+def call(team, path, body=None, key="first-long-key", **headers):
     return httpx.request(
         "POST" if body else "GET",
         team.url + path,
@@ -89,7 +89,11 @@ def test_a_request_is_logged_by_both_services_and_counted_for_its_key(team):
     call(team, "/v1/chat/completions", CHAT | {"max_tokens": 1})
 
     reply = call(
-        team, "/chat/completions", CHAT | {"max_tokens": 5}, "second", **{"x-request-id": "r-1"}
+        team,
+        "/chat/completions",
+        CHAT | {"max_tokens": 5},
+        "second-long-key",
+        **{"x-request-id": "r-1"},
     )
 
     usage = reply.json()["usage"]
@@ -137,7 +141,7 @@ def test_the_operator_caps_every_answer(team):
 
 
 def test_status_and_chat_go_through_the_gateway(team):
-    access = "--url", team.url, "--https-ca", team.ca, "--api-key", "first"
+    access = "--url", team.url, "--https-ca", team.ca, "--api-key", "first-long-key"
 
     status = run("status", *access).stdout
     chat = run("chat", "the mat?", "--temperature", 0, *access, input="the cat\r\nsat\r\n")
@@ -164,7 +168,7 @@ def test_chat_over_grpc_answers_as_http_does_and_wants_a_key(team):
         team.chat, grpc.ssl_channel_credentials(Path(team.ca).read_bytes())
     ) as channel:
         ask = chat_pb2_grpc.ChatStub(channel).Chat
-        key = [("authorization", "Bearer first"), ("x-request-id", "r-2")]
+        key = [("authorization", "Bearer first-long-key"), ("x-request-id", "r-2")]
 
         responses = list(ask(request, metadata=key))
 
@@ -220,12 +224,15 @@ def test_sighup_brings_new_keys_and_a_new_certificate_and_keeps_them_if_files_ar
         team.service.process.send_signal(signal.SIGHUP)
         wait_until(lambda: team.service.log.count(awaited) == times)
 
-    (team.folder / "keys").write_text("ann first\ncy third\n")
+    (team.folder / "keys").write_text("ann first-long-key\ncy third-long-key\n")
     Certificates(team.folder, "127.0.0.1")  # from another authority, in the same files
     hang_up("certificates again", 1)
 
     def statuses():
-        return [call(team, "/v1/models", key=key).status_code for key in ("second", "third")]
+        return [
+            call(team, "/v1/models", key=key).status_code
+            for key in ("second-long-key", "third-long-key")
+        ]
 
     assert statuses() == [401, 200]
     with grpc.secure_channel(

@@ -103,6 +103,7 @@ def test_the_gpu_override_changes_only_attention():
     assert not {"ports", "hostname", "container_name"} & set(plain["expert"])
 
 
+@pytest.mark.full
 def test_compose_scales_to_three_experts(composed, lan, services, tiny, tmp_path):
     engine = Engine(lan, services, tmp_path, tiny.folder.parent)
     first = {name: engine.start(container, name) for name, container in composed.items()}
@@ -138,6 +139,7 @@ def test_in_compose_a_node_shares_its_memory_with_attention(
     wait_until(lambda: "100% are copied from local" in attention.moesplit("status").stdout)
 
 
+@pytest.mark.full
 def test_the_gateway_follows_attention_to_a_new_address(composed, lan, services, tiny, tmp_path):
     engine = Engine(lan, services, tmp_path, tiny.folder.parent)
     engine.publish("expert", engine.start(composed["expert"], "expert"))

@@ -86,6 +86,7 @@ def test_each_family_agrees_with_transformers(family, share, streaming, start, t
     assert (status.streamed_bytes > 0) == (nodes.exchanges > 0) == (share < 1)
 
 
+@pytest.mark.full
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("family", "share"), [("granitemoe", 0.5), long("mixtral", 1), long("gpt-oss", 0.5)]

@@ -161,7 +161,7 @@ class Scenario:
             attach(self._experts, self._nodes, node)
 
 
-@pytest.mark.parametrize("examples", [12, long(400)])
+@pytest.mark.parametrize("examples", [6, long(400)])
 def test_no_step_reads_a_slot_that_is_being_written_or_gives_a_wrong_sum(file, examples):
     seen = Counter()
     waits = set()

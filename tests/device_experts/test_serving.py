@@ -69,6 +69,7 @@ def test_by_default_the_cpu_holds_none_and_the_node_shares_nothing(server):
     assert "sharing" not in server.process.log
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("split", ["width", long("experts")])
 def test_answers_stay_right_while_nodes_die_and_come_back(services, tiny, split):
     nodes = services.experts(tiny.gguf, ["--name", "a"], ["--name", "b"])
@@ -95,6 +96,7 @@ def test_answers_stay_right_while_nodes_die_and_come_back(services, tiny, split)
     assert len(before & mapped_files()) == 1
 
 
+@pytest.mark.full
 def test_a_model_that_fits_whole_takes_nothing_of_its_node_and_outlives_it(services, tiny):
     node = services.expert(tiny.gguf)
     attention = services.attention(tiny.gguf, [node], *TORCH, "--device-experts", "1G")
@@ -113,6 +115,7 @@ def test_a_model_that_fits_whole_takes_nothing_of_its_node_and_outlives_it(servi
     assert "waiting for expert nodes" not in attention.log
 
 
+@pytest.mark.full
 def test_experts_that_fail_their_check_leave_their_memory_to_the_context(services, tiny_model):
     path = tiny_model(max_position_embeddings=2**31 - 1).gguf
     node = services.expert(path)

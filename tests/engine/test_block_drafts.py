@@ -18,7 +18,7 @@ from attention_service.scheduling.sequence import Sequence
 from moesplit import ExpertClient, InferenceClient
 from tests.support.fleets import NATIVE, PROMPT, settled
 from tests.support.generating import complete
-from tests.support.marks import long
+from tests.support.marks import long, mostly_long
 from tests.support.models.families import LAYERS, VOCABULARY
 from tests.support.models.prediction import PREDICTING
 from tests.support.services import patched, run
@@ -128,9 +128,7 @@ FEW_GUESSES = patched(
 )
 
 
-@pytest.mark.parametrize(
-    "variant", [v if v in ("glm-4.5", "qwen4exp") else long(v) for v in PREDICTING]
-)
+@pytest.mark.parametrize("variant", mostly_long(PREDICTING, "qwen4exp"))
 def test_drafts_change_no_answer(variant, with_block, services, start, rng, tmp_path):
     path = with_block(variant)
     nodes = services.experts(path, [], [])
@@ -207,6 +205,7 @@ def test_a_node_lists_the_block_only_to_clients_that_ask_and_keeps_it_with_the_l
     assert [listed(node, with_prediction=True) for node in nodes] == [[1], [2, LAYERS]]
 
 
+@pytest.mark.full
 def test_the_blocks_experts_are_cached_on_the_device_and_fetched_by_nodes(
     with_block, services, tmp_path
 ):

@@ -126,6 +126,7 @@ def test_a_refused_constraint_and_an_overflow_come_with_typed_details(shares_a_c
     assert type(failure([9999], "a")) is InvalidRequest
 
 
+@pytest.mark.full
 def test_a_grammar_that_is_slow_to_compile_delays_nobody_on_its_call(server):
     slow = request_for([5], constraint=pb.Constraint(regex="a?" * 130_000))
     outgoing, ends = SimpleQueue(), []

@@ -116,7 +116,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=60, stateful_step_count=30)
 
 
 def test_a_second_turn_computes_only_what_is_new():

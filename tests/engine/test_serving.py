@@ -162,6 +162,7 @@ def test_a_deadline_stops_a_large_chunk_between_layers(tiny_model, start, rng):
     assert service.metrics()["moesplit_computed_tokens_total"] == 1
 
 
+@pytest.mark.full
 def test_a_cancelled_prefill_is_resumed(tiny_model, start, rng):
     service, prompt = start(tiny_model(**LONG), "--chunk-tokens", 64), ids_of(rng, 12_000)
 
@@ -181,6 +182,7 @@ def test_one_request_can_fill_the_whole_cache(tiny, start):
     assert (len(answer.ids), answer.finish_reason) == (156, pb.FINISH_REASON_LENGTH)
 
 
+@pytest.mark.full
 def test_a_client_that_does_not_read_holds_nobody_up_and_loses_nothing(tiny, start):
     service = start(tiny)
     idle = service.client.generate([5], n=32, top_logprobs=20, max_tokens=200, ignore_eos=True)
@@ -251,6 +253,7 @@ def resident_mib(service):
     return psutil.Process(service.process.pid).memory_info().rss / 2**20
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "count"), [("qwen35moe", 200), long("qwen35moe", 2000), long("granitemoe", 2000)]
 )

@@ -21,6 +21,7 @@ from moesplit import InferenceClient, MoesplitError
 from moesplit.config.groups import CacheConfig
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.generating import complete
+from tests.support.marks import long
 from tests.support.services import patched, run
 
 GIB = 1 << 30
@@ -126,8 +127,8 @@ def test_plan_fits_deepseek_v3_in_24_gb_and_shows_the_ways_to_more(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "needed"),
     [  # for a token, in f16: layers, times keys and values, and what an indexer keeps
-        ("qwen4exp", 12 * (2 * 2 * 256 + 128 / 4) * 2),
-        ("glm5-next", 11 * (512 + 128 / 4) * 2),
+        long("qwen4exp", 12 * (2 * 2 * 256 + 128 / 4) * 2),
+        long("glm5-next", 11 * (512 + 128 / 4) * 2),
         ("deepseek4", (21 * (512 + 128) / 4 + 20 * 512 / 128) * 2),
     ],
 )

@@ -251,6 +251,7 @@ def test_the_second_turn_is_cached_though_the_template_rewrites_the_answer(
     assert second["choices"] == cold["choices"]
 
 
+@pytest.mark.full
 def test_a_step_that_loses_its_only_node_is_run_again_from_the_same_state(services, tiny_model):
     path, options = tiny_model("qwen35moe").gguf, {"max_tokens": 900, "top_logprobs": 0, "seed": 1}
     node = services.expert(path, "--threads", 1)

@@ -33,6 +33,7 @@ def test_a_long_sequence_holds_one_window_between_steps():
     assert held[-2] == 5
 
 
+@pytest.mark.full
 def test_a_second_turn_is_served_after_a_long_answer_and_after_another_prompt():
     world = windowed()
     first = world.run(text(100, 1000), 1500)

@@ -72,6 +72,7 @@ def test_a_touch_changes_nothing_and_a_write_fails_health_until_it_is_undone(ser
         assert client.status().nodes[0].losses == 0
 
 
+@pytest.mark.full
 def test_a_node_finds_a_change_between_its_samples(services, copy):
     sparse = patched(
         "from moesplit.weights import fingerprints", "fingerprints._samples = lambda *_: []"
@@ -127,6 +128,7 @@ def test_serve_starts_again_on_the_new_weights(way, services, copy, tiny_model):
     assert serve.descendants("gateway") == [gateway]
 
 
+@pytest.mark.full
 def test_serve_waits_for_a_missing_file_before_it_restarts_a_node(services, copy):
     serve, _ = services.serve(copy, *NATIVE)
     [attention] = serve.descendants("attention")

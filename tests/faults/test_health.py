@@ -101,6 +101,7 @@ def test_a_service_whose_fleet_thread_dies_ends(services, tiny):
     assert "the fleet thread has failed" in attention.log
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("frozen", ["attention", long("expert"), long("gateway")])
 def test_serve_outlives_sighup_restarts_a_frozen_child_and_ends_despite_one(frozen, services, tiny):
     impatient = patched(
@@ -127,6 +128,7 @@ def test_serve_outlives_sighup_restarts_a_frozen_child_and_ends_despite_one(froz
     assert not second.is_running()
 
 
+@pytest.mark.full
 def test_serve_works_with_its_output_on_a_full_disk(services, tiny):
     wrapper = ["sh", "-c", 'exec "$@" >/dev/full', "sh"]
     flags = "--port", 0, "--grpc-port", 0, *NATIVE

@@ -115,6 +115,7 @@ def test_a_large_image_changes_nothing_and_a_lost_helper_is_replaced(server):
     assert answer(2 << 20) == answer(10)
 
 
+@pytest.mark.full
 def test_costly_requests_take_one_thread_and_leave_the_rest_to_others(server, services, tmp_path):
     gate = tmp_path / "gate"
     hindered = patched(

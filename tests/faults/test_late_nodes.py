@@ -39,6 +39,7 @@ def test_only_the_late_node_is_blamed(late, services, tiny, rng):
         assert [index for index, node in enumerate(fleet.nodes) if node.losses] == [late]
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("impatient")
 def test_a_reply_that_trickles_in_is_waited_for(services, tiny, rng, monkeypatch):
     monkeypatch.setattr(node_module, "IDLE_TIMEOUT_S", 1)
@@ -53,6 +54,7 @@ def test_a_reply_that_trickles_in_is_waited_for(services, tiny, rng, monkeypatch
         assert [node.losses for node in fleet.nodes] == [0, 0]
 
 
+@pytest.mark.full
 def test_nodes_that_come_and_go_raise_no_alarm_about_memory(services, tiny, tmp_path):
     slowly = before_loads("loader._BATCH_BYTES = 1; time.sleep(0.03)")
     nodes = [services.expert(tiny.gguf, "--threads", 1, wrapper=slowly) for _ in range(3)]
@@ -72,6 +74,7 @@ def test_nodes_that_come_and_go_raise_no_alarm_about_memory(services, tiny, tmp_
     assert "degraded" not in attention.log
 
 
+@pytest.mark.full
 def test_the_end_of_a_true_alarm_is_logged(services, tiny):
     small = services.expert(tiny.gguf, *memory_for(8))
     large = services.expert(tiny.gguf)

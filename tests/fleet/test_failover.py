@@ -121,6 +121,7 @@ def test_a_node_that_cannot_load_says_so_and_its_share_goes_to_others(services, 
         wait_until(lambda: fleet.nodes[0].link and fleet.nodes[0].resident.any())
 
 
+@pytest.mark.full
 def test_with_no_node_left_requests_wait_then_fail_and_service_resumes(services, tiny):
     nodes = services.experts(tiny.gguf, ["--layers", "0-1"], ["--layers", "1-2"])
     attention = services.attention(tiny.gguf, nodes, *NATIVE, "--recovery-wait", 0.5)
@@ -145,6 +146,7 @@ def test_with_no_node_left_requests_wait_then_fail_and_service_resumes(services,
         assert complete(client, PROMPT, max_tokens=5).tokens == expected
 
 
+@pytest.mark.full
 def test_a_long_exchange_is_not_taken_for_a_dead_node(services, tiny_model, monkeypatch, rng):
     monkeypatch.setattr(node_module, "HEARTBEAT_S", 0.02)
     monkeypatch.setattr(node_module, "IDLE_TIMEOUT_S", 0.5)
@@ -264,6 +266,7 @@ def across(hosts, services, tiny):
     return start
 
 
+@pytest.mark.full
 def test_a_partitioned_node_is_left_out_until_it_is_back(across, hosts, server):
     with across("--wire", "exact") as client:
         settled(client, 2)
@@ -277,6 +280,7 @@ def test_a_partitioned_node_is_left_out_until_it_is_back(across, hosts, server):
             wait_until(lambda: client.status().nodes[1].exchanges > before)
 
 
+@pytest.mark.full
 def test_a_slow_path_is_compact_and_shows_in_the_hop_but_loses_nobody(across, hosts):
     try:
         # Every reply, those to heartbeats too, waits in line for tens of milliseconds.

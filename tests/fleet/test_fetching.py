@@ -64,6 +64,7 @@ def test_four_nodes_join_by_themselves_and_each_stores_its_share(tiny, server, s
         assert complete(client, PROMPT, max_tokens=20, cache_salt="new").tokens == expected
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["gpt-oss-whole-bounds", long("gemma4"), long("deepseek-v3")])
 def test_a_node_restarts_from_its_cache_while_the_source_is_down(
     family, tiny_model, services, tmp_path, rng
@@ -135,6 +136,7 @@ def test_damage_on_the_way_and_on_disk_and_a_killed_source_change_no_bit(
         assert node.metrics()["moesplit_expert_fetched_bytes_total"] == 2 * EXPERT_BYTES
 
 
+@pytest.mark.full
 def test_a_cache_that_is_too_small_stays_within_its_size(tiny, services, tmp_path, rng):
     source = services.expert(tiny.gguf, "--threads", 1)
     node = start_node(services, source.address, tmp_path, "--cache-size", 5 * EXPERT_BYTES)
@@ -195,6 +197,7 @@ def test_flags_that_do_not_fit_are_refused(arguments, message):
     assert message in run(*arguments.split()).stderr
 
 
+@pytest.mark.full
 def test_a_node_follows_its_source_to_another_quantisation(tiny, tiny_model, services, tmp_path):
     source = services.expert(tiny.gguf, "--threads", 1)
     node = start_node(services, source.address, tmp_path)

@@ -26,6 +26,7 @@ from tests.support.fleets import (
     streaming,
 )
 from tests.support.generating import complete, request_for
+from tests.support.marks import long
 from tests.support.models.blocks import relative_error
 from tests.support.models.families import EXPERTS, LAYERS
 from tests.support.services import Services, health, wait_until
@@ -64,6 +65,7 @@ def test_one_two_three_or_five_nodes_give_the_same_bits(server, services, tiny, 
             assert sum(node.experts_held for node in before.nodes) == ALL
 
 
+@pytest.mark.full
 def test_shares_follow_weights_and_the_rest_of_a_short_fleet_comes_from_disk(
     server, services, tiny
 ):
@@ -94,6 +96,7 @@ def test_a_budget_beyond_the_cgroups_limit_is_lowered(monkeypatch, caplog):
     assert "--memory is more than the 10.0 GiB" in caplog.text
 
 
+@pytest.mark.full
 def test_services_start_in_any_order(services, tiny):
     node_address, attention_address = (
         f"unix:{services.folder}/node",
@@ -120,6 +123,7 @@ def test_services_start_in_any_order(services, tiny):
     wait_until(lambda: health(url) == 200)
 
 
+@pytest.mark.full
 def test_a_new_node_gets_no_work_until_it_is_warm(services, tiny, tmp_path, rng):
     gate, listing = tmp_path / "gate", tmp_path / "nodes"
     old, new = services.expert(tiny.gguf), services.expert(tiny.gguf, wrapper=cold_until(gate))
@@ -139,6 +143,7 @@ def test_a_new_node_gets_no_work_until_it_is_warm(services, tiny, tmp_path, rng)
         assert fleet.nodes[1].timings.exchanges > 0
 
 
+@pytest.mark.full
 def test_sigterm_hands_a_nodes_experts_over_before_it_stops(server, services, tiny):
     leaver, heir = nodes = services.experts(tiny.gguf, [], ["--metrics-listen", ":0"])
     with InferenceClient(services.attention(tiny.gguf, nodes, *NATIVE).address) as client:
@@ -151,7 +156,7 @@ def test_sigterm_hands_a_nodes_experts_over_before_it_stops(server, services, ti
     assert heir.metrics()["moesplit_expert_file_reads_total"] == 0
 
 
-@pytest.mark.parametrize("which", ["only node", "attention", "serve"])
+@pytest.mark.parametrize("which", [long("only node"), long("attention"), "serve"])
 def test_sigterm_lets_a_running_request_finish(which, services, tiny):
     if which == "serve":
         target, address = services.serve(tiny.gguf, *NATIVE)
@@ -173,6 +178,7 @@ def test_sigterm_lets_a_running_request_finish(which, services, tiny):
     assert target.process.wait(20) == 0
 
 
+@pytest.mark.full
 def test_attention_services_share_a_fleet_and_find_it_loaded(server, services, tiny):
     nodes = services.experts(tiny.gguf, [], ["--weight", 2])
     first = services.attention(tiny.gguf, nodes, *NATIVE)
@@ -188,6 +194,7 @@ def test_attention_services_share_a_fleet_and_find_it_loaded(server, services, t
     assert [node.log.count("holding") for node in nodes] == [1, 1]  # nothing was loaded again
 
 
+@pytest.mark.full
 def test_a_name_with_several_addresses_is_followed(services, tiny, monkeypatch, rng):
     first = services.expert(tiny.gguf, "--name", "a", listen="127.0.0.1:0")
     port = Address.parse(first.address).port
@@ -232,6 +239,7 @@ def test_a_list_of_nodes_is_read_as_people_save_it(encoding, tmp_path):
         membership.Membership([f"@{path}"])
 
 
+@pytest.mark.full
 def test_serve_adds_a_local_node_to_remote_ones(services, tiny):
     remote = services.expert(tiny.gguf)
     _, address = services.serve(
@@ -387,6 +395,7 @@ def test_an_emptied_list_is_named_as_the_cause(three, tiny):
         )
 
 
+@pytest.mark.full
 def test_serve_gives_each_socket_a_bound_node(services, tiny, tmp_path):
     if len(cpus := sorted(getattr(psutil.Process(), "cpu_affinity", list)())[:2]) < 2:
         pytest.skip("needs two CPUs, on Linux")

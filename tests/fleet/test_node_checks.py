@@ -12,6 +12,7 @@ from tests.support.fleets import (
     connected,
 )
 from tests.support.generating import complete
+from tests.support.marks import long
 from tests.support.services import run, wait_until
 
 
@@ -22,8 +23,8 @@ from tests.support.services import run, wait_until
             [({"seed": 1}, "0-2")],
             "other weights than this service: its router hash differs in layer 0",
         ),
-        ([({"family": "qwen3moe"}, "0-2")], "its expert width differs"),
-        ([({}, "0-2"), ({"kind": "Q8_0"}, "2-2")], "have other weights in layer 2"),
+        long([({"family": "qwen3moe"}, "0-2")], "its expert width differs"),
+        long([({}, "0-2"), ({"kind": "Q8_0"}, "2-2")], "have other weights in layer 2"),
         ([({}, "0-1")], "no expert node has layer 2"),
     ],
 )
@@ -43,6 +44,7 @@ def test_nodes_that_do_not_make_up_the_model_are_refused(
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.full
 def test_a_node_that_returns_with_other_weights_stays_out(services, tiny, tiny_model):
     node = services.expert(tiny.gguf)
     attention = services.attention(tiny.gguf, [node], *NATIVE, "--recovery-wait", 0)
@@ -59,6 +61,7 @@ def test_a_node_that_returns_with_other_weights_stays_out(services, tiny, tiny_m
         complete(client, PROMPT)
 
 
+@pytest.mark.full
 def test_all_nodes_can_move_to_another_quantisation(services, tiny, tiny_model):
     nodes = [services.expert(tiny.gguf) for _ in range(2)]
     attention = services.attention(tiny.gguf, nodes, *NATIVE)

@@ -1,5 +1,7 @@
 """A node's life, as a fleet sees it."""
 
+import pytest
+
 from attention_service.fleet.node_state import NodeState
 from tests.support.fleets import connected
 from tests.support.services import wait_until
@@ -24,6 +26,7 @@ def test_a_node_is_connected_then_down_then_refused_and_at_last_closed(services,
     assert node.losses == 1
 
 
+@pytest.mark.full
 def test_a_node_that_drains_is_released_and_a_new_one_may_take_its_address(services, tiny):
     processes = services.experts(tiny.gguf, [], [])
     with connected(tiny.gguf, processes) as fleet:

@@ -86,6 +86,7 @@ def test_metrics_count_tokens_and_only_the_time_that_was_worked(cluster):
     assert ours["moesplit_node_up"] == 2 and health(attention.probes) == 200
 
 
+@pytest.mark.full
 def test_a_service_whose_nodes_hold_another_split_is_degraded(services, tiny):
     nodes = services.experts(tiny.gguf, [], [])
     with connected(tiny.gguf, nodes, split="width"):
@@ -123,6 +124,7 @@ def test_a_node_is_ready_before_it_is_warm_and_attention_says_why_it_is_not(serv
     assert health(attention.probes) == 503
 
 
+@pytest.mark.full
 def test_plan_foretells_what_running_nodes_hold(cluster, tiny):
     result = run("plan", tiny.gguf, "--experts", ",".join(node.address for node in cluster[0]))
 

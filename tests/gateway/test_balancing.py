@@ -34,6 +34,7 @@ def test_a_conversation_stays_with_one_of_several_services_and_a_dead_one_is_ski
         assert answers() == "b" * 24
 
 
+@pytest.mark.full
 def test_a_full_service_is_skipped(services):
     with scripted(services, ["a"]) as full, scripted(services, ["b"]) as free:
         full.failure = {"code": grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], "message": "full"}
@@ -48,6 +49,7 @@ def test_a_full_service_is_skipped(services):
         wait_until(has_asked_the_full_one)
 
 
+@pytest.mark.full
 def test_the_gateway_is_healthy_while_any_service_is(services):
     with scripted(services, ["a"]) as service:
         url = services.gateway(f"{services.socket()},{service.address}").address
@@ -56,6 +58,7 @@ def test_the_gateway_is_healthy_while_any_service_is(services):
     wait_until(lambda: health(url) == 503)
 
 
+@pytest.mark.full
 def test_requests_on_a_frozen_service_fail(services, tiny):
     node = services.expert(tiny.gguf)
     attention = services.attention(tiny.gguf, [node], "--device", "cpu")
@@ -84,6 +87,7 @@ def test_a_gateway_that_stops_during_a_health_check_answers_it(services):
     assert gateway.process.wait(30) == 0
 
 
+@pytest.mark.full
 def test_the_gateway_follows_an_attention_service_that_restarts(services, tiny):
     node = services.expert(tiny.gguf)
     attention = services.attention(tiny.gguf, [node], "--device", "cpu")

@@ -8,6 +8,7 @@ import pytest
 
 from gateway.conversation import MEDIA_NOTE
 from tests.support.gateway.scripted import scripted
+from tests.support.marks import long
 from tests.support.models.tiny import TEMPLATE
 from tests.support.services import Services, run
 
@@ -263,7 +264,7 @@ def test_a_last_assistant_message_is_continued(model):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "cannot read"), (b"\n{% if %}", "line 2"), (b"\xe9", "UTF-8"), (b" ", "empty")],
+    [(None, "cannot read"), (b"\n{% if %}", "line 2"), long(b"\xe9", "UTF-8"), long(b" ", "empty")],
 )
 def test_a_template_file_that_cannot_be_used_stops_the_start(content, cause, tmp_path):
     if content:

@@ -10,6 +10,7 @@ import httpx
 import pytest
 from gguf.scripts.gguf_new_metadata import copy_with_new_metadata
 
+from gateway.dialects.common import Options
 from moesplit.net.address import Address
 from moesplit.release import RELEASE
 from moesplit.v1 import inference_pb2 as pb
@@ -72,6 +73,29 @@ def test_every_spelling_of_a_constraint_holds(fields, pattern, server):
 
     assert re.fullmatch(pattern, completion(server, **fields)["text"])
     assert re.fullmatch(pattern, chat["choices"][0]["message"]["content"])
+
+
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/responses", "/infill"])
+@pytest.mark.parametrize("fields", [{"guided_choice": ["a"]}, {"guided_json": {}}, {"n_cmpl": 2}])
+def test_a_route_refuses_what_only_others_take(route, fields, server):
+    body = {"messages": MESSAGES, "input": "a", "input_prefix": "", "input_suffix": ""}
+
+    reply = post(server.url, route, body | {"max_tokens": 2} | fields)
+
+    assert reply.status_code == 400 and "is not supported" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"seed": 2**32 - 1}, {}),
+        ({"seed": "-1"}, {}),
+        ({"logit_bias": {"7": False}}, {"logit_bias": {"7": -100}}),
+        ({"samplers": "edpmt", "top_k": 1}, {"top_k": 0}),
+    ],
+)
+def test_llama_servers_rarer_spellings(given, meant):
+    assert Options(**given) == Options(**meant)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 from moesplit.v1 import inference_pb2 as pb
 from tests.support.gateway.browser import behind_prefix, chromium
 from tests.support.gateway.scripted import Scripted, info_for, scripted
+from tests.support.models.images import picture, saved
 from tests.support.models.tiny import TEMPLATE
 from tests.support.services import Services
 
@@ -334,3 +335,23 @@ def test_the_api_page_fits_a_phone_and_follows_dark_mode(browser, service):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("getComputedStyle(document.body).color") == "rgb(255, 255, 255)"
     page.close()
+
+
+def test_an_image_that_is_chosen_goes_with_the_message_and_outlasts_a_reload(page, services):
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture(30, 20))}
+    with attention(services) as service:
+        service.info.takes_images = service.status.model.takes_images = True
+        page.goto(services.gateway(service.address).address)
+        with page.expect_file_chooser() as choosing:
+            page.get_by_role("button", name="Image").click()
+        choosing.value.set_files(file)
+        expect(page.get_by_title("Remove this image")).to_be_visible()
+
+        say(page, "what")
+        shows(page, "#chat", " é")
+        page.reload()
+
+        expect(page.get_by_alt_text("An attached image")).to_have_js_property("naturalWidth", 30)
+        assert [each.image for each in service.requests[-1].prompt if each.image] == [
+            file["buffer"]
+        ]

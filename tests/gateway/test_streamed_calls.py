@@ -152,6 +152,7 @@ def test_thinking_gets_a_signature_before_it_ends(agent_model):
     assert events[stop - 1].delta.signature == whole.content[0].signature != ""
 
 
+@pytest.mark.full
 def test_a_keep_alive_has_the_output_so_far(agent_model):
     gate = threading.Event()
     agent_model.say("</think>Gate 4", gate, ".")

@@ -19,7 +19,7 @@ from attention_service.runner import loading
 from moesplit import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.gpu.launches import intercepted
-from tests.support.marks import long
+from tests.support.marks import long, mostly_long
 from tests.support.models.backends import make_backend, make_runner
 from tests.support.models.families import LAYERS, ONE_OF_EACH
 from tests.support.services import environment, run
@@ -30,7 +30,7 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # fo
 KERNELS = {
     *("_rms_norm", "_add_norm", "_activate", "_soft_cap", "_rope_angles", "_finish_heads"),
     *("_attend", "_attend_latents", "_merge", "_score", "_select", "_convolve", "_recur", "_route"),
-    *("_sinkhorn", "_mix", "_remember", "_pool", "_attend_compressed", "_store_heads"),
+    *("_sinkhorn", "_mix", "_remember", "_pool", "_attend_compressed", "_store_heads", "_rope"),
 }
 NO_FLEET = SimpleNamespace(send=lambda *_: SimpleNamespace(receive=lambda _: None))
 
@@ -56,8 +56,9 @@ def test_the_kernels_compile_at_real_shapes_within_a_gpus_shared_memory(capabili
     ] == []
 
 
+@pytest.mark.full
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("cases", [["f16", "kimi"], long(["f16,q8"])])
+@pytest.mark.parametrize("cases", [["f16,q8"]])
 def test_the_kernels_fit_the_tensor_memory_of_a_b200(cases):
     command = [sys.executable, "-m", "tests.support.gpu.compiling", "100", *cases]
 
@@ -125,7 +126,7 @@ class Border(TorchDispatchMode):
         assert min(grid) > 0
 
 
-@pytest.mark.parametrize("family", ONE_OF_EACH)
+@pytest.mark.parametrize("family", mostly_long(ONE_OF_EACH, "gemma4", "glm-5.2", "deepseek4"))
 @pytest.mark.parametrize("name", ["triton", "torch"])
 def test_a_step_stays_on_its_device_but_for_one_copy_each_way_in_a_layer(name, family, tiny_model):
     path, border = tiny_model(family).gguf, Border()

@@ -11,7 +11,6 @@ from attention_service.backends.torch.ops import TorchOps
 from benchmarks.models.families import FAMILIES, write_family
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.models.families import NEWEST
-from tests.support.models.kimi_k3 import write_kimi_k3
 
 launches = pytest.importorskip("benchmarks.gpu.launches", reason="needs Triton")
 
@@ -38,8 +37,8 @@ def test_each_family_has_the_counts_in_the_docs_and_launches_no_torch_op(name, t
     assert not [launch for launch in counts.launches if launch.startswith("aten")]
 
 
-def test_every_other_family_also_has_two_copies_and_one_wait(tiny_model, tmp_path):
-    paths = [*(tiny_model(variant).gguf for variant in NEWEST), write_kimi_k3(tmp_path / "k3.gguf")]
+def test_every_other_family_also_has_two_copies_and_one_wait(tiny_model, kimi_k3):
+    paths = [*(tiny_model(variant).gguf for variant in NEWEST), kimi_k3]
 
     counts = list(map(launches.count_layer, paths))
 

@@ -23,6 +23,7 @@ def disassembled(*arguments):
     return [dict(zip(titles, row, strict=True)) for row in rows]
 
 
+@pytest.mark.full
 def test_q4_k_takes_wide_loads_and_few_instructions():
     [row] = disassembled("--targets", 120, "--types", "Q4_K", "--rows", 4096, 512)
 

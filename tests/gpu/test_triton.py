@@ -113,7 +113,7 @@ def test_norm_rope_cache_and_attention(
     ("heads", "latent", "rotary", "kv_type"),
     [
         (5, 40, 6, "f32"),
-        (65, 16, 4, "f16"),  # more heads than a tile has
+        long(65, 16, 4, "f16"),  # more heads than a tile has
         long(3, 168, 16, "q8"),  # two slices, and a last block that is not full
         long(2, 512, 64, "f16"),
         long(20, 512, 64, "f16"),
@@ -161,7 +161,12 @@ def test_an_indexers_keys_go_through_a_layer_norm_and_rope_into_its_cache(adjace
 
 @pytest.mark.parametrize(
     ("family", "prompt_tokens"),
-    [("deepseek-v3", 5), *(long(f, 5) for f in KINDS[:2]), *(long(f, 66) for f in ONE_OF_EACH)],
+    [
+        ("qwen3moe", 5),
+        long("deepseek-v3", 5),
+        *(long(f, 5) for f in KINDS[:2]),
+        *(long(f, 66) for f in ONE_OF_EACH),
+    ],
 )
 def test_a_whole_model_generates_as_transformers_does(
     family, prompt_tokens, tiny_model, rng, monkeypatch

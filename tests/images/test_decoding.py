@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -25,6 +25,18 @@ def turned(orientation, turn, kind):
     exif = Image.Exif()
     exif[0x0112] = orientation
     return saved(UPRIGHT.transpose(turn), kind, exif=exif, quality=95)
+
+
+def with_text_for_a_number():
+    entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    return saved(UPRIGHT.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=95)
+
+
+def with_a_long_note():
+    note = PngImagePlugin.PngInfo()
+    note.add_text("workflow", "a" * (2 << 20), zip=True)
+    return saved(UPRIGHT, pnginfo=note)
 
 
 def half_clear(image):
@@ -59,6 +71,14 @@ def on_white(values):
             ("portrait", turned(6, Image.Transpose.ROTATE_90, "JPEG"), COLOURS),
             ("mirrored", turned(5, Image.Transpose.TRANSPOSE, "WEBP"), COLOURS),
             ("upside down", turned(3, Image.Transpose.ROTATE_180, "PNG"), COLOURS),
+            ("flipped", turned(2, Image.Transpose.FLIP_LEFT_RIGHT, "JPEG"), COLOURS),
+            ("reflected", turned(4, Image.Transpose.FLIP_TOP_BOTTOM, "JPEG"), COLOURS),
+            ("across", turned(7, Image.Transpose.TRANSVERSE, "JPEG"), COLOURS),
+            ("other side", turned(8, Image.Transpose.ROTATE_270, "PNG"), COLOURS),
+            ("sloppy exif", with_text_for_a_number(), COLOURS),
+            ("junk exif", saved(UPRIGHT, exif=b"junk" * 9), COLOURS),
+            ("long note", with_a_long_note(), COLOURS),
+            ("clear 16 bits", saved(Image.new("I;16", (96, 64), 7), transparency=7), 255),
             ("cmyk", saved(UPRIGHT.convert("CMYK"), "JPEG", quality=95), COLOURS),
             ("grey", saved(UPRIGHT.convert("L")), GREYS[..., None]),
             ("16 bits", saved(Image.fromarray(GREYS.astype(np.uint16) * 257)), GREYS[..., None]),
@@ -100,11 +120,13 @@ def test_a_file_that_cannot_be_used_says_why(data, message):
         size_of(data)
 
 
-def test_a_huge_image_is_refused_before_it_is_decoded(monkeypatch):
-    data = declaring(9000, 9000)
+@pytest.mark.parametrize(
+    "data", [declaring(9000, 9000), saved(UPRIGHT)[:-900]], ids=["huge", "cut"]
+)
+def test_a_bad_png_is_refused_before_it_is_decoded(data, monkeypatch):
     monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", None)
 
-    with pytest.raises(InvalidRequest, match="pixels"):
+    with pytest.raises(InvalidRequest, match=r"pixels|Truncated|truncated"):
         size_of(data)
 
 
@@ -117,3 +139,7 @@ def test_sizes_are_those_of_transformers(short, ratio, is_tall):
 
     assert Scaling(32, 8, 4096, False).grid(*size) == tuple(side // 32 for side in qwen)
     assert Scaling(48, 1, 280, True).grid(*size) == tuple(side // 48 for side in gemma)
+
+
+def test_a_strip_has_no_more_tokens_than_any_image():
+    assert Scaling(32, 8, 70, False).grid(4000, 20) == (70, 1)

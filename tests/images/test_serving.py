@@ -5,13 +5,17 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import grpc
 import httpx
 import numpy as np
 import pytest
 from PIL import Image
 
+from attention_service.memory.sizing import DeviceMemory
+from attention_service.models.opening import open_model
 from moesplit import InferenceClient
 from moesplit.errors import InvalidRequest, Unavailable
+from moesplit.v1 import chat_pb2, chat_pb2_grpc
 from tests.support.fleets import NATIVE
 from tests.support.generating import complete
 from tests.support.marks import long
@@ -59,7 +63,7 @@ def test_an_image_is_part_of_the_prefix_by_its_content(variant, tiny_model, serv
     assert np.median(np.abs(second.logprobs - expected)) < 5e-3
 
 
-@pytest.mark.parametrize("variant", ["gemma4", "qwen35moe"])
+@pytest.mark.parametrize("variant", [long("gemma4"), "qwen35moe"])
 def test_crowding_drafts_and_a_restart_change_no_answer(variant, tiny_model, services, tmp_path):
     tiny = tiny_model(variant, sees=True)
     path = tiny.gguf if variant == "gemma4" else add_block(tiny, variant, tmp_path)
@@ -148,17 +152,27 @@ def test_plan_counts_the_encoder_and_a_wrong_one_is_refused_by_name(tiny_model):
     assert "is not an encoder for images" in run("plan", path, "--mmproj", path).stderr
 
 
+def test_a_larger_image_gets_more_memory_and_in_gemma_a_step_that_holds_it(tiny_model):
+    path = tiny_model("gemma4", sees=True).gguf
+    usual, large = (open_model(path, image_tokens=tokens).footprint for tokens in (None, 1120))
+
+    assert large.encoder_bytes(True) > usual.encoder_bytes(True)
+    assert DeviceMemory(1 << 30, 0, large, True).step_tokens(512) == 1120
+
+
 @pytest.fixture(scope="module")
 def served(tiny_model, lasting_services):
     tiny = tiny_model("qwen35moe", sees=True)
-    server, _ = lasting_services.serve(tiny.gguf, *NATIVE, "--image-tokens", IMAGE_TOKENS)
+    flags = "--image-tokens", IMAGE_TOKENS, "--chat-port", 0
+    server, _ = lasting_services.serve(tiny.gguf, *NATIVE, *flags)
+    chat = server.wait_for_log(r"chat over gRPC is at (\S+)")[1]
 
     def post(route, **body):
         limit = {"max_output_tokens" if "responses" in route else "max_tokens": 3}
         body = limit | {"temperature": 0} | body
         return httpx.post(f"{server.address}/v1/{route}", json=body, timeout=60)
 
-    return SimpleNamespace(post=post, url=server.address, tiny=tiny)
+    return SimpleNamespace(post=post, url=server.address, chat=chat, tiny=tiny)
 
 
 DATA = base64.b64encode(saved(FIRST)).decode()
@@ -231,6 +245,32 @@ def test_a_bad_attachment_gets_a_400_with_the_cause(part, message, served):
     reply = served.post("chat/completions", messages=user(CHAT_IMAGE, part))
 
     assert (reply.status_code, message in reply.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "url", [URL[:-2000], "data:image/svg+xml;base64,PHN2Zy8+", "data:;base64,é"], ids=len
+)
+def test_an_unreadable_image_in_an_earlier_turn_ends_no_conversation(url, served):
+    earlier = [
+        *user({"type": "image_url", "image_url": url}),
+        {"role": "assistant", "content": "a"},
+    ]
+
+    reply = served.post("chat/completions", messages=[*earlier, *user(CHAT_IMAGE)])
+
+    assert reply.status_code == 200
+
+
+def test_props_and_grpc_chat_know_of_images_and_empty_text_hides_none(served):
+    message = chat_pb2.ChatMessage(role="user", content="what", images=[saved(FIRST)])
+    with grpc.insecure_channel(served.chat) as channel:
+        request = chat_pb2.ChatRequest(messages=[message], max_tokens=1)
+        *_, last = chat_pb2_grpc.ChatStub(channel).Chat(request)
+
+    reply = served.post("chat/completions", messages=user(CHAT_IMAGE | {"text": ""}, TEXT)).json()
+
+    assert last.usage.prompt_tokens == reply["usage"]["prompt_tokens"] > 56
+    assert httpx.get(f"{served.url}/props").json()["modalities"]["vision"]
 
 
 def test_a_user_who_spells_the_markers_gets_text_and_a_large_file_is_no_text(served):

@@ -13,6 +13,7 @@ from moesplit.text.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_of
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.companions import NGRAM_TABLE
 from tests.support.generating import complete
+from tests.support.marks import long
 from tests.support.models.backends import file_logits
 from tests.support.models.blocks import ISAS, token_errors
 from tests.support.models.families import HIDDEN, IN_NEWER_LLAMA, LAYERS, ONE_OF_EACH, VOCABULARY
@@ -204,6 +205,7 @@ def test_a_layout_that_llama_cpp_refuses_gives_the_same_logits(variant, edit, ti
     assert_matches_transformers(edited(tiny, edit, tmp_path), tiny)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "changes", "keys"),
     [
@@ -253,6 +255,11 @@ def test_an_ngram_table_may_be_a_file_of_its_own(tiny_model, tmp_path):
     with pytest.raises(MoesplitError, match=r"put the model's ple-\*\.gguf file beside it"):
         file_logits(path, IDS)
 
+    foreign = {"qwen4exp.ple.layer_multipliers": [3, 5, 7]}
+    rewrite(tiny.gguf, tmp_path / "ple-Model-Q8_0.gguf", foreign, dict.fromkeys(others))
+    with pytest.raises(MoesplitError, match=r"belongs to another model .*layer_multipliers"):
+        file_logits(path, IDS)
+
     rewrite(tiny.gguf, tmp_path / "ple-Model-Q8_0.gguf", tensors=dict.fromkeys(others))
 
     assert_matches_transformers(path, tiny)
@@ -280,7 +287,7 @@ def dequantized(path, target):
 @pytest.mark.parametrize(
     ("variant", "edit"),
     [
-        *((variant, None) for variant in ONE_OF_EACH if variant not in IN_NEWER_LLAMA),
+        *(long(variant, None) for variant in ONE_OF_EACH if variant not in IN_NEWER_LLAMA),
         ("deepseek-v3", old_latents),
         ("deepseek-v3", fused_experts),
     ],

@@ -10,7 +10,7 @@ from attention_service.fleet.fleet import Fleet
 from moesplit.net.address import Address
 from moesplit.weights.architectures import ARCHITECTURES
 from moesplit.weights.checkpoint import Checkpoint
-from tests.support.marks import long
+from tests.support.marks import long, mostly_long
 from tests.support.models.backends import (
     Choices,
     LocalExperts,
@@ -40,7 +40,7 @@ def test_every_architecture_has_a_variant(tiny_model, kimi_k3):
     assert {Checkpoint(path).architecture for path in paths} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", mostly_long(VARIANTS, *ONE_OF_EACH))
 def test_logprobs_match_transformers_on_every_backend(variant, tiny_model, services, rng):
     tiny = tiny_model(variant)
     node = Address.parse(services.expert(tiny.gguf, "--threads", 1).address)

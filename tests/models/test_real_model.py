@@ -27,6 +27,7 @@ def granite():
             yield serve.address, client
 
 
+@pytest.mark.full
 def test_logits_are_close_to_those_of_fp32_transformers():
     ids, reference = reference_logits(GRANITE, PROSE[:1200])
 
@@ -54,6 +55,7 @@ def test_it_chats(granite):
     assert choice.finish_reason == "stop"
 
 
+@pytest.mark.full
 def test_a_request_gets_the_same_bits_beside_others(granite):
     client = granite[1]
     alone = complete(client, PROSE[:2500], max_tokens=12)

@@ -274,6 +274,7 @@ def test_a_request_that_never_ends_has_a_deadline(bare_server, unfinished, monke
         assert call.code() == grpc.StatusCode.CANCELLED
 
 
+@pytest.mark.full
 def test_connections_that_only_greet_lock_nobody_out_and_are_closed(services, tiny):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < hard < 4096:

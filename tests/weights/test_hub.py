@@ -83,12 +83,13 @@ def test_without_a_clear_choice_the_quantisations_are_listed(suffix, problem, hu
 
 
 def test_one_of_each_kind_of_companion_comes_along_and_is_found_again(hub):
+    model = "no-ple-M-Q4_K_M.gguf"
     wanted = {"mtp": "mtp-M-Q4_K_M.gguf", "ple": "ple-M-Q8_0.gguf"}
-    hub.files = dict.fromkeys([*Q4_PARTS, *wanted.values(), "mtp-M-BF16.gguf"], b"x")
+    hub.files = dict.fromkeys([model, *wanted.values(), "mtp-M-BF16.gguf"], b"x")
 
     path = resolve_model(f"{NAME}:Q4_K_M")
 
-    assert sorted(hub.fetched) == sorted([*Q4_PARTS, *wanted.values()])
+    assert sorted(hub.fetched) == sorted([model, *wanted.values()])
     assert {kind: find_companion(path, kind).name for kind in wanted} == wanted
 
 

@@ -145,6 +145,9 @@ class StartCheck:
         backend.wait()  # for the last upload from the buffers that this one fills
         embedded = backend.load(batch, self._model.embed(batch), step.bucket)
         self._model(backend.ops, EchoExperts(), embedded)
+        if self._model.prediction and step.batch.token_ids.size == step.batch.output_rows.size:
+            embedded = backend.load(batch, self._model.embed(batch), step.bucket)
+            self._model.draft(backend.ops, EchoExperts(), embedded)
 
     def _check_step(self, step: TrialStep) -> None:
         """Only the first of the calls that are alike is run, since no value is used."""

@@ -43,11 +43,15 @@ def _learned_places(weights: Weights, places: Tensor, size: list[int]) -> Tensor
     return stretched[0, :, places[:, 0], places[:, 1]].T
 
 
-def _block(weights: Weights, name: str, x: Tensor, angles: Tensor) -> Tensor:
+def _attention(weights: Weights, name: str, x: Tensor, angles: Tensor) -> Tensor:
     all_heads = weights.linear(f"{name}.attn_qkv", weights.layer_norm(f"{name}.ln1", x))
     q, k, v = all_heads.view(len(x), 3, weights.file.heads, -1).unbind(1)
     heads = weights.attend(rotated(q, angles), rotated(k, angles), v)
-    x = x + weights.linear(f"{name}.attn_out", heads)
+    return weights.linear(f"{name}.attn_out", heads)
+
+
+def _block(weights: Weights, name: str, x: Tensor, angles: Tensor) -> Tensor:
+    x = x + _attention(weights, name, x, angles)
     inner = weights.linear(f"{name}.ffn_up", weights.layer_norm(f"{name}.ln2", x))
     return x + weights.linear(f"{name}.ffn_down", functional.gelu(inner, approximate="tanh"))
 

@@ -14,6 +14,9 @@ class Weights:
         self.file = file
         self.device = device
         self._dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        # Before Ampere, attention in bf16 would hold a score for every pair of patches.
+        is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        self._attention_dtype = torch.float32 if is_old else self._dtype
         self._tensors = {}
         for name, tensor in file.tensors.items():
             is_matrix = len(tensor.shape) == 2 and "position" not in name
@@ -45,7 +48,7 @@ class Weights:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         """Each patch sees all. They are [patches, heads, size]."""
-        q, k, v = (each.to(self._dtype).transpose(0, 1)[None] for each in (q, k, v))
+        q, k, v = (each.to(self._attention_dtype).transpose(0, 1)[None] for each in (q, k, v))
         is_grouped = q.shape != k.shape
         heads = functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=is_grouped)
         return heads[0].transpose(0, 1).flatten(1).float()

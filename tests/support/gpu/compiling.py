@@ -108,6 +108,11 @@ def run_newest(ops, tokens):
     spec = replace(spec, decay_biases=np.zeros(8192, np.float32), decay_bound=-5.0)
     inputs = [empty(tokens, width) for width in (*widths[:3], 8192, 64)]
     ops.gated_delta(*inputs, ops.new_recurrence(spec))
+    spec, widths = random_delta(np.random.default_rng(0), 8, 64, 128, 64, False)
+    vectors = np.zeros(64, np.float32), np.zeros(spec.taps.shape[1], np.float32)
+    mamba = replace(spec, skips=vectors[0], tap_biases=vectors[1])
+    ops.gated_delta(*(empty(tokens, width) for width in widths), ops.new_recurrence(mamba))
+    ops.rope(empty(tokens, 64 * 512), empty(tokens, 512), 512, True)
     for activation in ("limited_swiglu", "situ", "squared_relu"):
         ops.activate(activation, streams, streams, (4.0, 25.0))
 
