@@ -142,7 +142,7 @@ def main() -> None:
         flags = "--context=32k", "--chat-template", template, "--mmproj"
         with serving(arguments.model, *flags, encoder) as seeing:
             _refuse(seeing)
-            for size in (224, 224), (512, 512), (1280, 720):
+            for size in (224, 224), (512, 512):
                 _encode(seeing, *size)
             with serving(arguments.model, *flags, "off") as blind:
                 _compare_text({"after images": seeing, "--mmproj off": blind}, arguments.rounds)

@@ -163,8 +163,7 @@ def test_an_indexers_keys_go_through_a_layer_norm_and_rope_into_its_cache(adjace
     ("family", "prompt_tokens"),
     [
         ("qwen3moe", 5),
-        long("deepseek-v3", 5),
-        *(long(f, 5) for f in KINDS[:2]),
+        *(long(f, 5) for f in KINDS[1:]),
         *(long(f, 66) for f in ONE_OF_EACH),
     ],
 )

@@ -24,6 +24,7 @@ from tests.support.models.families import (
     INDEXED,
     LLAMA_CPP_DIFFERS,
     NEWEST,
+    ONE_OF_EACH,
     VARIANTS,
     VOCABULARY,
     WITH_INDEXER,

@@ -85,7 +85,7 @@ def test_without_a_clear_choice_the_quantisations_are_listed(suffix, problem, hu
 def test_one_of_each_kind_of_companion_comes_along_and_is_found_again(hub):
     model = "no-ple-M-Q4_K_M.gguf"
     wanted = {"mtp": "mtp-M-Q4_K_M.gguf", "ple": "ple-M-Q8_0.gguf"}
-    hub.files = dict.fromkeys([model, *wanted.values(), "mtp-M-BF16.gguf"], b"x")
+    hub.files = {name: name.encode() for name in [model, *wanted.values(), "mtp-M-BF16.gguf"]}
 
     path = resolve_model(f"{NAME}:Q4_K_M")
 
