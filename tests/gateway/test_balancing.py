@@ -72,6 +72,7 @@ def test_requests_on_a_frozen_service_fail(services, tiny):
         ask()
 
 
+@pytest.mark.full
 def test_a_gateway_that_stops_during_a_health_check_answers_it(services):
     address = Address.parse(services.socket())
     gateway = services.gateway(address)

@@ -63,7 +63,8 @@ def test_an_image_is_part_of_the_prefix_by_its_content(variant, tiny_model, serv
     assert np.median(np.abs(second.logprobs - expected)) < 5e-3
 
 
-@pytest.mark.parametrize("variant", [long("gemma4"), "qwen35moe"])
+@pytest.mark.full
+@pytest.mark.parametrize("variant", ["gemma4", "qwen35moe"])
 def test_crowding_drafts_and_a_restart_change_no_answer(variant, tiny_model, services, tmp_path):
     tiny = tiny_model(variant, sees=True)
     path = tiny.gguf if variant == "gemma4" else add_block(tiny, variant, tmp_path)

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from attention_service.batch import Limits
 from attention_service.ops import Heads, RouterSpec
 from moesplit.host.cpu import grid_of
+from tests.support.marks import long
 from tests.support.models.backends import make_backend, one_sequence, run_ops
 from tests.support.models.blocks import (
     TYPES,
@@ -55,8 +57,9 @@ def build(name):
     folder, cmake = TESTS.parent / "build" / f"driver-{name}", program("cmake")
     options += [f"-DCMAKE_CXX_COMPILER={program(compiler)}", f"-DCMAKE_CXX_FLAGS={flags}"]
     options += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program('ninja')}"]
-    subprocess.run([cmake, "-S", TESTS / "native", "-B", folder, *options], check=True)
-    subprocess.run([cmake, "--build", folder], check=True)
+    with FileLock(f"{folder}.lock"):  # another worker may want the same build
+        subprocess.run([cmake, "-S", TESTS / "native", "-B", folder, *options], check=True)
+        subprocess.run([cmake, "--build", folder], check=True)
     return folder / "driver"
 
 
@@ -240,7 +243,7 @@ def test_the_pool_runs_each_task_once_without_a_race(threads):
     ("name", "emulator", "cpu", "isas"),
     [
         ("gcc", "qemu-x86_64", "Nehalem", ["portable"]),
-        ("gcc", "qemu-x86_64", "Haswell", ["avx2", "portable"]),
+        long("gcc", "qemu-x86_64", "Haswell", ["avx2", "portable"]),
         ("aarch64", "qemu-aarch64", "neoverse-n1", ["neon", "portable"]),
         pytest.param("aarch64", "qemu-aarch64", "cortex-a72", ["portable"], marks=pytest.mark.full),
     ],
