@@ -14,6 +14,7 @@ from gateway.dialects.common import Options
 from moesplit.net.address import Address
 from moesplit.release import RELEASE
 from moesplit.v1 import inference_pb2 as pb
+from moesplit.weights.checkpoint import Checkpoint
 from tests.support.fleets import NATIVE
 from tests.support.gateway.rest import MESSAGES, post
 from tests.support.gateway.scripted import info_for, scripted
@@ -218,7 +219,7 @@ def test_an_editors_infill_ends_at_a_shallow_line_and_files_stay_text(services):
 @pytest.mark.parametrize(
     ("route", "fields"),
     [
-        ("/completions", {"repeat_penalty": 1.3}),
+        ("/completions", {"repeat_penalty": 2.5}),
         ("/completions", {"repeat_penalty": 3, "repeat_last_n": 4}),
         ("/completions", {"dry_multiplier": 0.2, "dry_base": 1.5}),
         (
@@ -239,15 +240,17 @@ def test_greedy_answers_equal_llama_servers(route, fields, coder, llama_server):
     if "dry_base" in fields:  # llama.cpp adds a bias before the other penalties, and we after
         ids = post(coder.url, "/tokenize", {"content": " the cat sat on the mat"}).json()["tokens"]
         body["logit_bias"] = [[each, 14] for each in {*ids}]
-    elif "repeat_penalty" in fields:
-        body["prompt"] = "the cat" + completion(coder)["text"]
+    elif "repeat_penalty" in fields:  # llama-server fails on halves of characters
+        texts = Checkpoint(coder.path).get_list("tokenizer.ggml.tokens", str)
+        banned = [n for n, text in enumerate(texts) if not (text.isascii() and text.isalnum())]
+        body |= {"logit_bias": [[n, False] for n in banned], "cache_prompt": False}
 
     ours = post(coder.url, route, body | fields).json()
+    post(llama_server, route, body | fields)  # its first answer varies from start to start
     theirs = post(llama_server, route, body | fields).json()
 
-    assert (ours["content"] if "content" in ours else ours["choices"][0]["text"]) == theirs[
-        "content"
-    ]
+    assert "content" in theirs, theirs
+    assert ours.get("choices", [{"text": ours.get("content")}])[0]["text"] == theirs["content"]
     assert theirs["content"] != completion(coder, **body)["text"]
 
 

@@ -77,7 +77,7 @@ def test_crowding_drafts_and_a_restart_change_no_answer(variant, tiny_model, ser
     def answers(workers, *flags):
         service = services.attention(path, [node], *FLAGS, *flags)
         with InferenceClient(service.address) as client, ThreadPoolExecutor(workers) as pool:
-            tokens = list(pool.map(lambda p: complete(client, p, max_tokens=90).tokens, prompts))
+            tokens = list(pool.map(lambda p: complete(client, p, max_tokens=200).tokens, prompts))
         metrics = service.metrics()
         service.process.terminate()
         service.process.wait()
