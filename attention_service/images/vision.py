@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attention_service.images.encoding import EncoderThread, Image
-from attention_service.images.grids import Scaling
+from attention_service.models.image_grids import Scaling
 from attention_service.scheduling.sequence_images import SequenceImage
 from moesplit.arrays import Floats
 from moesplit.errors import InvalidRequest

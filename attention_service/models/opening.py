@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from attention_service.images.grids import Scaling
 from attention_service.memory.footprint import ModelFootprint
 from attention_service.models import check_model
+from attention_service.models.image_grids import Scaling
 from moesplit.errors import MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from moesplit.weights.prediction_block import with_prediction_block

@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 
 from attention_service.backends import choose_device
 from attention_service.backends.start_check.arguments import find
+from attention_service.backends.start_check.check import StartCheck
 from attention_service.backends.start_check.comparison import ROUNDED_TOLERANCE
 from attention_service.backends.start_check.differences import choice_error, relative_error
 from attention_service.backends.start_check.steps import Trials
@@ -24,13 +25,15 @@ from attention_service.backends.torch.states import Recurrence
 from attention_service.backends.torch_device import TorchDevice
 from attention_service.backends.triton import ops as triton_ops
 from attention_service.batch import Limits
-from attention_service.models import check_model
+from attention_service.layers.decoder import Decoder
+from attention_service.models import check_model, load_model
+from attention_service.models.opening import open_model
 from attention_service.runner import loading
 from moesplit import InferenceClient, MoesplitError
 from moesplit.weights.checkpoint import Checkpoint
 from tests.support.gpu.recording import RecordingCapture
 from tests.support.gpu.wrong_kernels import Exact, Rounding, with_fault
-from tests.support.marks import long
+from tests.support.marks import long, mostly_long
 from tests.support.models.backends import (
     KERNEL_DEVICE,
     ON_GPU,
@@ -40,6 +43,7 @@ from tests.support.models.backends import (
 )
 from tests.support.models.blocks import token_errors
 from tests.support.models.families import ONE_OF_EACH, VOCABULARY
+from tests.support.models.prediction import PREDICTING
 from tests.support.services import run
 
 UNUSUAL = ["deepseek-v3.2", "qwen35moe"]  # latents and an indexer; recurrences
@@ -245,6 +249,22 @@ def test_a_gpus_rounding_raises_no_alarm_and_nothing_is_left_behind(family, star
     assert not any(pages.any() for pages in loaded.backend.ops.pages)
     for recurrence in find(loaded.runner._model, Recurrence):
         assert not recurrence.matrices.any() and not recurrence.histories.any()
+
+
+@pytest.mark.parametrize("variant", mostly_long(PREDICTING, "qwen35moe"))
+def test_a_prediction_block_is_checked_too(variant, with_block, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(triton_ops, "TritonOps", Rounding)
+    drafts, draft = [], Decoder.draft
+    monkeypatch.setattr(Decoder, "draft", lambda *given: drafts.append(draft(*given)) or drafts[-1])
+    model = open_model(with_block(variant))
+    limits = replace(LIMITS, states=8 * bool(model.footprint.state_bytes))
+    backend = RecordingDevice("cpu", 1).start(limits, model.footprint.input_width)
+    check = StartCheck(load_model(model.checkpoint, backend.ops), backend, ())
+
+    assert check.check_kernels() is None
+
+    assert drafts and not [each for each in check.finish().checks if each.problem]
 
 
 def test_experts_that_nearly_tie_may_go_either_way(start_with):

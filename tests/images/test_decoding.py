@@ -13,7 +13,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from attention_service.images.decoding import pixels_of, size_of
-from attention_service.images.grids import Scaling
+from attention_service.models.image_grids import Scaling
 from moesplit.errors import InvalidRequest
 from tests.support.models.images import picture, saved
 
