@@ -1,6 +1,5 @@
 """Runs the encoder on a thread of its own, and keeps its latest results."""
 
-import logging
 import os
 import sys
 import threading
@@ -15,8 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesplit.arrays import Floats
-
-log = logging.getLogger(__name__)
 
 _KEPT_BYTES = 256 << 20
 _NICENESS = 5  # so that running streams keep most of the cores

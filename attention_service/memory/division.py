@@ -4,7 +4,12 @@ from dataclasses import dataclass, replace
 
 from attention_service.batch import Limits
 from attention_service.memory.expert_memory import ExpertMemory, ExpertSizes
-from attention_service.memory.sizing import DeviceMemory, choose_limits, host_bytes
+from attention_service.memory.sizing import (
+    DeviceMemory,
+    choose_limits,
+    choose_step_tokens,
+    host_bytes,
+)
 from attention_service.scheduling.costs import Costs
 from moesplit._kernels import PAGE_TOKENS
 from moesplit.config.groups import CacheConfig
@@ -29,7 +34,7 @@ class Division:
 
     @property
     def step_tokens(self) -> int:
-        return self.config.chunk_tokens or self.memory.step_tokens(self.costs.full_chunk)
+        return choose_step_tokens(self.memory, self.config, self.costs)
 
     @property
     def kv_tokens(self) -> int:

@@ -129,6 +129,10 @@ def _default_kv_tokens(
     return max(usual, min(context, fitting))
 
 
+def choose_step_tokens(memory: DeviceMemory, config: CacheConfig, costs: Costs) -> int:
+    return config.chunk_tokens or memory.step_tokens(costs.full_chunk)
+
+
 def choose_limits(
     memory: DeviceMemory, config: CacheConfig, costs: Costs, trained_context: int
 ) -> Limits:
@@ -140,7 +144,7 @@ def choose_limits(
         raise MoesplitError(
             f"--context {config.context} does not fit in --kv-tokens {config.kv_tokens}"
         )
-    step_tokens = config.chunk_tokens or memory.step_tokens(costs.full_chunk)
+    step_tokens = choose_step_tokens(memory, config, costs)
     kv_tokens = config.kv_tokens or _default_kv_tokens(memory, config, step_tokens, trained_context)
     most = Limits(pages=-(-kv_tokens // PAGE_TOKENS))
     return replace(

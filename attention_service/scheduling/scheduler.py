@@ -12,6 +12,7 @@ from attention_service.scheduling.costs import Costs, Pacer, work_of
 from attention_service.scheduling.disk_prefixes import DiskPrefixes
 from attention_service.scheduling.disk_threads import Restore
 from attention_service.scheduling.drafting import Drafting
+from attention_service.scheduling.fairness import in_turns, is_owed
 from attention_service.scheduling.pages import Match, PagePool, common_length
 from attention_service.scheduling.sequence import Sequence, Step
 from attention_service.scheduling.sequence_images import chunk_end, ready_until
@@ -27,21 +28,6 @@ _LEAST_FORK = 16  # tokens that were matched in vain
 
 def _pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
-
-
-def _in_turns(waiting: list[Sequence], shares: Counter[Hashable]) -> list[Sequence]:
-    """By how many of its party would run before each, and then by arrival."""
-    ahead = shares.copy()
-    turns = {}
-    for sequence in waiting:
-        turns[sequence] = ahead[sequence.party]
-        ahead[sequence.party] += 1
-    return sorted(waiting, key=turns.__getitem__)
-
-
-def _is_owed(sequence: Sequence, shares: Counter[Hashable]) -> bool:
-    """Whether another party would still run as many, after giving it a place."""
-    return max(shares.values(), default=0) >= shares[sequence.party] + 2
 
 
 class Scheduler:
@@ -268,12 +254,12 @@ class Scheduler:
         most_choices = max(1, self._max_running // 2)
         choices = Counter(s.request for s in self._running)
         shares = Counter(s.party for s in self._running)
-        for sequence in _in_turns(self._waiting, shares):
+        for sequence in in_turns(self._waiting, shares):
             waits_for_siblings = sequence.request and choices[sequence.request] >= most_choices
             if self._follows(sequence) or waits_for_siblings:
                 continue
             is_full = len(self._running) >= self._max_running
-            if is_full and not _is_owed(sequence, shares):
+            if is_full and not is_owed(sequence, shares):
                 return
             match = self.pool.match(sequence.salt, sequence.token_ids, sequence.first_output)
             sequence.leader = self._leader_for(sequence, match.tokens)
@@ -283,7 +269,7 @@ class Scheduler:
                 continue
             while is_full or not self._start(sequence, match):
                 # Choices share their prompt, so only a tenant gains pages by displacing others.
-                if not ((is_full or sequence.tenant) and _is_owed(sequence, shares)):
+                if not ((is_full or sequence.tenant) and is_owed(sequence, shares)):
                     return
                 choices[self._preempt_one(shares).request] -= 1
                 is_full = False
